@@ -1,0 +1,1 @@
+"""What one decode does with logits: draws, drafts, constraints, stops and text."""

@@ -1,0 +1,1 @@
+"""Sessions, their cached model state, and the scheduler that batches their work."""

@@ -1,0 +1,210 @@
+"""A model as data: the nodes that `Ops` records and that backends run. Each node's docstring is its contract.
+
+Every value is float32, with one row per token of the batch, and is written once.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from tokend.kernels.state import KVCache, Recurrent, StateLayout
+from tokend.kernels.weights import Floats, Weight
+
+
+class Rows(Struct, frozen=True):
+    id: int
+    width: int
+
+
+class Linear(Struct, frozen=True, eq=False):
+    """x @ weight.T + bias. A stack of experts has a bias of [experts, rows]."""
+
+    weight: Weight
+    bias: Floats | None = None
+
+
+class Rope(Struct, frozen=True, eq=False):
+    """Turns pair i of each head by position * frequencies[i], and scales it by `magnitude`.
+
+    With n frequencies, pair i is elements (2i, 2i + 1) if `interleaved`, else (i, n + i). The rest pass unchanged.
+    """
+
+    frequencies: Floats
+    interleaved: bool
+    magnitude: float = 1.0
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1  # the tanh approximation
+    SIGMOID = 2
+    TANH = 3
+    # For gated nodes alone: g * sigmoid(1.702 g) * (u + 1), with g = min(gate, 7) and u = clamp(up, -7, 7).
+    CLAMPED_SWIGLU = 4
+
+
+class Node(Struct, frozen=True, eq=False):
+    out: Rows
+
+    def inputs(self) -> list[Rows]:
+        return [field for field in astuple(self)[1:] if isinstance(field, Rows)]
+
+    def weights(self) -> list[Weight]:
+        fields = [field.weight if isinstance(field, Linear) else field for field in astuple(self)]
+        return [field for field in fields if isinstance(field, Weight)]
+
+
+class Embed(Node, frozen=True):
+    """The table's row for each token, or for each position."""
+
+    table: Weight
+    by_position: bool
+
+
+class Norm(Node, frozen=True):
+    """Each run of `size` columns, less its mean if `centered`, over sqrt(mean square + eps), * gain + bias."""
+
+    x: Rows
+    size: int
+    eps: float
+    gain: Floats | None  # [size]
+    bias: Floats | None
+    centered: bool
+
+
+class Project(Node, frozen=True):
+    """linear(x) + residual."""
+
+    x: Rows
+    linear: Linear
+    residual: Rows | None
+
+
+class Gated(Node, frozen=True):
+    """activation(gate(x)) * up(x)."""
+
+    x: Rows
+    gate: Linear
+    up: Linear
+    activation: Activation
+
+
+class Activate(Node, frozen=True):
+    x: Rows
+    activation: Activation
+
+
+class Add(Node, frozen=True):
+    a: Rows
+    b: Rows
+
+
+class Multiply(Node, frozen=True):
+    """a * b, where b is as wide as a, or one column."""
+
+    a: Rows
+    b: Rows
+
+
+class Scale(Node, frozen=True):
+    x: Rows
+    factor: float
+
+
+class Columns(Node, frozen=True):
+    """With x cut into `groups` equal runs of columns: out.width / groups columns of each, from `start`."""
+
+    x: Rows
+    start: int
+    groups: int
+
+
+class Attention(Node, frozen=True):
+    """Rope on q and k; k and v rounded to float16 and stored; then causal softmax(scale * q . k) over the cache.
+
+    Query head h reads cache head h // (query heads / cache heads). Without k and v it reads a cache that an
+    earlier layer wrote. A sink is one more score in its head's softmax, not scaled, with a value of zero.
+    """
+
+    q: Rows
+    k: Rows | None
+    v: Rows | None
+    cache: KVCache
+    rope: Rope | None
+    scale: float
+    sinks: Floats | None  # [query heads]
+
+
+class Experts(Node, frozen=True):
+    """The sum of share * down(activation(gate(x)) * up(x)) over the `used` experts with the highest scores.
+
+    Ties go to the lowest expert. The shares are the softmax of the chosen scores, each times its expert's scale.
+    """
+
+    x: Rows
+    scores: Rows
+    used: int
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: Activation
+    scales: Floats | None  # [experts]
+
+
+class DeltaNet(Node, frozen=True):
+    """The gated delta rule, one token after another.
+
+    q, k, v = split(silu(causal convolution of qkv)); each head of q and k is divided by sqrt(its sum of squares
+    + eps), and q by sqrt(key_size) too. Value head h uses key head h % key_heads, and its matrix S moves so:
+
+        S *= exp(decay[h] * softplus(alpha[h] + alpha_bias[h]))
+        S += outer(k, sigmoid(beta[h]) * (v - k @ S))
+        out = q @ S
+    """
+
+    qkv: Rows
+    alpha: Rows
+    beta: Rows
+    block: Recurrent
+    convolution: Floats  # [channels, taps]; the last tap meets the current token
+    decay: Floats  # [value heads], negative
+    alpha_bias: Floats
+    eps: float
+
+
+class Stage(Struct, frozen=True, eq=False):
+    """Nodes in running order. `takes` are values made by earlier stages, and `gives` are needed by later ones."""
+
+    nodes: tuple[Node, ...]
+    takes: tuple[Rows, ...]
+    gives: tuple[Rows, ...]
+    state: StateLayout  # what these nodes keep
+
+
+class Graph(Struct, frozen=True, eq=False):
+    embed: tuple[Node, ...]
+    layers: tuple[tuple[Node, ...], ...]
+    hidden: Rows  # the last layer's result, and all that the head reads
+    head: tuple[Node, ...]
+    logits: Rows
+    state: StateLayout
+    vocab: int
+
+    def nodes(self) -> Iterator[Node]:
+        for part in (self.embed, *self.layers, self.head):
+            yield from part
+
+    def stage(self, layers: range) -> Stage:
+        """Some consecutive layers; the first layer brings the embedding with it."""
+        parts = [self.embed + self.layers[0], *self.layers[1:]]
+
+        def crossing(cut: int) -> tuple[Rows, ...]:
+            read = {rows for part in parts[cut:] for node in part for rows in node.inputs()} | {self.hidden}
+            return tuple(node.out for part in parts[:cut] for node in part if node.out in read)
+
+        nodes = tuple(node for index in layers for node in parts[index])
+        caches = tuple(node.cache for node in nodes if isinstance(node, Attention) and node.k is not None)
+        blocks = tuple(node.block for node in nodes if isinstance(node, DeltaNet))
+        return Stage(nodes, crossing(layers.start), crossing(layers.stop), StateLayout(caches, blocks))

@@ -1,0 +1,89 @@
+"""The state that layers keep between steps, and the units in which a backend stores it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+
+PAGE_TOKENS = 32
+
+
+class KVCache(Struct, frozen=True):
+    """Float16 keys (after rope) and values. With a window, position p sees positions p - window + 1 to p."""
+
+    index: int  # in StateLayout.caches
+    heads: int
+    head_size: int
+    window: int | None
+
+    @property
+    def pool(self) -> "Pool":
+        return Pool.FULL if self.window is None else Pool.WINDOW
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * 2 * self.heads * self.head_size * 2
+
+
+class Recurrent(Struct, frozen=True):
+    """A gated DeltaNet block's float32 state: the convolution's last inputs, and a matrix per value head."""
+
+    index: int  # in StateLayout.blocks
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def history_shape(self) -> tuple[int, int]:
+        """Oldest input first."""
+        return self.taps - 1, self.channels
+
+    @property
+    def matrix_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_size, self.value_size
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * ((self.taps - 1) * self.channels + self.value_heads * self.key_size * self.value_size)
+
+
+class Pool(IntEnum):
+    """A kind of storage. One unit of it, named by its number, spans all the layers of that kind."""
+
+    FULL = 0  # a page: PAGE_TOKENS positions of every cache without a window
+    WINDOW = 1  # a page of every cache with one
+    RECURRENT = 2  # a slot: every recurrent block's state at one position
+
+
+class StateLayout(Struct, frozen=True):
+    caches: tuple[KVCache, ...]
+    blocks: tuple[Recurrent, ...]
+
+    @property
+    def window(self) -> int | None:
+        """The widest window, if any layer has one."""
+        return max((cache.window for cache in self.caches if cache.window), default=None)
+
+    def unit_bytes(self, pool: Pool) -> int:
+        """0 for a pool that the model does not use."""
+        if pool is Pool.RECURRENT:
+            return sum(block.slot_bytes for block in self.blocks)
+        return sum(cache.page_bytes for cache in self.caches if cache.pool is pool)
+
+
+class PageTables(Struct, frozen=True):
+    """Where one context's keys and values lie. The table of a pool that the model does not use is empty."""
+
+    full: Sequence[int] = ()  # position p is in full[p // PAGE_TOKENS]
+    window: Sequence[int] = ()  # and in window[p // PAGE_TOKENS - window_skip]
+    window_skip: int = 0  # leading pages that have left every window
+
+    def page(self, pool: Pool, position: int) -> int:
+        index = position // PAGE_TOKENS
+        return self.full[index] if pool is Pool.FULL else self.window[index - self.window_skip]

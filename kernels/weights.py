@@ -1,0 +1,83 @@
+"""Weight matrices as GGUF stores them: each row a run of quantized blocks."""
+
+from enum import IntEnum
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+class WeightType(IntEnum):
+    """The types that every backend runs, by GGML's numbers. Importing `gguf` for them would slow start-up."""
+
+    F32 = 0
+    F16 = 1
+    Q4_0 = 2
+    Q4_1 = 3
+    Q5_0 = 6
+    Q5_1 = 7
+    Q8_0 = 8
+    Q2_K = 10
+    Q3_K = 11
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    IQ4_NL = 20
+    IQ4_XS = 23
+    BF16 = 30
+    MXFP4 = 39
+
+    @property
+    def block_weights(self) -> int:
+        return _BLOCKS[self][0]
+
+    @property
+    def block_bytes(self) -> int:
+        return _BLOCKS[self][1]
+
+
+_BLOCKS = {
+    WeightType.F32: (1, 4),
+    WeightType.F16: (1, 2),
+    WeightType.BF16: (1, 2),
+    WeightType.Q4_0: (32, 18),
+    WeightType.Q4_1: (32, 20),
+    WeightType.Q5_0: (32, 22),
+    WeightType.Q5_1: (32, 24),
+    WeightType.Q8_0: (32, 34),
+    WeightType.IQ4_NL: (32, 18),
+    WeightType.MXFP4: (32, 17),
+    WeightType.Q2_K: (256, 84),
+    WeightType.Q3_K: (256, 110),
+    WeightType.Q4_K: (256, 144),
+    WeightType.Q5_K: (256, 176),
+    WeightType.Q6_K: (256, 210),
+    WeightType.IQ4_XS: (256, 136),
+}
+
+
+class Weight(Struct, frozen=True, eq=False):
+    """A matrix, or a stack of them with one per expert. Backends load each object once, however often it is used."""
+
+    name: str
+    type: WeightType
+    data: NDArray[np.uint8]  # [rows, row bytes] or [experts, rows, row bytes]; each matrix is contiguous
+    mapped: bool = False  # `data` views a read-only file mapping, whose pages a backend may drop once it has a copy
+
+    @property
+    def experts(self) -> int | None:
+        return int(self.data.shape[0]) if self.data.ndim == 3 else None
+
+    @property
+    def rows(self) -> int:
+        return int(self.data.shape[-2])
+
+    @property
+    def columns(self) -> int:
+        return int(self.data.shape[-1]) // self.type.block_bytes * self.type.block_weights
+
+    def row_range(self, start: int, stop: int) -> "Weight":
+        """Part of a fused tensor, without a copy."""
+        return Weight(f"{self.name}[{start}:{stop}]", self.type, self.data[..., start:stop, :], self.mapped)

@@ -1,0 +1,1 @@
+"""Model files, their tokenizers and chat templates, and one adapter per family."""
