@@ -1,0 +1,13 @@
+"""Where tokend keeps what it can make again: converted models, repacked weights, remembered fingerprints."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """`TOKEND_CACHE`, or the user's cache. It may not exist yet: whoever writes there creates it."""
+    if chosen := os.environ.get("TOKEND_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("tokend")
