@@ -1,0 +1,1 @@
+"""Model state in files: snapshots, and the disk cache."""

@@ -1,0 +1,104 @@
+"""Turns `--device` into a backend. A backend is imported only once chosen: torch alone takes seconds to load."""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from tokend.kernels.backend import Backend, Shard
+from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.kernels.graph import Graph
+
+_INSTALL = "install tokend's `gpu` extra (in a clone: pip install '.[gpu]')"
+
+
+def open_backend(
+    graph: Graph,
+    device: str,
+    *,
+    threads: int | None = None,
+    split: Sequence[float] | None = None,
+    peer_copy: bool = True,
+) -> Backend:
+    """`split` gives each device's share of the layers; without it, free memory decides."""
+    devices = parse_devices(device)
+    if split is not None and len(split) != len(devices):
+        raise BadRequest(f"--split has {len(split)} shares, but --device names {len(devices)}; give one for each")
+    if len(devices) == 1:
+        return open_shard(graph, range(len(graph.layers)), devices[0], threads)  # type: ignore[return-value]
+    raise Unsupported("a list of devices cannot be run yet")
+
+
+def parse_devices(spec: str) -> list[str]:
+    """The devices that `--device` names, with `auto` decided."""
+    if spec.strip() == "auto":
+        return [_choose_device()]
+    devices = [name.strip() for name in spec.split(",")]
+    for name in devices:
+        if not re.fullmatch(r"cpu|reference|cuda(:[0-9]{1,4})?", name):
+            raise BadRequest(
+                f"--device: {name!r} is not a device; use auto alone, or cpu, cuda, cuda:N or reference, "
+                "or a list of those such as cuda:0,cpu"
+            )
+    return devices
+
+
+def open_shard(graph: Graph, layers: range, device: str, threads: int | None) -> Shard:
+    if device == "cpu":
+        from tokend.kernels.cpu.backend import CpuShard
+
+        return CpuShard(graph, layers, threads)
+    if device == "reference":
+        require_packages("--device reference", "torch")
+        from tokend.kernels.reference.backend import ReferenceShard
+
+        return ReferenceShard(graph, layers)
+    require_packages(f"--device {device}", "torch", "triton")
+    from tokend.kernels.gpu.backend import CudaShard
+
+    return CudaShard(graph, layers, gpu_index(device))
+
+
+def gpu_index(device: str) -> int:
+    return int(device.partition(":")[2] or 0)
+
+
+def require_packages(feature: str, *packages: str) -> None:
+    for package in packages:
+        if find_spec(package) is None:
+            raise Unsupported(f"{feature} needs {package}; {_INSTALL}")
+
+
+def host_rank() -> int | None:
+    """This process's rank, if torchrun started it as one of several."""
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    launched = rank.isdecimal() and ranks.isdecimal() and int(ranks) > 1 and "MASTER_ADDR" in os.environ
+    return int(rank) if launched else None
+
+
+def count_gpus() -> int:
+    """Asks NVIDIA's driver, which knows about CUDA_VISIBLE_DEVICES and containers."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def _choose_device() -> str:
+    if not count_gpus():
+        return "cpu"
+    if find_spec("torch") is None or find_spec("triton") is None:
+        advice = _INSTALL
+    else:
+        import torch
+
+        if torch.cuda.is_available():
+            return "cuda"
+        advice = f"replace torch {torch.__version__} with a CUDA build that suits the driver"
+    print(f"tokend: running on the CPU, though there is an NVIDIA GPU; to use it, {advice}", file=sys.stderr)
+    return "cpu"
