@@ -1,0 +1,1 @@
+"""`tokend ask`, `connect` and `stop`: a background daemon for shell scripts."""
