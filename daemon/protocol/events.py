@@ -1,0 +1,129 @@
+"""What the daemon sends. Fields left at their defaults stay off the wire.
+
+`line` is the number of the command's input line, given where its `id` cannot identify it.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+PROTOCOL = 1
+
+Finish = Literal["eos", "stop", "length", "context", "deadline", "cancelled"]
+
+
+class ModelInfo(Struct):
+    name: str
+    family: str
+    vocab: int
+    context: int
+
+
+class Alternative(Struct):
+    token: int
+    text: str
+    logprob: float
+
+
+class Scored(Struct):
+    """One continuation: its total log-probability, its tokens, and the log-probability of each."""
+
+    logprob: float
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Timings(Struct):
+    """Milliseconds."""
+
+    queue: float
+    prefill: float
+    decode: float
+
+
+class BaseEvent(Struct, tag_field="event", kw_only=True, omit_defaults=True):
+    pass
+
+
+class Ready(BaseEvent, tag="ready", kw_only=True):
+    """The first event that each client gets."""
+
+    protocol: int
+    version: str
+    features: list[str]
+    device: str
+    model: ModelInfo
+    pid: int
+
+
+class CommandEvent(BaseEvent, kw_only=True):
+    id: int | str | None
+    line: int | None = None
+
+
+class Progress(CommandEvent, tag="progress", kw_only=True):
+    """How many of a prefill's tokens are in place."""
+
+    done: int
+    total: int
+
+
+class Token(CommandEvent, tag="token", kw_only=True):
+    """A decoded token, with whatever text it settles."""
+
+    token: int
+    text: str
+    logprob: float | None = None
+    top: list[Alternative] | None = None
+
+
+class Done(CommandEvent, tag="done", kw_only=True):
+    """A command's last event, unless it failed. Which fields it has depends on the command."""
+
+    text: str | None = None
+    tokens: list[int] | None = None
+    finish: Finish | None = None
+    # A chat reply, taken apart. Tool calls are in the OpenAI shape.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    seed: int | None = None
+    drafted: int | None = None
+    accepted: int | None = None
+    healed: int | None = None
+    cached: int | None = None
+    computed: int | None = None
+    infill: Literal["prefix_only"] | None = None
+    bytes: int | None = None
+    top: list[Alternative] | None = None
+    logits: str | None = None  # base64 of little-endian float32
+    scores: list[Scored] | None = None
+    found: bool | None = None
+    position: int | None = None
+    state: str | None = None
+    replayed: int | None = None
+    ms: Timings | None = None
+
+
+class Error(CommandEvent, tag="error", kw_only=True):
+    """The last event of a command that failed and changed nothing, or of a daemon that could not start."""
+
+    code: str
+    message: str
+    needed: int | None = None
+    available: int | None = None
+
+
+Event = Ready | Progress | Token | Done | Error
+
+_encode = msgspec.json.Encoder().encode
+
+
+def encode_line(event: object) -> bytes:
+    """One line of JSON, which readers that also split at U+0085, U+2028 and U+2029 still see as one."""
+    line = _encode(event)
+    if not line.isascii():
+        for separator in "\x85\u2028\u2029":
+            line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return line + b"\n"

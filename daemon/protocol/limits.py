@@ -1,0 +1,21 @@
+"""The limits that protocol.md states."""
+
+MIB = 1 << 20
+
+LINE_BYTES = 64 * MIB
+LINE_VALUES = 1 << 21  # JSON values on one line, which bounds what parsing it can allocate
+NESTING = 128
+
+NAME_CHARS = 4096  # of an id, a session, a snapshot's name or path, and a stop string
+STOPS = 1024
+LIST_ITEMS = 1 << 16  # messages, tools, files, choices and continuations
+LOGPROBS = 1024
+HINT_CHARS = MIB  # of a prediction, a regex or a grammar
+
+# For each client. Past any of the first three, its next line is left unread until there is room.
+PENDING_COMMANDS = 20_000
+PENDING_BYTES = 64 * MIB
+UNSENT_BYTES = 32 * MIB
+CONGESTED_BYTES = MIB  # unsent events past which its commands pause
+
+CLIENTS = 256
