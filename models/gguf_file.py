@@ -1,0 +1,177 @@
+"""A GGUF model, in one file or several, mapped read-only. Opening one checks its layout and reads no weights."""
+
+import math
+import mmap
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokend.kernels.errors import BadModel, Unsupported
+from tokend.kernels.weights import Floats, Weight, WeightType
+from tokend.models.gguf_header import Header, TensorEntry, damaged, read_header
+
+SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+_DEFAULT_ALIGNMENT = 32
+_RUNNABLE = {int(kind): kind for kind in WeightType}
+
+
+class Tensor(Struct, frozen=True):
+    name: str
+    shape: tuple[int, ...]  # in numpy's order
+    type_name: str  # such as "Q4_K", for types that no backend runs too
+    type: WeightType | None  # None if no backend runs it
+    part: int  # an index into GGUFFile.parts
+    offset: int  # from the start of that file
+    nbytes: int  # 0 if the type is so new that its size is unknown
+
+
+class GGUFFile:
+    """Metadata values are int, float, bool, str, or lists of one of those."""
+
+    def __init__(
+        self, parts: Sequence[Path], maps: Sequence[mmap.mmap], metadata: dict[str, object], tensors: dict[str, Tensor]
+    ) -> None:
+        self.path = parts[0]
+        self.parts = tuple(parts)
+        self.metadata = metadata
+        self.tensors = tensors
+        self._maps = maps
+        self._weights: dict[str, Weight] = {}
+
+    def weight(self, name: str) -> Weight:
+        """A matrix or a stack of them, without a copy. The same name always gives the same object."""
+        if name not in self._weights:
+            tensor, kind, data = self._runnable(name)
+            if len(tensor.shape) > 3:
+                raise BadModel(f"{self.path}: tensor {name} has shape {tensor.shape}, where a matrix is expected.")
+            # Some writers drop leading dimensions of 1.
+            self._weights[name] = Weight(name, kind, data.reshape(*(tensor.shape[:-1] or (1,)), -1), mapped=True)
+        return self._weights[name]
+
+    def floats(self, name: str) -> Floats:
+        """A small tensor, such as a norm or a bias, as an array of its own."""
+        tensor, kind, data = self._runnable(name)
+        values: NDArray[np.generic]
+        if kind is WeightType.F32:
+            values = data.view("<f4")
+        elif kind is WeightType.F16:
+            values = data.view("<f2")
+        elif kind is WeightType.BF16:
+            values = (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            import gguf
+
+            values = gguf.dequantize(data, gguf.GGMLQuantizationType(kind))
+        return values.astype(np.float32).reshape(tensor.shape)
+
+    def _runnable(self, name: str) -> tuple[Tensor, WeightType, NDArray[np.uint8]]:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise BadModel(f"{self.path} has no tensor {name}. Download or convert it again.")
+        if tensor.type is None:
+            raise Unsupported(
+                f"{self.path}: tensor {name} has the weight type {tensor.type_name}, which tokend cannot run. "
+                f"Use a quantization made of {', '.join(kind.name for kind in WeightType)}."
+            )
+        return tensor, tensor.type, np.frombuffer(self._maps[tensor.part], np.uint8, tensor.nbytes, tensor.offset)
+
+
+def open_gguf(path: str | Path) -> GGUFFile:
+    """Open a model by its only file, or by the first of its parts."""
+    path = Path(path)
+    maps = [_map(path)]
+    headers = [read_header(path, maps[0])]
+    metadata = headers[0].metadata
+    parts = _parts(path, metadata)
+    for number, part in enumerate(parts[1:], 1):
+        maps.append(_map(part))
+        headers.append(read_header(part, maps[-1]))
+        if [headers[-1].metadata.get(key) for key in ("split.no", "split.count")] != [number, len(parts)]:
+            raise BadModel(f"{part} is not part {number + 1} of {len(parts)} of {path.name}. Download it again.")
+
+    tensors: dict[str, Tensor] = {}
+    for number, (part, header) in enumerate(zip(parts, headers, strict=True)):
+        for tensor in _locate_tensors(part, number, header, len(maps[number])):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise damaged(part, f"tensor {tensor.name[:80]!r} appears twice")
+    if len(parts) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
+        raise damaged(path, f"its parts hold {len(tensors)} tensors, not the number that it declares")
+    return GGUFFile(parts, maps, metadata, tensors)
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise BadModel(f"{path} is not a regular file. Give the path of a .gguf file.")
+        if status.st_size == 0:
+            raise damaged(path, "it is empty")
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise BadModel(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
+
+
+def _parts(path: Path, metadata: dict[str, object]) -> list[Path]:
+    count, number = metadata.get("split.count", 1), metadata.get("split.no", 0)
+    if not isinstance(count, int) or not isinstance(number, int):
+        raise damaged(path, "split.count and split.no must be integers")
+    if count <= 1:
+        return [path]
+    if number != 0:
+        raise BadModel(f"{path} is part {number + 1} of {count}. Give the first part, -00001-of-{count:05}.gguf.")
+    name = SPLIT_NAME.fullmatch(path.name)
+    if name is None or int(name["count"]) != count:
+        raise BadModel(f"{path} is the first of {count} parts, so its name must end in -00001-of-{count:05}.gguf.")
+    others = [path.with_name(f"{name['stem']}-{index:05}-of-{count:05}.gguf") for index in range(2, count + 1)]
+    for part in others:
+        if not part.exists():
+            raise BadModel(f"{part}, a part of {path.name}, is missing. Put all {count} parts in one folder.")
+    return [path, *others]
+
+
+def _locate_tensors(path: Path, part: int, header: Header, file_size: int) -> list[Tensor]:
+    alignment = header.metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment <= 0 or alignment & (alignment - 1):
+        raise damaged(path, "general.alignment is not a power of two")
+    start = header.size + -header.size % alignment
+    tensors = [_describe(path, part, entry, start) for entry in header.tensors]
+    end = start
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        if tensor.offset % alignment:
+            raise damaged(path, f"tensor {tensor.name[:80]!r} is not aligned")
+        if tensor.offset < end:
+            raise damaged(path, f"tensor {tensor.name[:80]!r} overlaps another")
+        end = tensor.offset + tensor.nbytes
+        if end > file_size:
+            raise damaged(path, f"tensor {tensor.name[:80]!r} ends at byte {end}, and the file at {file_size}")
+    return tensors
+
+
+def _describe(path: Path, part: int, entry: TensorEntry, data_start: int) -> Tensor:
+    kind = _RUNNABLE.get(entry.type_id)
+    if kind is None:
+        type_name, block_weights, block_bytes = _foreign_type(entry.type_id)
+    else:
+        type_name, block_weights, block_bytes = kind.name, kind.block_weights, kind.block_bytes
+    if 0 in entry.shape or entry.shape[-1] % block_weights:
+        raise damaged(path, f"tensor {entry.name[:80]!r} cannot have shape {entry.shape} as {type_name}")
+    nbytes = math.prod(entry.shape) // block_weights * block_bytes
+    return Tensor(entry.name, entry.shape, type_name, kind, part, data_start + entry.offset, nbytes)
+
+
+def _foreign_type(type_id: int) -> tuple[str, int, int]:
+    """The name, weights per block and bytes per block of a type that can be described but not run."""
+    import gguf
+
+    for kind, (block_weights, block_bytes) in gguf.GGML_QUANT_SIZES.items():
+        if kind == type_id:
+            return kind.name, block_weights, block_bytes
+    return f"number {type_id}", 1, 0
