@@ -1,0 +1,40 @@
+# shellcheck shell=sh disable=SC2154
+# Sourced by the scripts in bin/, which set `root`. It runs before every command, so it starts few processes.
+
+serving=
+
+# Under `serve`, a client on stdout is owed one error event. The message must need no JSON escapes.
+refuse() {
+  echo "tokend: $1" >&2
+  [ -z "$serving" ] || printf '{"event":"error","id":null,"code":"unsupported","message":"%s"}\n' "$1"
+  exit 2
+}
+
+find_python() {
+  for python in ${TOKEND_PYTHON:+"$TOKEND_PYTHON"} python3 python3.13 python3.12 python3.11 python3.14 python; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' </dev/null >/dev/null 2>&1; then return; fi
+    [ -z "${TOKEND_PYTHON-}" ] || refuse "TOKEND_PYTHON does not name a Python of version 3.11 or later"
+  done
+  refuse "Python 3.11 or later was not found; install it, or set TOKEND_PYTHON to its path"
+}
+
+# exec_in_environment NEED PROGRAM [ARGUMENT...]: NEED is one of those that set_up.py lists.
+exec_in_environment() {
+  need=$1 program=$2
+  shift 2
+  case $need in gpu) venv=$root/.venv-tokend/gpu ;; *) venv=$root/.venv-tokend/cpu ;; esac
+
+  # Contents, not times: a copy or a checkout can move a file's time either way.
+  signature=$root$(cd "$root" && find pyproject.toml requirements.lock setup.py bin/lib/set_up.py kernels/cpu/native \
+    -type f ! -name '.*' ! -name '*~' -exec cksum {} + 2>/dev/null | cksum)
+
+  stamp=
+  { read -r stamp <"$venv/ready.$need"; } 2>/dev/null || true
+  for library in "$root"/kernels/cpu/_native.*; do
+    if [ "$stamp" = "$signature" ] && [ -e "$library" ] && [ -x "$venv/bin/python" ]; then
+      exec "$venv/bin/$program" "$@"
+    fi
+  done
+  find_python
+  exec "$python" -I "$root/bin/lib/set_up.py" "$venv" "$need" "$signature" "$serving" "$program" "$@"
+}

@@ -1,0 +1,189 @@
+"""The slow path of environment.sh: bring the environment up to date, then become the command that was asked for.
+
+It runs before anything is installed, so it uses the standard library alone.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+ROOT = Path(__file__).resolve().parents[2]
+LOCK_FILE = ROOT / "requirements.lock"
+KERNELS = ROOT / "kernels/cpu"
+PACKAGES = ("daemon", "models", "kernels")
+
+
+class SetUpFailed(Exception):
+    pass
+
+
+def say(message: str) -> None:
+    print(f"tokend: {message}", file=sys.stderr, flush=True)
+
+
+def requirements(need: str) -> list[str]:
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    extras = settings["project"]["optional-dependencies"]
+    added = {
+        "base": [],
+        "torch": [name for name in extras["gpu"] if name.startswith("torch")],
+        "interpreter": extras["gpu"],
+        "gpu": extras["gpu"],
+        "test": extras["gpu"] + [name for name in extras["test"] if name != "tokend[gpu]"],
+    }
+    return [*settings["build-system"]["requires"], *settings["project"]["dependencies"], *added[need]]
+
+
+def constraints(need: str) -> str:
+    """The locked versions. For a real GPU pip chooses torch, and with it Triton and their CUDA libraries."""
+    lines = LOCK_FILE.read_text(encoding="utf-8").splitlines()
+    return "\n".join(line for line in lines if need != "gpu" or not line.startswith(("torch==", "triton==")))
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def holds(stamp: Path, content: str) -> bool:
+    return stamp.exists() and stamp.read_bytes() == os.fsencode(content + "\n")
+
+
+def mark(stamp: Path, content: str) -> None:
+    stamp.write_bytes(os.fsencode(content + "\n"))
+
+
+class Environment:
+    """A virtual environment whose steps each leave a stamp once they are whole. Use it while holding `lock`."""
+
+    def __init__(self, folder: Path, lock: IO[bytes]) -> None:
+        self.folder = folder
+        self.lock = lock
+        self.python = folder / "bin/python"
+        self.intact = folder / "intact"  # absent while pip works, as pip cannot mend what a kill leaves
+
+    def update(self, need: str, signature: str) -> None:
+        # The environments share the compiled kernels, so none that was ready for other sources still is.
+        for stamp in self.folder.parent.glob("*/ready.*"):
+            if not holds(stamp, signature):
+                stamp.unlink()
+        if not (holds(self.intact, str(ROOT)) and self.python.exists()):
+            self.create()
+        self.install(need)
+        self.compile()
+        mark(self.folder / f"ready.{need}", signature)
+
+    def create(self) -> None:
+        say(f"creating {self.folder}")
+        self.run(
+            [sys.executable, "-I", "-m", "venv", "--clear", self.folder],
+            "could not create a virtual environment (on Debian and Ubuntu, install python3-venv)",
+        )
+        # Links make edits count at once, and unlike an editable install's import hook they cost nothing at start-up.
+        package = self.site_packages() / "tokend"
+        package.mkdir()
+        for name in PACKAGES:
+            (package / name).symlink_to(ROOT / name)
+        mark(self.intact, str(ROOT))
+
+    def install(self, need: str) -> None:
+        wanted, pins = requirements(need), constraints(need)
+        stamp, content = self.folder / f"installed.{need}", digest(part.encode() for part in [*wanted, pins])
+        if holds(stamp, content):
+            return
+        say("installing Python packages" + ("" if need == "base" else ", torch among them, which takes a while"))
+        pins_file = self.folder / "constraints.txt"
+        pins_file.write_text(pins, encoding="utf-8")
+        for outdated in self.folder.glob("installed.*"):  # pip may change what they vouch for
+            outdated.unlink()
+        self.intact.unlink()
+        pip = [self.python, "-I", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
+        try:
+            self.run([*pip, "--constraint", pins_file, *wanted], "could not install the Python packages")
+        except SetUpFailed:
+            mark(self.intact, str(ROOT))  # pip ended by itself, most likely for want of a network
+            raise
+        # setuptools would run this hook in every process.
+        (self.site_packages() / "distutils-precedence.pth").unlink(missing_ok=True)
+        mark(self.intact, str(ROOT))
+        mark(stamp, content)
+
+    def compile(self) -> None:
+        sources = [ROOT / "setup.py", *sorted(path for path in (KERNELS / "native").rglob("[!.]*") if path.is_file())]
+        content = digest([bytes(self.python.resolve()), *(path.read_bytes() for path in sources)])
+        stamp = self.folder.parent / "compiled"
+        if holds(stamp, content) and any(KERNELS.glob("_native.*")):
+            return
+        say("compiling the CPU kernels")
+        stamp.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            build = ["build_ext", "--build-lib", scratch, "--build-temp", scratch]
+            self.run([self.python, "-I", "setup.py", "--quiet", *build], "could not compile the CPU kernels")
+            [library] = Path(scratch, "tokend/kernels/cpu").iterdir()
+            library.replace(KERNELS / library.name)  # a new file, since running daemons have the old one mapped
+        mark(stamp, content)
+
+    def site_packages(self) -> Path:
+        [folder] = self.folder.glob("lib/python*/site-packages")
+        return folder
+
+    def run(self, command: list[str | Path], failure: str) -> None:
+        """The child shares the lock, so even if it outlives this process nobody works beside it."""
+        done = subprocess.run(
+            command,
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            pass_fds=[self.lock.fileno()],
+        )
+        if done.returncode < 0:
+            self.intact.unlink(missing_ok=True)
+            raise InterruptedError(f"a step was killed by signal {-done.returncode}")
+        if done.returncode:
+            sys.stderr.write(done.stdout)
+            last_line = done.stdout.strip().rpartition("\n")[2]
+            raise SetUpFailed(f"{failure}: {last_line}")
+
+
+def set_up(folder: Path, need: str, signature: str) -> None:
+    folder.parent.mkdir(exist_ok=True)
+    with open(folder.parent / "lock", "wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("waiting for another tokend to finish setting up")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        Environment(folder, lock).update(need, signature)
+
+
+def main(folder: str, need: str, signature: str, serving: str, program: str, *arguments: str) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        set_up(Path(folder), need, signature)
+    except SetUpFailed as error:
+        code, message = "unsupported", str(error)
+    except OSError as error:
+        code, message = "io_error", f"could not set up {folder}: {error}"
+    else:
+        path = f"{folder}/bin/{program}"
+        os.execv(path, [path, *arguments])
+    say(message)
+    if serving:
+        print(json.dumps({"event": "error", "id": None, "code": code, "message": message}, separators=(",", ":")))
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
