@@ -16,7 +16,7 @@
 #define VECTORIZED
 #endif
 
-enum { BLOCK = 128, LANES = 8 };
+enum { BLOCK = 128, LANES = 16 };
 
 #define GOLDEN 0x9E3779B97F4A7C15u
 #define BANNED INT32_MIN  // the key of a masked token, and of padding
@@ -27,9 +27,10 @@ typedef int32_t Key;   // a score
 typedef int64_t Rank;  // a key above a reversed token id: no two are equal, and the highest is the best token
 
 typedef struct {
-    Key *keys;    // [blocks * BLOCK]
-    Key *peaks;   // [blocks] each block's highest key
-    Rank *ranks;  // room for `select_best`
+    Key *keys;       // [blocks * BLOCK]
+    float *weights;  // [blocks * BLOCK]
+    Key *peaks;      // [blocks] each block's highest key
+    Rank *ranks;     // room for `select_best`
     int32_t blocks;
     Key peak;
 } Scores;
@@ -77,7 +78,7 @@ static int32_t block_count(int32_t vocab) { return (vocab + BLOCK - 1) / BLOCK; 
 
 // The bytes of scratch memory for a call that ranks at most `ranked` tokens.
 int64_t tk_sampler_scratch(int32_t vocab, int32_t ranked) {
-    return (int64_t)block_count(vocab) * (BLOCK + 1) * sizeof(Key) + (2 * (int64_t)ranked + 1) * sizeof(Rank);
+    return (int64_t)block_count(vocab) * (2 * BLOCK + 1) * sizeof(Key) + (2 * (int64_t)ranked + 1) * sizeof(Rank);
 }
 
 VECTORIZED static void find_peaks(Scores *scores) {
@@ -101,7 +102,8 @@ VECTORIZED static int load_scores(Scores *scores, const float *row, int32_t voca
         magnitude = max_of(magnitude, bits_of(row[token]) & INT32_MAX);
     }
     for (int32_t token = vocab; token < blocks * BLOCK; token++) keys[token] = BANNED;
-    *scores = (Scores){.keys = keys, .peaks = keys + blocks * BLOCK, .ranks = scratch, .blocks = blocks};
+    float *weights = (float *)(keys + blocks * BLOCK);
+    *scores = (Scores){keys, weights, .peaks = (Key *)(weights + blocks * BLOCK), .ranks = scratch, .blocks = blocks};
     find_peaks(scores);
     return magnitude <= bits_of(FLT_MAX);
 }
@@ -209,28 +211,40 @@ static inline float exp_negative(float x) {
     return (1 + r + r * r * tail) * float_of((127 - halvings) << 23);
 }
 
-// The sum of exp((score - best score) / temperature) over the tokens from rank `lowest` up.
-VECTORIZED static double mass(const Scores *scores, double temperature, Rank lowest) {
-    float best = score_of(scores->peak), scale = finite_float(1 / temperature), weights[BLOCK];
+// Sets each weight to exp((score - best score) / temperature), in the blocks that reach rank `lowest`.
+VECTORIZED static void weigh(Scores *scores, double temperature, Rank lowest) {
+    float best = score_of(scores->peak), scale = finite_float(1 / temperature), gaps[BLOCK];
+    for (int32_t block = 0; block < scores->blocks; block++) {
+        if (scores->peaks[block] < rank_key(lowest)) continue;
+        const Key *keys = scores->keys + block * BLOCK;
+        float *weights = scores->weights + block * BLOCK;
+        // As one loop, the chain of dependent operations is too long for the processor to overlap.
+        for (int i = 0; i < BLOCK; i++) gaps[i] = at_most(at_most(best - score_of(keys[i]), FLT_MAX) * scale, MAX_GAP);
+        for (int i = 0; i < BLOCK; i++) weights[i] = exp_negative(gaps[i]);
+    }
+}
+
+// The sum of the weights from rank `lowest` up.
+VECTORIZED static double mass(const Scores *scores, Rank lowest) {
     Key cut_key = rank_key(lowest);
     int32_t cut_token = rank_token(lowest);
-    double sums[LANES] = {0}, total = 0;
+    double total = 0;
     for (int32_t block = 0; block < scores->blocks; block++) {
         if (scores->peaks[block] < cut_key) continue;
         const Key *keys = scores->keys + block * BLOCK;
-        for (int i = 0; i < BLOCK; i++) {
-            float gap = at_most(best - score_of(keys[i]), FLT_MAX);
-            int32_t counted = -(keys[i] >= cut_key + (block * BLOCK + i > cut_token));
-            weights[i] = float_of(bits_of(exp_negative(at_most(gap * scale, MAX_GAP))) & counted);
-        }
+        const float *weights = scores->weights + block * BLOCK;
+        float counted[BLOCK], sums[LANES] = {0};
+        for (int i = 0; i < BLOCK; i++)
+            counted[i] = float_of(bits_of(weights[i]) & -(keys[i] >= cut_key + (block * BLOCK + i > cut_token)));
         for (int i = 0; i < BLOCK; i += LANES)
-            for (int lane = 0; lane < LANES; lane++) sums[lane] += weights[i + lane];
+            for (int lane = 0; lane < LANES; lane++) sums[lane] += counted[i + lane];
+        for (int lane = 0; lane < LANES / 2; lane++) sums[lane] += sums[lane + LANES / 2];
+        double sum = 0;
+        for (int lane = 0; lane < LANES / 2; lane++) sum += sums[lane];
+        total += sum;
     }
-    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
     return total;
 }
-
-static double log_normalizer(const Scores *scores) { return log(mass(scores, 1, ANY_ALLOWED)); }
 
 static double logprob(float logit, Key peak, double normalizer) { return (double)logit - score_of(peak) - normalizer; }
 
@@ -242,10 +256,14 @@ static inline double tempered(const Scores *scores, const Draw *draw, Key key) {
 
 static inline double noise(uint64_t bits) { return -log(-log(((double)(bits >> 12) + 0.5) * 0x1p-52)); }
 
-// Random bits below these cannot give a noise of `gap`, because -log(u) is at least 1 - u. It errs on the low side.
-static inline uint64_t least_bits(double gap) {
-    double share = exp(-gap) + 0x1p-40;
-    return share < 1 ? ~(uint64_t)(share * 0x1p64) : 0;
+// Bits whose upper half is below this cannot give a noise of `gap`, because -log(u) is at least 1 - u.
+static inline uint32_t least_upper_bits(double gap) { return (uint32_t)(fmax(1 - exp(-gap) - 0x1p-31, 0) * 0x1p32); }
+
+// Whether any token of a block may have bits that high. `counter` is the one before the block's first.
+VECTORIZED static int any_bits_reach(uint64_t counter, uint32_t least) {
+    uint64_t carries = 0, shortfall = ((uint64_t)1 << 32) - least;
+    for (int i = 0; i < BLOCK; i++) carries |= (mix(counter += GOLDEN) >> 32) + shortfall;
+    return carries >> 32;
 }
 
 // Gumbel-max over the tokens from rank `lowest` up that pass min-p. Only those with a chance pay for logarithms.
@@ -258,10 +276,12 @@ static int32_t best_with_noise(const Scores *scores, const Draw *draw, Rank lowe
         if (scores->peaks[block] < rank_key(lowest)) continue;
         double peak = tempered(scores, draw, scores->peaks[block]);
         if (peak < least_score || record - peak > MAX_NOISE) continue;
-        uint64_t needed = least_bits(record - peak), counter = stream + block * BLOCK * GOLDEN;
+        uint32_t needed = least_upper_bits(record - peak);
+        uint64_t counter = stream + block * BLOCK * GOLDEN;
+        if (!any_bits_reach(counter, needed)) continue;
         for (int32_t token = block * BLOCK; token < (block + 1) * BLOCK; token++) {
             uint64_t bits = mix(counter += GOLDEN);
-            if (bits < needed || rank_of(scores->keys[token], token) < lowest) continue;
+            if (bits >> 32 < needed || rank_of(scores->keys[token], token) < lowest) continue;
             double score = tempered(scores, draw, scores->keys[token]), value = score + noise(bits);
             if (score >= least_score && (value > record || (value == record && token < winner))) {
                 record = value;
@@ -278,10 +298,11 @@ static int32_t draw_token(Scores *scores, const Draw *draw) {
     Rank lowest = draw->top_k ? select_best(scores, draw->top_k) : ANY_ALLOWED;
     int32_t token = best_with_noise(scores, draw, lowest), best = best_token(scores);
     if (draw->top_p >= 1 || token == best) return token;
-    double enough = draw->top_p * mass(scores, draw->temperature, lowest);
+    weigh(scores, draw->temperature, lowest);
+    double enough = draw->top_p * mass(scores, lowest);
     while (token != best) {
         Rank better = token ? rank_of(scores->keys[token], token - 1) : rank_of(scores->keys[0] + 1, INT32_MAX);
-        if (mass(scores, draw->temperature, better) < enough) break;
+        if (mass(scores, better) < enough) break;
         token = best_with_noise(scores, draw, better);
     }
     return token;
@@ -304,7 +325,8 @@ double tk_logprobs(const float *row, int32_t vocab, int32_t token, int32_t ranke
                    void *scratch) {
     Scores scores;
     if (!load_scores(&scores, row, vocab, ranked, scratch)) return NAN;
-    double normalizer = log_normalizer(&scores);
+    weigh(&scores, 1, ANY_ALLOWED);
+    double normalizer = log(mass(&scores, ANY_ALLOWED));
     if (ranked) {
         select_best(&scores, ranked);
         qsort(scores.ranks, ranked, sizeof(Rank), compare_descending);
