@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import stat
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,14 +36,13 @@ class Tensor(Struct, frozen=True):
 class GGUFFile:
     """Metadata values are int, float, bool, str, or lists of one of those."""
 
-    def __init__(
-        self, parts: Sequence[Path], maps: Sequence[mmap.mmap], metadata: dict[str, object], tensors: dict[str, Tensor]
-    ) -> None:
-        self.path = parts[0]
-        self.parts = tuple(parts)
+    def __init__(self, parts: Sequence["_Part"], metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
+        self.path = parts[0].path
+        self.parts = tuple(part.path for part in parts)
+        self.descriptors = tuple(part.descriptor for part in parts)  # of the files mapped, even if since replaced
         self.metadata = metadata
         self.tensors = tensors
-        self._maps = maps
+        self._open_parts = parts
         self._weights: dict[str, Weight] = {}
 
     def weight(self, name: str) -> Weight:
@@ -80,51 +80,52 @@ class GGUFFile:
                 f"{self.path}: tensor {name} has the weight type {tensor.type_name}, which tokend cannot run. "
                 f"Use a quantization made of {', '.join(kind.name for kind in WeightType)}."
             )
-        return tensor, tensor.type, np.frombuffer(self._maps[tensor.part], np.uint8, tensor.nbytes, tensor.offset)
+        data = self._open_parts[tensor.part].data
+        return tensor, tensor.type, np.frombuffer(data, np.uint8, tensor.nbytes, tensor.offset)
 
 
 def open_gguf(path: str | Path) -> GGUFFile:
     """Open a model by its only file, or by the first of its parts."""
-    path = Path(path)
-    maps = [_map(path)]
-    headers = [read_header(path, maps[0])]
-    metadata = headers[0].metadata
-    parts = _parts(path, metadata)
+    first = _Part(Path(path))
+    metadata = first.header.metadata
+    parts = [first, *map(_Part, _later_parts(first.path, metadata))]
     for number, part in enumerate(parts[1:], 1):
-        maps.append(_map(part))
-        headers.append(read_header(part, maps[-1]))
-        if [headers[-1].metadata.get(key) for key in ("split.no", "split.count")] != [number, len(parts)]:
-            raise BadModel(f"{part} is not part {number + 1} of {len(parts)} of {path.name}. Download it again.")
+        if [part.header.metadata.get(key) for key in ("split.no", "split.count")] != [number, len(parts)]:
+            raise BadModel(f"{part.path} is not part {number + 1} of {len(parts)} of {path}. Download it again.")
 
     tensors: dict[str, Tensor] = {}
-    for number, (part, header) in enumerate(zip(parts, headers, strict=True)):
-        for tensor in _locate_tensors(part, number, header, len(maps[number])):
+    for number, part in enumerate(parts):
+        for tensor in _locate_tensors(part.path, number, part.header, len(part.data)):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise damaged(part, f"tensor {tensor.name[:80]!r} appears twice")
+                raise damaged(part.path, f"tensor {tensor.name[:80]!r} appears twice")
     if len(parts) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
-        raise damaged(path, f"its parts hold {len(tensors)} tensors, not the number that it declares")
-    return GGUFFile(parts, maps, metadata, tensors)
+        raise damaged(first.path, f"its parts hold {len(tensors)} tensors, not the number that it declares")
+    return GGUFFile(parts, metadata, tensors)
 
 
-def _map(path: Path) -> mmap.mmap:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise BadModel(f"{path} is not a regular file. Give the path of a .gguf file.")
-        if status.st_size == 0:
-            raise damaged(path, "it is empty")
-        with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise BadModel(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
+class _Part:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not wait for a writer
+            weakref.finalize(self, os.close, self.descriptor)
+            status = os.fstat(self.descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise BadModel(f"{path} is not a regular file. Give the path of a .gguf file.")
+            if status.st_size == 0:
+                raise damaged(path, "it is empty")
+            self.data = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise BadModel(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
+        self.header = read_header(path, self.data)
 
 
-def _parts(path: Path, metadata: dict[str, object]) -> list[Path]:
+def _later_parts(path: Path, metadata: dict[str, object]) -> list[Path]:
     count, number = metadata.get("split.count", 1), metadata.get("split.no", 0)
     if not isinstance(count, int) or not isinstance(number, int):
         raise damaged(path, "split.count and split.no must be integers")
     if count <= 1:
-        return [path]
+        return []
     if number != 0:
         raise BadModel(f"{path} is part {number + 1} of {count}. Give the first part, -00001-of-{count:05}.gguf.")
     name = SPLIT_NAME.fullmatch(path.name)
@@ -134,7 +135,7 @@ def _parts(path: Path, metadata: dict[str, object]) -> list[Path]:
     for part in others:
         if not part.exists():
             raise BadModel(f"{part}, a part of {path.name}, is missing. Put all {count} parts in one folder.")
-    return [path, *others]
+    return others
 
 
 def _locate_tensors(path: Path, part: int, header: Header, file_size: int) -> list[Tensor]:
