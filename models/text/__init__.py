@@ -1,0 +1,1 @@
+"""Between text and tokens: the tokenizer, chat templates, infill and replies."""
