@@ -1,0 +1,1 @@
+"""The parts that adapters are made of."""

@@ -1,0 +1,116 @@
+"""Typed, range-checked access to one architecture's keys. Files come from strangers, so no value is trusted."""
+
+import reprlib
+from collections.abc import Mapping
+
+from tokend.kernels.errors import BadModel, Unsupported
+
+MAX_LAYERS = 1024
+_MAX_COUNT = 2**31 - 1
+_MAX_NUMBER = 1e30
+
+# Keys that change the maths of some architectures, with the value that changes nothing (None: there is none).
+# Any other value is refused unless the adapter has read the key.
+_NEUTRAL: Mapping[str, object] = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.output_scale": 1,
+    "attention.rope_pattern": None,
+    "attention.scale": 0,
+    "attention.shared_kv_layers": 0,
+    "attention.sliding_window": 0,
+    "attention.temperature_scale": 0,
+    "attention.value_scale": 1,
+    "attn_logit_softcapping": 0,
+    "embedding_scale": 1,
+    "expert_count": 0,
+    "expert_gating_func": 1,  # softmax
+    "expert_group_count": 1,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1,
+    "final_logit_softcapping": 0,
+    "final_logit_sigmoid_capping": 0,
+    "logit_scale": 1,
+    "num_loops": 1,
+    "residual_scale": 1,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "router_logit_softcapping": 0,
+    "swiglu_clamp": 0,
+    "swiglu_clamp_exp": 0,
+}
+
+
+class Metadata:
+    """Keys are given without the architecture in front. One with no default is required."""
+
+    def __init__(self, values: Mapping[str, object], architecture: str) -> None:
+        self._values = values
+        self._prefix = f"{architecture}."
+        self._read: set[str] = set()
+        self.blocks = self.count("block_count", most=MAX_LAYERS)
+        # Trailing blocks that only predict further tokens are no part of the model's own answer.
+        self.layers = self.blocks - self.count("nextn_predict_layers", 0, least=0, most=self.blocks - 1)
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self._values
+
+    def count(
+        self, key: str, default: int | None = None, *, layer: int | None = None, least: int = 1, most: int = _MAX_COUNT
+    ) -> int:
+        """With `layer`, the file may hold a list with an entry per layer."""
+        value = self._get(key, default, layer)
+        if type(value) is not int or not least <= value <= most:
+            raise self.invalid(key, f"a whole number from {least} to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None, *, above: float | None = None) -> float:
+        """Finite, and not negative."""
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _MAX_NUMBER:
+            raise self.invalid(key, "a finite number that is not negative")
+        if above is not None and value <= above:
+            raise self.invalid(key, f"a number above {above:g}")
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = None, *, layer: int | None = None) -> bool:
+        value = self._get(key, default, layer)
+        if not isinstance(value, int) or value not in (0, 1):
+            raise self.invalid(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, default: str, *others: str) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        if value not in (default, *others):
+            raise self.unsupported(key, f"it knows {', '.join((default, *others))}")
+        return value
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(self._prefix + key), list)
+
+    def invalid(self, key: str, expected: str) -> BadModel:
+        return BadModel(f"{self._quote(key)}, where {expected} is needed")
+
+    def unsupported(self, key: str, reason: str) -> Unsupported:
+        return Unsupported(f"{self._quote(key)}, which tokend cannot run: {reason}")
+
+    def refuse_unread(self) -> None:
+        for key, neutral in _NEUTRAL.items():
+            if key in self and key not in self._read and self._get(key, None) != neutral:
+                raise self.unsupported(key, "this architecture's adapter would ignore it")
+
+    def _quote(self, key: str) -> str:
+        name = self._prefix + key
+        return f"{name} is {reprlib.repr(self._values[name]) if name in self._values else 'absent'}"
+
+    def _get(self, key: str, default: object, layer: int | None = None) -> object:
+        self._read.add(key)
+        value = self._values.get(self._prefix + key, default)
+        if layer is None or not isinstance(value, list):
+            return value
+        if len(value) not in (self.layers, self.blocks):
+            raise self.invalid(key, f"an entry for each of {self.blocks} layers")
+        return value[layer]

@@ -1,0 +1,73 @@
+"""Rotary position embeddings from a file's `rope.*` keys."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokend.kernels.errors import BadModel
+from tokend.kernels.graph import Rope
+from tokend.models.families.blocks.metadata import Metadata
+from tokend.models.families.blocks.tensors import Tensors
+
+DEFAULT_BASE = 10000.0
+_Doubles = NDArray[np.float64]
+
+
+def read_rope(
+    metadata: Metadata, tensors: Tensors, head_size: int, *, interleaved: bool = False, base: float | None = None
+) -> Rope:
+    """With the file's frequency factors and scaling."""
+    base = base or metadata.number("rope.freq_base", DEFAULT_BASE, above=1)
+    frequencies = _frequencies(metadata, "rope.dimension_count", head_size, base)
+    kind = metadata.choice("rope.scaling.type", "linear", "none", "yarn")
+    if "rope_freqs" in tensors:
+        factors = tensors.floats("rope_freqs", frequencies.size)
+        if not (factors > 1e-6).all():
+            raise BadModel("rope_freqs.weight holds a factor that is not positive")
+        frequencies /= factors
+
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
+    factor = metadata.number(factor_key, 0.0) or 1.0
+    if factor < 1e-6:
+        raise metadata.invalid(factor_key, "a factor such as 4")
+    magnitude = metadata.number("rope.scaling.attn_factor", 1.0, above=0)
+    if kind == "linear":
+        frequencies /= factor
+    elif kind == "yarn":
+        slowed = _yarn_ramp(metadata, frequencies.size, base)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude *= metadata.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)), above=0)
+    return Rope(frequencies.astype(np.float32), interleaved, magnitude)
+
+
+def read_window_rope(metadata: Metadata, head_size: int) -> Rope:
+    """For window layers with a base of their own. They never see far, so no scaling applies."""
+    base = metadata.number("rope.freq_base_swa", DEFAULT_BASE, above=1)
+    return Rope(_frequencies(metadata, "rope.dimension_count_swa", head_size, base).astype(np.float32), False)
+
+
+def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float) -> _Doubles:
+    width = metadata.count(width_key, head_size, most=head_size)
+    if width % 2:
+        raise metadata.invalid(width_key, f"an even number of each head's {head_size} elements")
+    return np.power(base, -np.arange(0, width, 2, dtype=np.float64) / width)
+
+
+def _yarn_ramp(metadata: Metadata, pairs: int, base: float) -> _Doubles:
+    """How far each pair is slowed: 0 if it turned often over the trained length, rising to 1 if it hardly did."""
+    trained = metadata.count("rope.scaling.original_context_length", 0, least=0) or metadata.count("context_length")
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = metadata.number(key, default, above=1e-6)
+        return pairs * math.log(trained / (2 * math.pi * turns), base)
+
+    low, high = pair_that_turns("rope.scaling.yarn_beta_fast", 32), pair_that_turns("rope.scaling.yarn_beta_slow", 1)
+    if metadata.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs, dtype=np.float64) - low) / max(high - low, 0.001), 0, 1)
+    extrapolation = metadata.number("rope.scaling.yarn_ext_factor", 1.0)
+    if extrapolation > 1:
+        raise metadata.invalid("rope.scaling.yarn_ext_factor", "a number from 0 to 1")
+    return 1 - kept * extrapolation

@@ -1,0 +1,70 @@
+"""Gemma 3's text model: norms on both sides of each block, windows with a rope of their own, and capped logits.
+
+The converter has already added 1 to every norm's weight.
+"""
+
+from typing import ClassVar
+
+from tokend.kernels.graph import Activation, Linear, Rope, Rows
+from tokend.kernels.ops import Ops
+from tokend.models.families.blocks.adapter import Adapter
+from tokend.models.families.blocks.attention import Heads, read_head_size, read_heads, read_windows
+from tokend.models.families.blocks.metadata import Metadata
+from tokend.models.families.blocks.rope import read_rope, read_window_rope
+from tokend.models.families.blocks.tensors import Tensors
+
+# The 27B model scales its queries by the width per head. No key says so: like llama.cpp, tell it by its depth.
+_LAYERS_OF_27B = 62
+
+
+class Gemma3(Adapter):
+    activation = Activation.GELU
+    window_period: ClassVar[int | None] = 6
+
+    def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
+        super().__init__(metadata, tensors)
+        self.windows = read_windows(metadata, self.window_period)
+        own_size = "attention.key_length_swa" in metadata
+        self.window_head_size = read_head_size(metadata, "_swa") if own_size else self.head_size
+        self._ropes = read_rope(metadata, tensors, self.head_size), read_window_rope(metadata, self.window_head_size)
+
+    def embed(self, ops: Ops) -> Rows:
+        return ops.scale(super().embed(ops), self.width**0.5)
+
+    def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
+        w = self.tensors.layer(index)
+        mixed = self.attend(ops, self.norm(ops, x, w, "attn_norm"), index)
+        (attended,) = ops.linear(mixed, w.linear("attn_output", self.width))
+        x = ops.add(x, self.norm(ops, attended, w, "post_attention_norm"))
+        return ops.add(x, self.norm(ops, self.feed_forward(ops, x, index), w, "post_ffw_norm"))
+
+    def attend(self, ops: Ops, x: Rows, index: int) -> Rows:
+        w, heads = self.tensors.layer(index), self.heads(index)
+        q, k, v = ops.linear(x, *heads.qkv(w))
+        q, k = self.norm(ops, q, w, "attn_q_norm", heads.size), self.norm(ops, k, w, "attn_k_norm", heads.size)
+        scale = (self.width / heads.query if self.metadata.layers == _LAYERS_OF_27B else heads.size) ** -0.5
+        return ops.attention(q, k, v, heads.cache(ops, self.windows[index]), rope=self.rope(index), scale=scale)
+
+    def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:
+        w = self.tensors.layer(index)
+        inner = self.gated(ops, self.norm(ops, x, w, "ffn_norm"), w, self.inner_width(index))
+        return ops.linear(inner, w.linear("ffn_down", self.width))[0]
+
+    def head(self, ops: Ops, x: Rows) -> Rows:
+        cap = self.metadata.number("final_logit_softcapping", 0.0)
+        if not cap:
+            return super().head(ops, x)
+        # cap * tanh(logits / cap). Dividing the norm's weight instead saves a pass over the vocabulary.
+        normed = ops.rms_norm(x, self.tensors.floats("output_norm", self.width) / cap, self.eps)
+        output = self.output()
+        (logits,) = ops.linear(normed, Linear(output.weight, None if output.bias is None else output.bias / cap))
+        return ops.scale(ops.activate(logits, Activation.TANH), cap)
+
+    def heads(self, index: int) -> Heads:
+        return read_heads(self.metadata, index, self.window_head_size if self.windows[index] else self.head_size)
+
+    def rope(self, index: int) -> Rope:
+        return self._ropes[self.windows[index] is not None]
+
+
+ADAPTER = Gemma3

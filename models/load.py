@@ -1,0 +1,68 @@
+"""From an open GGUF file to the graph that backends run, by way of its architecture's adapter."""
+
+import importlib
+import reprlib
+from pathlib import Path
+
+from msgspec import Struct
+
+from tokend.kernels.errors import BadModel, Unsupported
+from tokend.kernels.graph import Graph
+from tokend.kernels.ops import Ops
+from tokend.models import families
+from tokend.models.families.blocks.adapter import Adapter
+from tokend.models.families.blocks.metadata import Metadata
+from tokend.models.families.blocks.tensors import Tensors
+from tokend.models.gguf_file import GGUFFile
+
+
+class Model(Struct, frozen=True, eq=False):
+    file: GGUFFile
+    name: str
+    family: str  # the GGUF architecture
+    context: int  # the trained length
+    graph: Graph
+
+
+def architectures() -> list[str]:
+    """Those that have an adapter."""
+    modules = Path(families.__file__).parent.glob("[!_]*.py")
+    return sorted(module.stem.replace("_", "-") for module in modules)
+
+
+def load_model(file: GGUFFile) -> Model:
+    """Checks everything that the maths depends on. It reads norms and biases, but no weight matrix."""
+    try:
+        return _load(file)
+    except (BadModel, Unsupported) as error:
+        if error.message.startswith(str(file.path)):
+            raise
+        advice = "Use another model" if isinstance(error, Unsupported) else "Download or convert the model again"
+        raise type(error)(f"{file.path}: {error.message}. {advice}.") from None
+
+
+def _load(file: GGUFFile) -> Model:
+    family = _architecture(file)
+    metadata, tensors = Metadata(file.metadata, family), Tensors(file)
+    module = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}")
+    adapter: Adapter = module.ADAPTER(metadata, tensors)
+    graph = Ops().record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
+    metadata.refuse_unread()
+    tensors.refuse_unused(spare_layers=range(metadata.layers, metadata.blocks))
+
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and len(tokens) != graph.vocab:
+        raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {graph.vocab} rows")
+    name = file.metadata.get("general.name")
+    return Model(file, name if isinstance(name, str) and name else file.path.stem, family, adapter.context, graph)
+
+
+def _architecture(file: GGUFFile) -> str:
+    family, known = file.metadata.get("general.architecture"), architectures()
+    if not isinstance(family, str):
+        raise BadModel("general.architecture is absent or not a string")
+    if family not in known:
+        raise Unsupported(f"the architecture {reprlib.repr(family)} has no adapter; tokend runs {', '.join(known)}")
+    if "prism.hadamard.version" in file.metadata:
+        raise Unsupported("prism.hadamard.version says that its weights are rotated, which tokend cannot undo")
+    return family
