@@ -1,0 +1,46 @@
+import functools
+import os
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def users_cache(tmp_path_factory):
+    """Gives tokend, and each daemon that a test starts, a cache of its own. Yields the setting that it replaced."""
+    before = os.environ.get("TOKEND_CACHE", "")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKEND_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield before
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3", seed=1, kind="Q8_0", layers=4)` is the path of a shared file: copy it to change it."""
+    from tiny_models import write_tiny_model
+
+    @functools.cache
+    def make(variant="llama", **options):
+        return write_tiny_model(tmp_path_factory.mktemp("model") / f"{variant}.gguf", variant, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def hub_model(users_cache):
+    """`hub_model("owner/repo:QUANT")` is a trained model, downloaded and converted once into the user's cache."""
+    from tokend.models.fetch import resolve_model
+
+    @functools.cache
+    def fetch(spec):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TOKEND_CACHE", users_cache)
+            return resolve_model(spec)
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smol(hub_model):
+    return hub_model(f"{SMOL}:Q8_0")

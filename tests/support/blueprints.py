@@ -1,0 +1,213 @@
+"""The metadata and tensor shapes that llama.cpp's converter gives a model of some architecture and sizes."""
+
+import gguf
+from msgspec import Struct
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MERGES = ["t h", "th e", "i n", "e r", "a n", "o n", "r e", "Ġ t", "Ġ a", "Ġ the", "e n", "o r", "a t"]
+CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+CONTROL = {name: 256 + len(MERGES) + index for index, name in enumerate(CONTROLS)}
+VOCAB = 256 + len(MERGES) + len(CONTROLS)
+
+
+class Blueprint(Struct, frozen=True):
+    architecture: str
+    layers: int = 2
+    width: int = 64
+    inner: int = 96
+    heads: int = 4
+    kv_heads: int = 2
+    head_size: int = 32
+    vocab: int = VOCAB
+    context: int = 4096
+    experts: int = 0
+    experts_used: int = 0
+    expert_inner: int = 64
+    tied: bool = False  # the output matrix is the embedding table
+    fused: bool = False  # projections of one input share a tensor
+    biased: tuple[str, ...] = ()  # matrices with a bias, by the start of their names
+    rope_factors: tuple[float, ...] = ()
+    extra: dict = {}  # more metadata, by key without the architecture; None leaves a key out
+
+    def metadata(self):
+        keys = {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.inner,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            f"attention.layer_norm{'' if self.architecture == 'gpt2' else '_rms'}_epsilon": 1e-5,
+        }
+        if self.experts:
+            keys |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
+            keys |= {"expert_feed_forward_length": self.expert_inner}
+        return {key: value for key, value in (keys | self.extra).items() if value is not None}
+
+    def shapes(self):
+        """By tensor name, in numpy's order."""
+        shapes = {"token_embd": (self.vocab, self.width), "output_norm": (self.width,)}
+        if not self.tied:
+            shapes["output"] = (self.vocab, self.width)
+        if self.rope_factors:
+            shapes["rope_freqs"] = (len(self.rope_factors),)
+        if self.architecture == "gpt2":
+            shapes["position_embd"] = (self.context, self.width)
+        if size := self.extra.get("embedding_length_per_layer_input"):
+            shapes["per_layer_token_embd"] = (self.vocab, self.layers * size)
+            shapes["per_layer_model_proj"] = (self.layers * size, self.width)
+            shapes["per_layer_proj_norm"] = (size,)
+        for index in range(self.layers):
+            layer = _LAYERS[self.architecture](self, index)
+            shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+
+        named = {}
+        for name, shape in shapes.items():
+            named[name if name.endswith((".scale", ".bias", "ssm_a")) else f"{name}.weight"] = shape
+            if name.rpartition(".")[2].startswith(self.biased) and (len(shape) > 1 or self.architecture == "gpt2"):
+                named[f"{name}.bias"] = shape[:-1] or shape
+        return named
+
+    def at(self, key, index):
+        value = self.metadata()[key]
+        return value[index] if isinstance(value, list) else value
+
+
+def _norms(size, *names):
+    return dict.fromkeys(names, (size,))
+
+
+def _projections(b, fused_name, *stack, **rows):
+    if b.fused:
+        return {fused_name: (*stack, sum(rows.values()), b.width)}
+    return {name: (*stack, count, b.width) for name, count in rows.items()}
+
+
+def _attention(b, *, normed=False):
+    q, kv = b.heads * b.head_size, b.kv_heads * b.head_size
+    shapes = _projections(b, "attn_qkv", attn_q=q, attn_k=kv, attn_v=kv) | {"attn_output": (b.width, q)}
+    return shapes | (_norms(b.head_size, "attn_q_norm", "attn_k_norm") if normed else {})
+
+
+def _mlp(b, inner, suffix=""):
+    shapes = {"ffn_gate": (inner, b.width), "ffn_up": (inner, b.width), "ffn_down": (b.width, inner)}
+    return {name + suffix: shape for name, shape in shapes.items()}
+
+
+def _experts(b):
+    shapes = _projections(b, "ffn_gate_up_exps", b.experts, ffn_gate_exps=b.expert_inner, ffn_up_exps=b.expert_inner)
+    return shapes | {"ffn_gate_inp": (b.experts, b.width), "ffn_down_exps": (b.experts, b.width, b.expert_inner)}
+
+
+def _llama(b, index):
+    attention = _attention(b, normed=b.architecture.startswith("qwen3"))
+    return _norms(b.width, "attn_norm", "ffn_norm") | attention | (_experts(b) if b.experts else _mlp(b, b.inner))
+
+
+def _gpt2(b, index):
+    mlp = {"ffn_up": (b.inner, b.width), "ffn_down": (b.width, b.inner)}
+    return _norms(b.width, "attn_norm", "ffn_norm") | _attention(b) | mlp
+
+
+def _gpt_oss(b, index):
+    return (
+        _norms(b.width, "attn_norm", "post_attention_norm") | _attention(b) | {"attn_sinks": (b.heads,)} | _experts(b)
+    )
+
+
+def _gemma_norms(b):
+    return _norms(b.width, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+
+
+def _gemma3(b, index):
+    return _gemma_norms(b) | _attention(b, normed=True) | _mlp(b, b.inner)
+
+
+def _gemma4(b, index):
+    local = b.at("attention.sliding_window_pattern", index)
+    size = b.extra["attention.key_length_swa"] if local else b.head_size
+    q, kv = b.heads * size, b.at("attention.head_count_kv", index) * size
+    shapes = _gemma_norms(b) | {"attn_q": (q, b.width), "attn_q_norm": (size,), "attn_output": (b.width, q)}
+    if index < b.layers - b.extra["attention.shared_kv_layers"]:
+        shapes |= {"attn_k": (kv, b.width), "attn_k_norm": (size,)}
+        if local or not b.experts:  # as in the large models, whose global layers use their keys as values
+            shapes["attn_v"] = (kv, b.width)
+    if b.experts:
+        shapes |= _experts(b) | {"ffn_down_exps.scale": (b.experts,)}
+        shapes |= _norms(b.width, "ffn_gate_inp.scale", "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
+    if inputs := b.extra["embedding_length_per_layer_input"]:
+        shapes |= {"inp_gate": (inputs, b.width), "proj": (b.width, inputs), "post_norm": (b.width,)}
+    return shapes | _mlp(b, b.at("feed_forward_length", index)) | {"layer_output_scale": (1,)}
+
+
+def _qwen35(b, index):
+    shapes = _norms(b.width, "attn_norm", "post_attention_norm")
+    if (index + 1) % b.extra["full_attention_interval"]:
+        heads, values = b.extra["ssm.time_step_rank"], b.extra["ssm.inner_size"]
+        channels = 2 * b.extra["ssm.group_count"] * b.extra["ssm.state_size"] + values
+        shapes |= _projections(b, "attn_qkv_gate", attn_qkv=channels, attn_gate=values)
+        shapes |= _projections(b, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+        shapes |= {"ssm_conv1d": (channels, b.extra["ssm.conv_kernel"]), "ssm_a": (heads,), "ssm_dt.bias": (heads,)}
+        shapes |= {"ssm_norm": (values // heads,), "ssm_out": (b.width, values)}
+    else:
+        q, kv = b.heads * b.head_size, b.kv_heads * b.head_size
+        shapes |= {"attn_q": (2 * q, b.width), "attn_k": (kv, b.width), "attn_v": (kv, b.width)}
+        shapes |= {"attn_output": (b.width, q)} | _norms(b.head_size, "attn_q_norm", "attn_k_norm")
+    if not b.experts:
+        return shapes | _mlp(b, b.inner)
+    shared = _mlp(b, b.extra["expert_shared_feed_forward_length"], "_shexp")
+    return shapes | _experts(b) | shared | {"ffn_gate_inp_shexp": (b.width,)}
+
+
+_LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3moe"], _llama) | {
+    "gpt2": _gpt2,
+    "gpt-oss": _gpt_oss,
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+}
+
+
+def _byte_spellings():
+    """Byte-level BPE spells a printable byte as itself, and the others as characters from U+0100 up."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+    return [chr(256 + hidden.index(byte)) if byte in hidden else chr(byte) for byte in range(256)]
+
+
+def _tokenizer(vocab):
+    plain = _byte_spellings() + [merge.replace(" ", "") for merge in MERGES]
+    padding = [f"[PAD{token}]" for token in range(VOCAB, vocab)]
+    kinds = gguf.TokenType
+    types = [kinds.NORMAL] * len(plain) + [kinds.CONTROL] * len(CONTROLS) + [kinds.UNUSED] * len(padding)
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": plain + CONTROLS + padding,
+        "tokenizer.ggml.token_type": list(map(int, types)),
+        "tokenizer.ggml.merges": MERGES,
+        "tokenizer.ggml.bos_token_id": CONTROL["<|endoftext|>"],
+        "tokenizer.ggml.eos_token_id": CONTROL["<|im_end|>"],
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": CHATML,
+    }
+
+
+def start_file(path, blueprint, name, overrides=None):
+    """A writer that holds the metadata and a byte-level tokenizer. `overrides` go by whole key; None removes one."""
+    architecture = blueprint.architecture
+    keys = {"general.architecture": architecture, "general.name": name}
+    keys |= {f"{architecture}.{key}": value for key, value in blueprint.metadata().items()}
+    keys |= _tokenizer(blueprint.vocab) | (overrides or {})
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+    for key, value in keys.items():
+        if type(value) is int:
+            (writer.add_uint32 if 0 <= value < 2**32 else writer.add_int64)(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    return writer

@@ -1,0 +1,153 @@
+"""Tiny GGUF models of every family, made from a seed in milliseconds.
+
+Tokens 0 to 255 are the bytes; then come a few merges, and the ChatML and fill-in-the-middle tokens in `CONTROL`.
+"""
+
+import zlib
+
+import gguf
+import numpy as np
+from blueprints import CONTROL, VOCAB, Blueprint, start_file
+from msgspec.structs import replace
+
+__all__ = ["CONTROL", "FAMILIES", "VARIANTS", "VOCAB", "WINDOW", "write_tiny_model"]
+
+WINDOW = 20
+_QKV = ("attn_q", "attn_k", "attn_v")
+_WINDOWED = {"attention.sliding_window": WINDOW}
+_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 512}
+_LINEAR = {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}
+_GEMMA = _WINDOWED | {"rope.freq_base": 1e6, "rope.freq_base_swa": 1e3, "final_logit_softcapping": 6.0}
+_GEMMA4 = _GEMMA | {
+    "attention.key_length_swa": 32,
+    "attention.value_length_swa": 32,
+    "rope.dimension_count": 64,
+    "rope.dimension_count_swa": 32,
+}
+_QUARTER_TURNED = (1.0,) * 8 + (1e30,) * 24
+_QWEN35 = {
+    "rope.freq_base": 1e5,
+    "rope.dimension_count": 8,
+    "rope.dimension_sections": [2, 1, 1, 0],
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 16,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 64,
+}
+
+
+def llama3_factors(head_size, base, factor, trained):
+    """Llama 3.1 slows long waves by `factor`, keeps short ones, and blends those that turn 1 to 4 times in training."""
+    turns = trained * base ** -(np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
+    kept = np.clip((turns - 1) / 3, 0, 1)
+    return tuple(1 / (kept + (1 - kept) / factor))
+
+
+# A committed snapshot file is bound to the bytes of "llama" at seed 0.
+_FAMILIES = {
+    "llama": Blueprint("llama"),
+    "qwen2": Blueprint("qwen2", head_size=16, tied=True, biased=_QKV, extra={"rope.freq_base": 1e6}),
+    "qwen3": Blueprint("qwen3", layers=3),
+    "qwen3moe": Blueprint("qwen3moe", experts=6, experts_used=2),
+    "gpt-oss": Blueprint(
+        "gpt-oss",
+        experts=5,
+        experts_used=3,
+        biased=("attn_", "ffn_"),
+        extra=_WINDOWED | _YARN | {"rope.freq_base": 1.5e5, "rope.scaling.yarn_truncate": False},
+    ),
+    "gemma3": Blueprint("gemma3", layers=6, tied=True, extra=_GEMMA | _LINEAR),
+    "gemma4": Blueprint(
+        "gemma4",
+        layers=4,
+        head_size=64,
+        tied=True,
+        rope_factors=_QUARTER_TURNED,
+        extra=_GEMMA4
+        | {
+            "attention.sliding_window_pattern": [True, False, True, False],
+            "attention.shared_kv_layers": 2,
+            "feed_forward_length": [96, 96, 192, 192],
+            "embedding_length_per_layer_input": 32,
+        },
+    ),
+    "gemma4-moe": Blueprint(
+        "gemma4",
+        head_size=64,
+        experts=4,
+        experts_used=2,
+        tied=True,
+        fused=True,
+        rope_factors=_QUARTER_TURNED,
+        extra=_GEMMA4
+        | {
+            "attention.sliding_window_pattern": [True, False],
+            "attention.shared_kv_layers": 0,
+            "attention.head_count_kv": [2, 1],
+            "embedding_length_per_layer_input": 0,
+        },
+    ),
+    "qwen35": Blueprint("qwen35", layers=4, fused=True, extra=_QWEN35 | {"full_attention_interval": 4}),
+    "qwen35moe": Blueprint(
+        "qwen35moe",
+        experts=4,
+        experts_used=2,
+        extra=_QWEN35 | {"full_attention_interval": 2, "expert_shared_feed_forward_length": 32},
+    ),
+    "gpt2": Blueprint("gpt2", kv_heads=4, head_size=16, tied=True, fused=True, biased=("attn_", "ffn_", "output_norm")),
+}
+FAMILIES = list(_FAMILIES)  # every adapter, and every kind of layer
+VARIANTS = _FAMILIES | {
+    "llama3": Blueprint(
+        "llama",
+        tied=True,
+        biased=(*_QKV, "attn_output", "ffn_"),
+        rope_factors=llama3_factors(32, 5e5, 8, 64),
+        extra={"rope.freq_base": 5e5},
+    ),
+    "mistral": Blueprint("llama", fused=True, extra=_WINDOWED | _LINEAR),
+    "mixtral": Blueprint("llama", experts=4, experts_used=2, expert_inner=96, extra=_YARN),
+}
+
+
+def tiny_values(name, shape, seed):
+    """Scaled so that attention is sharp, every layer matters, and the logits spread over a few units."""
+    # RandomState's streams are frozen, where Generator's may change with numpy's version.
+    noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
+    if name.endswith("ssm_a"):
+        return -np.exp(noise - 3)
+    if name.endswith((".bias", "attn_sinks.weight")):
+        return noise * (1 if "sinks" in name else 0.3)
+    if name.startswith(("token_embd", "output.", "position_embd")):
+        return noise * 0.5 / shape[-1] ** 0.5
+    if len(shape) == 1 and "gate_inp_shexp" not in name:
+        return (1 + 0.2 * noise) * (4 if name == "output_norm.weight" else 1)
+    return noise * (1.5 if "attn_q" in name or "attn_k" in name else 1) / shape[-1] ** 0.5
+
+
+def is_quantized(name, shape):
+    """As in real files, vectors, routers, convolutions and positions stay in float32."""
+    plain = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
+    return name.endswith(".weight") and len(shape) > 1 and not any(part in name for part in plain)
+
+
+def write_tiny_model(path, variant, *, seed=0, kind="F16", metadata=None, tensors=None, **sizes):
+    """`kind` is any weight type that the gguf package can write, and `sizes` are fields of `Blueprint`.
+
+    `metadata` (by whole key) and `tensors` (float32 arrays by name) replace or add entries; None removes one.
+    """
+    blueprint = replace(VARIANTS[variant], **sizes)
+    arrays = {name: tiny_values(name, shape, seed) for name, shape in blueprint.shapes().items()}
+    if blueprint.rope_factors:
+        arrays["rope_freqs.weight"] = np.array(blueprint.rope_factors)
+    writer = start_file(path, blueprint, f"tiny-{variant}", metadata)
+    for name, array in (arrays | (tensors or {})).items():
+        if array is not None:
+            stored = gguf.GGMLQuantizationType[kind if is_quantized(name, array.shape) else "F32"]
+            writer.add_tensor(name, gguf.quants.quantize(array.astype(np.float32), stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
