@@ -146,7 +146,7 @@ class Client:
                     raise Disconnected(self._gone)
                 self._unfinished[reply.id] = reply
             self._sent += 1
-            with contextlib.suppress(ConnectionError):  # the reader sees it too, and ends the reply
+            with contextlib.suppress(OSError):  # the reader sees it too, and ends the reply
                 self._connection.sendall(line)
         return reply
 

@@ -1,0 +1,54 @@
+"""`tokend ask`: plain text in, plain text out."""
+
+import argparse
+import contextlib
+
+from tokend.daemon.client import Client
+from tokend.daemon.protocol.commands import Generate, JsonObject
+from tokend.daemon.shell import console
+from tokend.daemon.shell.background import open_connection
+from tokend.daemon.shell.questions import Question, answer_in, shortfall
+from tokend.kernels.errors import BadRequest, ShuttingDown
+
+
+def ask(arguments: argparse.Namespace) -> int:
+    question = Question(arguments)
+    if arguments.lines:
+        from tokend.daemon.shell.lines import answer_lines
+
+        with Client(open_connection(arguments)) as client:
+            return answer_lines(client, question)
+
+    # Read before the session is locked: the program that writes it may be an `ask` on the same session.
+    text = console.read_text()
+    if not (text + question.words).strip():
+        raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
+    with _history(arguments.session) as messages:
+        messages[:] = question.messages(text, messages)
+        answer = _print_answer(arguments, question.command(messages))
+        messages.append({"role": "assistant", "content": answer})
+    return 0
+
+
+def _history(session: str | None) -> contextlib.AbstractContextManager[list[JsonObject]]:
+    if session is None:
+        return contextlib.nullcontext([])
+    from tokend.daemon.shell.conversations import conversation
+
+    return conversation(session)
+
+
+def _print_answer(arguments: argparse.Namespace, command: Generate) -> str:
+    while True:
+        # A daemon that has begun to leave refuses the command whole, so the next one can take it.
+        with contextlib.suppress(ShuttingDown), Client(open_connection(arguments)) as client:
+            reply = client.submit(command)
+            for token in reply:
+                console.write(token.text)
+            done = reply.result()
+            break
+    if not (done.text or "").endswith("\n"):
+        console.write("\n")
+    if problem := shortfall(done):
+        console.remark(problem)
+    return answer_in(done)

@@ -1,0 +1,73 @@
+"""The conversations of `ask --session`, kept as messages so that any daemon and model can go on from them."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+
+import msgspec
+from platformdirs import user_state_dir
+
+from tokend.daemon.protocol.commands import JsonObject
+from tokend.daemon.shell.background import private
+from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
+
+FORMAT = 1
+
+_NAME_BYTES = 200
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Stored(_Versioned):
+    messages: list[JsonObject]
+
+
+@contextlib.contextmanager
+def conversation(name: str) -> Iterator[list[JsonObject]]:
+    """The messages so far, saved as the block leaves them unless it fails. Others who want them wait their turn."""
+    if not re.fullmatch(r"\w[\w .@+-]*", name) or len(name.encode()) > _NAME_BYTES:
+        raise BadRequest(f"--session {name!r}: use a short name of letters, digits, spaces and . _ - + @")
+    folder = os.path.join(user_state_dir("tokend"), "conversations")
+    path = os.path.join(folder, f"{name}.json")
+    with contextlib.ExitStack() as held:
+        with _file_errors(path):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            fcntl.flock(held.enter_context(open(f"{path}.lock", "ab", opener=private)), fcntl.LOCK_EX)
+            messages = _load(path)
+        yield messages
+        with _file_errors(path):
+            _save(path, messages)
+
+
+def _load(path: str) -> list[JsonObject]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except FileNotFoundError:
+        return []
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+            raise Unsupported(f"{path} is of format {found}, and this tokend reads format {FORMAT}; upgrade it")
+        return msgspec.json.decode(data, type=_Stored).messages
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise IOFailure(f"{path} is damaged ({error}); mend it, or delete it to begin again") from None
+
+
+def _save(path: str, messages: list[JsonObject]) -> None:
+    with open(f"{path}.new", "wb", opener=private) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(_Stored(FORMAT, messages))) + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
+
+
+@contextlib.contextmanager
+def _file_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise IOFailure(f"cannot keep the conversation in {path}: {error.strerror}") from None

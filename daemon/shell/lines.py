@@ -1,0 +1,78 @@
+"""`tokend ask --lines`: one answer for each line of input, computed in batches and printed in order."""
+
+import queue
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from tokend.daemon.client import Client, Reply
+from tokend.daemon.shell import console
+from tokend.daemon.shell.questions import Question, answer_in, shortfall
+from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
+
+_AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batch full behind one slow answer
+_FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
+
+
+def answer_lines(client: Client, question: Question) -> int:
+    """A line that is blank, or too long to answer, gets an empty line, so that the output stays in step."""
+    status = 0
+    progress = _Progress()
+    try:
+        for number, reply in enumerate(_replies(client, question), 1):
+            answer, problem = "", None
+            if reply is not None:
+                try:
+                    done = reply.result()
+                    answer, problem = answer_in(done), shortfall(done)
+                except _FAULTS_OF_ONE_LINE as error:
+                    problem, status = error.message, 1
+            progress.erase()
+            console.write(re.sub(r"\s*[\r\n]\s*", " ", answer.strip()) + "\n")
+            if problem:
+                console.remark(f"line {number}: {problem}")
+            progress.show(number)
+    finally:
+        progress.erase()
+    return status
+
+
+def _replies(client: Client, question: Question) -> Iterator[Reply | None]:
+    """One for each line; None for a blank one. A thread reads ahead, so slow input holds no finished answer back."""
+    sent: queue.Queue[Reply | Exception | None] = queue.Queue(_AHEAD)
+
+    def send_all() -> None:
+        try:
+            for line in console.read_lines():
+                sent.put(client.submit(question.command(question.messages(line))) if line.strip() else None)
+            sent.put(EOFError())
+        except Exception as error:
+            sent.put(error)
+
+    threading.Thread(target=send_all, daemon=True).start()
+    while not isinstance(item := sent.get(), EOFError):
+        if isinstance(item, Exception):
+            raise item
+        yield item
+
+
+class _Progress:
+    """A count on stderr, if that is a terminal and nobody is typing the input there."""
+
+    def __init__(self) -> None:
+        self._wanted = sys.stderr.isatty() and not sys.stdin.isatty()
+        self._began = time.monotonic()
+        self.show(0)
+
+    def show(self, lines: int) -> None:
+        rate = f", {lines / (time.monotonic() - self._began):.1f} a second" if lines else ""
+        self._write(f"tokend: lines answered: {lines}{rate}")
+
+    def erase(self) -> None:
+        self._write("\r\x1b[K")
+
+    def _write(self, text: str) -> None:
+        if self._wanted:
+            print(text, end="", file=sys.stderr, flush=True)
