@@ -1,0 +1,3 @@
+from tokend.daemon.cli import main
+
+main()

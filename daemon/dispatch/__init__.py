@@ -1,0 +1,1 @@
+"""Commands into engine requests, and their outcomes into `done` events."""
