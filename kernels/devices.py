@@ -5,11 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
+from typing import cast
 
 from tokend.kernels.backend import Backend, Shard
 from tokend.kernels.errors import BadRequest, Unsupported
 from tokend.kernels.graph import Graph
+from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
 
 _INSTALL = "install tokend's `gpu` extra (in a clone: pip install '.[gpu]')"
 
@@ -24,11 +27,23 @@ def open_backend(
 ) -> Backend:
     """`split` gives each device's share of the layers; without it, free memory decides."""
     devices = parse_devices(device)
-    if split is not None and len(split) != len(devices):
-        raise BadRequest(f"--split has {len(split)} shares, but --device names {len(devices)}; give one for each")
+    if split is not None:
+        check_shares(split, len(devices))
     if len(devices) == 1:
-        return open_shard(graph, range(len(graph.layers)), devices[0], threads)  # type: ignore[return-value]
-    raise Unsupported("a list of devices cannot be run yet")
+        # A shard that has the last layer never stops short of a result.
+        return cast(Backend, open_shard(graph, range(len(graph.layers)), devices[0], threads))
+    from tokend.kernels.split.backend import Part, SplitBackend
+
+    shares = split or shares_by_memory([(memory_of(name), free_memory(name)) for name in devices])
+    parts: list[Part] = []
+    with ExitStack() as on_failure:
+        for name, layers in zip(devices, divide_layers(graph, shares), strict=True):
+            if layers:
+                shard = open_shard(graph, layers, name, threads)
+                on_failure.callback(shard.close)
+                parts.append(Part(shard, layers, memory_of(name), peer_copy and _gpu_index(name) is not None))
+        on_failure.pop_all()
+    return SplitBackend(graph, ",".join(devices), parts)
 
 
 def parse_devices(spec: str) -> list[str]:
@@ -46,23 +61,41 @@ def parse_devices(spec: str) -> list[str]:
 
 
 def open_shard(graph: Graph, layers: range, device: str, threads: int | None) -> Shard:
-    if device == "cpu":
-        from tokend.kernels.cpu.backend import CpuShard
+    if (index := _gpu_index(device)) is not None:
+        require_packages(f"--device {device}", "torch", "triton")
+        from tokend.kernels.gpu.backend import CudaShard
 
-        return CpuShard(graph, layers, threads)
+        return CudaShard(graph, layers, index)
     if device == "reference":
         require_packages("--device reference", "torch")
         from tokend.kernels.reference.backend import ReferenceShard
 
         return ReferenceShard(graph, layers)
-    require_packages(f"--device {device}", "torch", "triton")
-    from tokend.kernels.gpu.backend import CudaShard
+    from tokend.kernels.cpu.backend import CpuShard
 
-    return CudaShard(graph, layers, gpu_index(device))
+    return CpuShard(graph, layers, threads)
 
 
-def gpu_index(device: str) -> int:
-    return int(device.partition(":")[2] or 0)
+def memory_of(device: str) -> str:
+    """Equal for devices that draw on the same memory."""
+    index = _gpu_index(device)
+    return "host" if index is None else f"gpu {index}"
+
+
+def free_memory(device: str) -> int:
+    index = _gpu_index(device)
+    if index is not None and index < count_gpus():
+        require_packages(f"--device {device}", "torch")
+        import torch
+
+        if torch.cuda.is_available():
+            return torch.cuda.mem_get_info(index)[0]
+    # Triton's interpreter runs in the host's memory. Any other missing GPU is refused when its shard is opened.
+    with suppress(OSError), open("/proc/meminfo") as report:
+        for line in report:
+            if line.startswith("MemAvailable:"):
+                return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_packages(feature: str, *packages: str) -> None:
@@ -75,7 +108,10 @@ def host_rank() -> int | None:
     """This process's rank, if torchrun started it as one of several."""
     rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     launched = rank.isdecimal() and ranks.isdecimal() and int(ranks) > 1 and "MASTER_ADDR" in os.environ
-    return int(rank) if launched else None
+    if not launched:
+        return None
+    require_packages("running on several hosts", "torch")
+    return int(rank)
 
 
 def count_gpus() -> int:
@@ -87,6 +123,10 @@ def count_gpus() -> int:
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def _gpu_index(device: str) -> int | None:
+    return int(device.partition(":")[2] or 0) if device.startswith("cuda") else None
 
 
 def _choose_device() -> str:

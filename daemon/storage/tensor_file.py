@@ -20,7 +20,12 @@ MAX_HEADER_BYTES = 1 << 22
 Array = NDArray[Any]
 Kind = Literal["I32", "F32", "F16", "U8"]
 _Size = Annotated[int, Meta(ge=0)]
-_DTYPES = {"I32": np.dtype("<i4"), "F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "U8": np.dtype("u1")}
+_DTYPES: dict[Kind, np.dtype[Any]] = {
+    "I32": np.dtype("<i4"),
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "U8": np.dtype("u1"),
+}
 
 # The checksum opens the header, so that its digits have a fixed place. It covers every other byte of the file.
 _LENGTH_BYTES = 8

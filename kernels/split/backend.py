@@ -1,0 +1,82 @@
+"""A backend made of shards: a step runs through each in turn, and the last has the head."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from tokend.kernels.backend import Interrupt, Lane, Shard, Step, StepResult
+from tokend.kernels.graph import Graph
+from tokend.kernels.sampling import Logits
+from tokend.kernels.split.store import SplitStore
+from tokend.kernels.weights import Floats
+
+
+class Part(Struct, frozen=True):
+    shard: Shard
+    layers: range
+    memory: str  # equal for shards that draw on the same memory
+    peer_copy: bool = False  # it takes values straight from the GPU before it, not by way of the host
+
+
+class SplitBackend:
+    def __init__(self, graph: Graph, device: str, parts: Sequence[Part]) -> None:
+        self.device = device
+        self.arithmetic = _arithmetic(parts)
+        self.chunk_tokens = min(part.shard.chunk_tokens for part in parts)
+        self.state = SplitStore(graph.state, [part.shard.state for part in parts], [part.memory for part in parts])
+        self.parts = parts
+
+    def start(self, lanes: Sequence[Lane]) -> Step:
+        return _SplitStep(self.parts, lanes)
+
+    def head(self, hidden: Floats) -> Logits:
+        return self.parts[-1].shard.head(hidden)
+
+    def counters(self) -> Mapping[str, int]:
+        total: Counter[str] = Counter()
+        for part in self.parts:
+            total.update(part.shard.counters())
+        return dict(total)
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.shard.close()
+
+
+class _SplitStep:
+    def __init__(self, parts: Sequence[Part], lanes: Sequence[Lane]) -> None:
+        self._lanes = lanes
+        self._waiting = list(parts[1:])
+        self._step = parts[0].shard.start(lanes)
+
+    def run(self, interrupt: Interrupt | None = None) -> StepResult | None:
+        while True:
+            result = self._step.run(interrupt)
+            if result is None or isinstance(result, StepResult):
+                return result
+            part = self._waiting.pop(0)
+            self._step = part.shard.start(self._lanes, [_carry(value, part.peer_copy) for value in result])
+            if interrupt is not None and interrupt.is_set():
+                return None
+
+
+def on_host(value: Any) -> Floats:
+    """A copy of a numpy array or a torch tensor."""
+    return np.array(value if isinstance(value, np.ndarray) else value.cpu().numpy(), np.float32, order="C")
+
+
+def _carry(value: Any, peer_copy: bool) -> object:
+    """Always a copy: the shard that gave it may reuse the memory while this step is set aside."""
+    return value.clone() if peer_copy and not isinstance(value, np.ndarray) else on_host(value)
+
+
+def _arithmetic(parts: Sequence[Part]) -> str:
+    """Like devices give the bits of no split. Among unlike ones, the bits depend on where the layers change hands."""
+    runs = [(tag, list(run)) for tag, run in groupby(parts, lambda part: part.shard.arithmetic)]
+    if len(runs) == 1:
+        return runs[0][0]
+    return " + ".join(f"{tag} [{run[0].layers.start}:{run[-1].layers.stop}]" for tag, run in runs)
