@@ -15,13 +15,25 @@ this decode alone. However it ends, call `close`.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from tokend.daemon.decoding.frontier import Frontier
+from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.options import Decoded, DecodeOptions, Emitted, Finish
+from tokend.daemon.decoding.speculation.costs import StepCosts
+from tokend.daemon.decoding.speculation.draft_model import DraftModel
+from tokend.daemon.decoding.speculation.drafter import Drafter
+from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
+from tokend.daemon.decoding.text import TextStream, cut_character
 from tokend.kernels.errors import TokendError
 from tokend.kernels.sampling import Draw, Pick
 from tokend.models.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokend.daemon.decoding.constraints.compiler import Compiler
 
 
 class Advance(Struct, frozen=True):
@@ -32,69 +44,115 @@ class Advance(Struct, frozen=True):
 
 
 class Decoder:
-    def __init__(self, tokenizer: Tokenizer, options: DecodeOptions, context: Sequence[int], limit: int) -> None:
-        self.healed = 0  # never the whole context
-        self.finish: Finish | None = None
-        self._tokenizer, self._options, self._limit = tokenizer, options, limit
-        self._context, self._start = list(context), len(context)
-        self._check_room()
+    def __init__(
+        self, options: DecodeOptions, limit: int, frontier: Frontier, text: TextStream, drafter: Drafter | None
+    ) -> None:
+        self.healed = len(frontier.missing)  # never the whole context
+        self._options, self._limit = options, limit
+        self._frontier, self._text, self._drafter = frontier, text, drafter
+        self._start = len(frontier.context)
+        self._draft: Sequence[int] = ()
+        self._drafted = self._accepted = 0
+        self.finish = self._why_finished()
 
     def draft(self, room: int, beside: int = 0) -> Sequence[int]:
         """Up to `room` guesses at what follows the newest token, in a tick where other decodes have `beside` rows.
 
         They fit `max_tokens` and the context limit. The engine may run only a leading part of them, or none.
         """
-        return ()
+        stop = min(self._start + self._options.max_tokens, self._limit)
+        room = min(room, stop - len(self._frontier.context) - 1)  # the last row gives a token beyond the draft
+        if self._drafter is None or room <= 0 or self._frontier.missing:
+            return ()
+        return self._drafter.draft(room, beside)
 
     def draws(self, row: int, draft: Sequence[int] = ()) -> list[Draw]:
         """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless."""
-        options, context = self._options, self._context
-        recent = context[max(0, len(context) - options.penalty_window) :]
-        return [Draw(row, len(context), options.sampling, recent, None, options.logprobs)]
+        self._draft = draft
+        alternatives = self._options.logprobs
+        return [self._frontier.draw(row + depth, draft[:depth], alternatives) for depth in range(len(draft) + 1)]
 
     def accept(self, picks: Sequence[Pick]) -> Advance:
         """Digest the answers to the last `draws`: at least one token joins the context."""
-        pick = picks[0]
-        if pick.token is None:
-            raise TokendError("the model gave logits that are not finite")
-        self._context.append(pick.token)
-        if pick.token in self._tokenizer.end_tokens and not self._options.ignore_eos:
-            self.finish = "eos"
-        else:
-            self._check_room()
-        return Advance(
-            [pick.token], [Emitted(pick.token, self._tokenizer.decode([pick.token]), pick.logprob, pick.top)]
-        )
+        tokens = []
+        self._drafted += len(self._draft)
+        for pick, guess in zip(picks, [*self._draft, None], strict=True):
+            if (token := pick.token) is None:
+                raise TokendError(
+                    f"The model's logits for position {len(self._frontier.context)} are not finite. "
+                    "Its weights may be damaged, or overflow on this input: try another file or input."
+                )
+            tokens.append(token)
+            self._text.push(token, self._frontier.take(token), pick)
+            self._accepted += token == guess
+            self.finish = self._why_finished(token)
+            if self.finish is not None or token != guess:
+                break
+        if self.finish == "eos":
+            self._text.give_up_fragment()
+        return Advance(tokens, self._text.release(everything=self.finish is not None))
 
     def end(self, finish: Finish) -> Advance:
         """Stop early and release held text. Healed tokens that were not yet spelt again come back, without running."""
-        self.finish = finish
-        return Advance((), ())
+        self.finish = self.finish or finish
+        tokens = list(self._frontier.missing)
+        for token in tokens:
+            self._text.push(token, self._frontier.take(token), Pick(token))
+        return Advance(tokens, self._text.release(everything=True))
 
     def result(self) -> Decoded:
         assert self.finish is not None
-        tokens = self._context[self._start :]
-        return Decoded(self._tokenizer.decode(tokens), tokens, self.finish, 0, 0, self.healed)
+        tokens = self._frontier.context[self._start :].tolist()
+        return Decoded(self._text.text(), tokens, self.finish, self._drafted, self._accepted, self.healed)
 
     def close(self) -> None:
         """Give back what the decode holds of the draft model."""
+        if self._drafter is not None:
+            self._drafter.close()
 
-    def _check_room(self) -> None:
-        if len(self._context) - self._start >= self._options.max_tokens:
-            self.finish = "length"
-        elif len(self._context) >= self._limit:
-            self.finish = "context"
+    def _why_finished(self, token: int | None = None) -> Finish | None:
+        length = len(self._frontier.context)
+        if self._text.stopped:
+            return "stop"
+        if self._frontier.complete or (token is not None and self._frontier.is_end(token)):
+            return "eos"
+        if length - self._start >= self._options.max_tokens:
+            return "length"
+        return "context" if length >= self._limit else None
 
 
 class Decoders:
     """What outlives a decode: compiled constraints, the cost of a row, and the draft model. One thread uses it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, draft_model: DraftModel | None = None) -> None:
+        self._tokenizer, self._draft_model = tokenizer, draft_model
+        self._costs = StepCosts()
 
     def open(self, options: DecodeOptions, context: Sequence[int], limit: int) -> Decoder:
         """Raises BadRequest for options that cannot be enforced. `context` is copied; `limit` bounds its length."""
-        return Decoder(self._tokenizer, options, context, limit)
+        constraint = healing = None
+        if options.constraint is not None:
+            constraint = self._compiler.open(options.constraint, context, options.ignore_eos)
+        if options.heal and not (constraint is not None and constraint.complete):
+            healing = Healing(self._piece_index, context, options.max_tokens)
+        frontier = Frontier(self._tokenizer, options, context, healing, constraint)
+        text = TextStream(options, cut_character(self._tokenizer, context, options.ignore_eos))
+        return Decoder(options, limit, frontier, text, self._drafter(options, frontier) if options.speculate else None)
 
     def observe(self, rows: int, seconds: float) -> None:
-        """Learn from a tick that held only decode lanes: their rows, drafts included, and the time to run and sample."""
+        """Learn from a tick of decode lanes alone: their rows, drafts included, and the time to run and sample."""
+        self._costs.observe(rows, seconds)
+
+    def _drafter(self, options: DecodeOptions, frontier: Frontier) -> Drafter:
+        guesses = None if self._draft_model is None else ModelGuesses(self._draft_model, self._costs, frontier)
+        return Drafter(frontier, options.prediction, self._costs, guesses)
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from tokend.daemon.decoding.constraints.compiler import Compiler  # llguidance is slow to import
+
+        return Compiler(self._tokenizer)
+
+    @cached_property
+    def _piece_index(self) -> PieceIndex:
+        return PieceIndex(self._tokenizer)

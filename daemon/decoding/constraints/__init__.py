@@ -1,0 +1,1 @@
+"""Schemas, regular expressions, grammars and choices, enforced token by token with llguidance."""

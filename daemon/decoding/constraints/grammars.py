@@ -1,0 +1,89 @@
+"""Writes each kind of constraint as an llguidance grammar."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from tokend.daemon.decoding.options import ConstraintSpec
+from tokend.kernels.errors import BadRequest
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_GBNF_WORD = re.compile(r'#[^\r\n]*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.', re.DOTALL)
+_GBNF_CHARACTER = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
+_GBNF_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", **{"\\" + character: character for character in '"\\[]-'}}
+_WHOLE = "whole-of-the-text"  # what a GBNF grammar's `root` is renamed to
+
+
+def grammar_for(spec: ConstraintSpec) -> tuple[str, str]:
+    """The name of the field that was given, and its grammar."""
+    field = next(name for name in ("json_schema", "regex", "grammar", "choices") if getattr(spec, name) is not None)
+    try:
+        if spec.json_schema is not None:
+            return field, _from_schema(spec.json_schema)
+        if spec.regex is not None:
+            return field, LLMatcher.grammar_from_regex(spec.regex)
+        if spec.grammar is not None:
+            is_gbnf = _GBNF_RULE.search(spec.grammar)
+            return field, LLMatcher.grammar_from_lark(_from_gbnf(spec.grammar) if is_gbnf else spec.grammar)
+        return field, _from_choices(spec.choices or ())
+    except Exception as error:  # the GBNF converter raises plain Exceptions
+        raise refusal(field, str(error)) from None
+
+
+def refusal(field: str, reason: str) -> BadRequest:
+    return BadRequest(f"`{field}` cannot be enforced; correct or simplify it: {reason.strip()[:600]}")
+
+
+def _from_schema(schema: Mapping[str, object] | bool) -> str:
+    if schema is False:
+        raise ValueError("no value satisfies the schema `false`")
+    return LLMatcher.grammar_from_json_schema(
+        json.dumps({} if schema is True else dict(schema)),
+        # A model that may write any whitespace can go on doing so for good.
+        defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
+        overrides={"lenient": False, "coerce_one_of": False},
+    )
+
+
+def _from_choices(choices: Sequence[str]) -> str:
+    """One regular expression, because a rule can have far fewer alternatives."""
+    if not choices:
+        raise ValueError("there is nothing to choose from")
+    escaped = ("".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in choice) for choice in choices)
+    return LLMatcher.grammar_from_regex(f"(?:{'|'.join(escaped)})")
+
+
+def _from_gbnf(text: str) -> str:
+    """llguidance's converter, after rewriting what it would read otherwise than GBNF means it.
+
+    It makes each rule without recursion a lexeme, but for the root, and lexemes match greedily. Under a new root, a
+    grammar without recursion is a single lexeme, and so is matched exactly.
+    """
+    rewritten = _GBNF_WORD.sub(lambda word: _rewrite_gbnf_word(word[0]), text)
+    if _WHOLE not in rewritten:
+        raise ValueError("a GBNF grammar needs a rule named `root`")
+    return gbnf_to_lark(f"{rewritten}\nroot ::= {_WHOLE}\n")
+
+
+def _rewrite_gbnf_word(word: str) -> str:
+    if word == "root":
+        return _WHOLE
+    if word == ".":
+        return "[\\x00-\U0010ffff]"  # a line ending too
+    if word[0] in '"[':
+        return word[0] + _GBNF_CHARACTER.sub(lambda character: _plain_character(character[0]), word[1:-1]) + word[-1]
+    return word
+
+
+def _plain_character(spelling: str) -> str:
+    """The converter mangles \\u escapes, and leaves punctuation to be read as a regular expression's."""
+    if spelling in "^-":
+        return spelling
+    if len(spelling) > 2:
+        character = chr(int(spelling[2:], 16))
+    elif len(character := _GBNF_ESCAPES.get(spelling, spelling)) > 1:
+        raise ValueError(f"{spelling} is not an escape sequence")
+    return f"\\x{ord(character):02x}" if character.isascii() and not character.isalnum() else character

@@ -1,0 +1,60 @@
+"""Token healing: takes a half-typed word off the context, so that the model can choose a token that finishes it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+
+from tokend.daemon.decoding.masks import Mask, mask_of
+from tokend.daemon.decoding.text import text_pieces
+from tokend.models.text.tokenizer import Tokenizer
+
+MAX_HEALED = 4
+
+
+class PieceIndex:
+    """The vocabulary in the order of its bytes."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.pieces = text_pieces(tokenizer)
+        self._order = sorted(range(tokenizer.size), key=self.pieces.__getitem__)
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        def head(token: int) -> bytes:
+            return self.pieces[token][: len(prefix)]
+
+        return self._order[bisect_left(self._order, prefix, key=head) : bisect_right(self._order, prefix, key=head)]
+
+
+class Healing:
+    """Until the bytes taken off are spelt again, a token must either cover them all or be the next one taken off.
+
+    So what is missing is always a run of the original tokens, which a decode that ends early can put back.
+    """
+
+    def __init__(self, index: PieceIndex, context: Sequence[int], most: int) -> None:
+        self._index = index
+        self.missing: list[int] = []
+        for count in range(1, min(most, MAX_HEALED, len(context) - 1) + 1):
+            run = list(context[-count:])
+            if not index.pieces[run[0]]:
+                break
+            if any(token != run[0] for token in index.starting_with(self._spell(run))):
+                self.missing = run
+
+    def mask(self, may_begin: Callable[[bytes], bool] | None) -> Mask:
+        """`may_begin` judges the bytes that a token would add to the text."""
+        prefix, pieces = self._spell(self.missing), self._index.pieces
+        tokens = self._index.starting_with(prefix)
+        if may_begin is not None:
+            tokens = [token for token in tokens if may_begin(pieces[token][len(prefix) :])]
+        return mask_of([*tokens, self.missing[0]], len(pieces))
+
+    def take(self, token: int) -> bytes:
+        """Returns the bytes that the token adds to the text."""
+        if token == self.missing[0]:
+            del self.missing[0]
+            return b""
+        prefix, self.missing = self._spell(self.missing), []
+        return self._index.pieces[token][len(prefix) :]
+
+    def _spell(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self._index.pieces[token] for token in tokens)

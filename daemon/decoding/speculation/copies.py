@@ -1,0 +1,105 @@
+"""Guesses that the text goes on as it did at some place in the context or the client's prediction."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from msgspec import Struct
+
+from tokend.daemon.decoding.speculation.odds import Odds
+from tokend.daemon.decoding.speculation.suffixes import SuffixIndex
+
+_BOUNDARY = -1  # between the prediction and the context; it matches no token
+
+# The chance that a copy goes on, by the tokens that match so far: 0, 1, 2, 3, 4 to 5, 6 to 9, 10 to 19, and more.
+_CLASS_OF_LENGTH = (0, 1, 2, 3, 4, 4, *[5] * 4, *[6] * 10, 7)
+_LONG = len(_CLASS_OF_LENGTH) - 1
+_PRIORS = (0.0, 0.18, 0.35, 0.55, 0.72, 0.82, 0.92, 0.96)
+_PRIORS_RESUMED = (0.3, 0.45, 0.6, 0.7, 0.82, 0.9, 0.94, 0.97)
+
+_ESTABLISHED = 6  # a copy this long is worth returning to after a difference
+_SKIP = 24  # how far past the difference it may resume
+_PATIENCE = 48  # for how many tokens it is waited for
+
+
+class Place(Struct, frozen=True):
+    position: int  # of the token that is guessed next
+    length: int  # tokens before it that match
+    resumed: bool  # whether it carries on an established copy, or the prediction
+
+
+class Copies:
+    """It guesses at every token, drafted or not, so its odds are measured even while no draft is worth a row."""
+
+    def __init__(self, context: "array[int]", prediction: Sequence[int]) -> None:
+        self._tokens = array("i", [*prediction, _BOUNDARY]) + context
+        self._index = SuffixIndex(self._tokens)
+        self._odds = [[Odds(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
+        self._predicted = len(prediction)
+        self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
+        self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
+
+    @property
+    def in_prediction(self) -> bool:
+        return self._place is not None and self._place.position < self._predicted
+
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """The coming tokens, each with its chance if those before it are right."""
+        if (place := self._place) is None:
+            return
+        period = len(self._tokens) - place.position  # a copy that reaches the end goes on to copy itself
+        for ahead in count():
+            token = self._tokens[place.position + ahead % period]
+            if token == _BOUNDARY:
+                return
+            yield token, self._odds_of(place.length + ahead, place.resumed).chance
+
+    def take(self, token: int) -> None:
+        place, kept = self._place, None
+        if place is not None:
+            right = self._tokens[place.position] == token
+            self._odds_of(place.length, place.resumed).record(right)
+            if right:
+                kept = Place(place.position + 1, place.length + 1, place.resumed)
+            elif place.length >= (2 if place.resumed else _ESTABLISHED):
+                self._left = place.position, len(self._tokens)
+        self._tokens.append(token)
+        is_long = kept is not None and kept.length >= _LONG and self._tokens[kept.position] != _BOUNDARY
+        self._place = kept if is_long else self._search(kept)
+
+    def _odds_of(self, length: int, resumed: bool) -> Odds:
+        return self._odds[resumed][_CLASS_OF_LENGTH[min(length, _LONG)]]
+
+    def _search(self, kept: Place | None) -> Place | None:
+        """The likeliest place. Among equals: the present one, one that resumes, the longest match, the latest."""
+        end = len(self._tokens)
+        places = [] if kept is None else [kept]
+        places += [Place(position, self._match_length(position), True) for position in self._resumptions()]
+        found = self._index.candidates(near=end if self._left is None else self._left[0])
+        matches = [(self._match_length(position), position) for position in found]
+        length, position = max(matches, default=(0, 0))
+        if length:
+            places.append(Place(position, length, False))
+        usable = [place for place in places if self._tokens[place.position] != _BOUNDARY]
+        return max(usable, key=self._merit, default=None)
+
+    def _merit(self, place: Place) -> float:
+        return (_PRIORS_RESUMED if place.resumed else _PRIORS)[_CLASS_OF_LENGTH[min(place.length, _LONG)]]
+
+    def _resumptions(self) -> list[int]:
+        """Where the copy that broke off may go on: after the newest token, if that lies just ahead, or in step."""
+        if self._left is None:
+            return []
+        (position, length), tokens = self._left, self._tokens
+        since = len(tokens) - length
+        if since > _PATIENCE:
+            return []
+        stop = min(position + _SKIP, len(tokens) - 1)
+        positions = [at + 1 for at in range(position, stop) if tokens[at] == tokens[-1]]
+        return [*positions, position + 1] if since == 1 else positions
+
+    def _match_length(self, position: int) -> int:
+        tokens, length, most = self._tokens, 0, min(position, _LONG)
+        while length < most and tokens[position - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length

@@ -1,0 +1,61 @@
+"""What a step costs, by its number of rows."""
+
+import math
+
+# For each doubling of the rows (1 to 2, 2 to 4, ...), the cost grows as rows ** exponent. The first guess is a CPU's:
+# a few rows hide behind reading the weights. The limits keep likely drafts worth trying, and so measured, even after
+# a run of bad timings.
+_FIRST_GUESS = (0.1, 0.2, 0.7, 0.85, 0.9, 0.95)
+_STEEPEST = (0.6, 0.7, 0.9, 0.95, 0.97, 1.0)
+_FLATTEST = 0.02
+_RATE = 0.1
+_LARGEST_ERROR = 0.3  # in log2 of seconds; what lies beyond is noise
+
+
+def _doublings(rows: int) -> list[float]:
+    """How far `rows` reaches into each doubling. The last one has no end."""
+    reach, last = math.log2(rows), len(_FIRST_GUESS) - 1
+    return [min(max(reach - step, 0), 1 if step < last else math.inf) for step in range(last + 1)]
+
+
+class StepCosts:
+    """Learns from the ratio of each tick's time to the one before, in which the context's depth and the load cancel."""
+
+    def __init__(self) -> None:
+        self.unit_seconds: float | None = None  # what one row alone has lately taken
+        self._exponents = list(_FIRST_GUESS)
+        self._relative: dict[int, float] = {}
+        self._last: tuple[int, float] | None = None
+
+    def relative(self, rows: int) -> float:
+        """The cost of a step of so many rows, in steps of one."""
+        cost = self._relative.get(rows)
+        if cost is None:
+            cost = self._relative[rows] = 2 ** sum(map(float.__mul__, self._exponents, _doublings(rows)))
+        return cost
+
+    def observe(self, rows: int, seconds: float) -> None:
+        if rows < 1 or seconds <= 0:
+            return
+        if self._last is not None and self._last[0] != rows:
+            self._learn(*self._last, rows, seconds)
+        self._last = rows, seconds
+        self.unit_seconds = follow(self.unit_seconds, seconds / self.relative(rows))
+
+    def _learn(self, rows_before: int, seconds_before: float, rows: int, seconds: float) -> None:
+        """One step of normalized least mean squares."""
+        error = math.log2(seconds / seconds_before * self.relative(rows_before) / self.relative(rows))
+        spans = [now - before for now, before in zip(_doublings(rows), _doublings(rows_before), strict=True)]
+        step = _RATE * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR) / max(sum(span * span for span in spans), 1)
+        self._exponents = [
+            min(max(exponent + step * span, _FLATTEST), steepest)
+            for exponent, span, steepest in zip(self._exponents, spans, _STEEPEST, strict=True)
+        ]
+        self._relative.clear()
+
+
+def follow(estimate: float | None, seconds: float) -> float:
+    """A running estimate of a time. Noise only ever adds to one, so it falls quickly and rises slowly."""
+    if estimate is None:
+        return seconds
+    return (estimate + seconds) / 2 if seconds < estimate else min(0.9 * estimate + 0.1 * seconds, 1.1 * estimate)

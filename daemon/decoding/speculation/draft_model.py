@@ -1,0 +1,144 @@
+"""A smaller model on a backend of its own, with a fixed amount of state for a few decodes at a time."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tokend.daemon.decoding.speculation.costs import follow
+from tokend.kernels.backend import Backend, Lane
+from tokend.kernels.devices import open_backend, parse_devices
+from tokend.kernels.errors import ModelMismatch, OutOfMemory
+from tokend.kernels.sampling import Logits
+from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
+from tokend.models.gguf_file import open_gguf
+from tokend.models.load import load_model
+from tokend.models.text.tokenizer import Tokenizer
+from tokend.models.text.vocabulary import Vocabulary
+
+SEATS = 4
+SEAT_TOKENS = 2048
+MAX_GUESSES = 6  # in one draft
+
+_SLOTS = MAX_GUESSES + 2  # a seat's recurrent states: one that stands, one for each guess, and one to write
+_LOOK_BACK = 256  # a seat that is full, or far behind, starts again from so many of the last tokens
+_CHUNK_TOKENS = 64  # the most that one tick spends on catching up
+
+
+def open_draft_model(path: Path, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
+    """Under a layer split, it runs whole on the first device."""
+    file = open_gguf(path)
+    model = load_model(file)
+    theirs, ours = Vocabulary(file).spellings, tokenizer.vocabulary.spellings
+    if theirs != ours:
+        token = next((token for token, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
+        difference = f"{len(theirs)} tokens, not {len(ours)}" if token is None else f"another token {token}"
+        raise ModelMismatch(
+            f"--draft-model: the vocabulary of {path} differs from the model's: it has {difference}. "
+            "Choose a smaller model of the same series."
+        )
+    return DraftModel(open_backend(model.graph, parse_devices(device)[0], threads=threads), model.context)
+
+
+class DraftModel:
+    def __init__(self, backend: Backend, context: int) -> None:
+        self.backend = backend
+        self.step_seconds: float | None = None
+        capacity, layout = min(context, SEAT_TOKENS), backend.state.layout
+        pages = -(-capacity // PAGE_TOKENS)
+        needs = {Pool.FULL: pages, Pool.WINDOW: pages, Pool.RECURRENT: _SLOTS}
+        needs = {pool: units for pool, units in needs.items() if layout.unit_bytes(pool)}
+        available = backend.state.reserve(SEATS * sum(layout.unit_bytes(pool) * needs[pool] for pool in needs))
+        seats = min(SEATS, *(available[pool] // needs[pool] for pool in needs))
+        if not seats:
+            raise OutOfMemory("--draft-model: there is no room for its state; choose a smaller one, or none")
+        self._free = [
+            Seat(self, capacity, {pool: range(seat * units, (seat + 1) * units) for pool, units in needs.items()})
+            for seat in range(seats)
+        ]
+
+    def take_seat(self, context: Sequence[int]) -> "Seat | None":
+        """The free seat that holds most of this context already."""
+        if not self._free:
+            return None
+        seat = max(self._free, key=lambda seat: seat.shared_with(context))
+        self._free.remove(seat)
+        seat.adopt(context)
+        return seat
+
+    def give_back(self, seat: "Seat") -> None:
+        self._free.append(seat)
+
+    def close(self) -> None:
+        self.backend.close()
+
+
+class Seat:
+    """The draft model's state for a stretch of one context. It need not begin at the start: a draft is only a guess."""
+
+    def __init__(self, model: DraftModel, capacity: int, units: Mapping[Pool, range]) -> None:
+        self._model, self._capacity = model, capacity
+        self._pages = PageTables(list(units.get(Pool.FULL, ())), list(units.get(Pool.WINDOW, ())))
+        self._slots = units.get(Pool.RECURRENT, range(0))
+        self._saved: list[tuple[int, int]] = []  # rising (tokens run, slot)
+        self._origin = 0  # the position in the context of the first token held
+        self._tokens: list[int] = []
+        self._certain = 0  # leading tokens known to be the context's, and not a draft's
+
+    def shared_with(self, context: Sequence[int]) -> int:
+        return _common_length(self._tokens, context[self._origin : self._origin + len(self._tokens)])
+
+    def adopt(self, context: Sequence[int]) -> None:
+        self._certain = 0
+        if not self.shared_with(context):
+            self._restart(0)
+
+    def backlog(self, context: Sequence[int], draft: Sequence[int]) -> list[int]:
+        """Forget what does not lead up to the end of `context` and `draft`; return the tokens that remain to run."""
+
+        def wanted(start: int, stop: int) -> list[int]:
+            start, stop = self._origin + start, self._origin + stop
+            return [*context[start:stop], *draft[max(start - len(context), 0) : max(stop - len(context), 0)]]
+
+        end, certain = len(context) + len(draft), self._certain
+        agreed = certain + _common_length(self._tokens[certain:], wanted(certain, len(self._tokens)))
+        length = end - self._origin
+        self._truncate(min(agreed, length - 1))
+        if not 0 < length <= self._capacity or length - len(self._tokens) > _LOOK_BACK + _CHUNK_TOKENS:
+            self._restart(end - min(_LOOK_BACK, (self._capacity + 1) // 2))
+        self._certain = max(0, min(len(self._tokens), len(context) - self._origin))
+        return wanted(len(self._tokens), end - self._origin)
+
+    def run(self, backlog: Sequence[int]) -> Logits | None:
+        """The logits after the backlog, or None if it takes more than one tick."""
+        began, tokens = time.perf_counter(), backlog[:_CHUNK_TOKENS]
+        last, caught_up = len(tokens) - 1, len(tokens) == len(backlog)
+        resume = self._saved[-1][1] if self._saved else None
+        saves = [(last, self._spare_slot())] if self._slots else []
+        lane = Lane(tokens, len(self._tokens), self._pages, [last] * caught_up, int(caught_up), resume, saves)
+        result = self._model.backend.start([lane]).run()
+        assert result is not None  # nothing interrupts it
+        self._tokens += tokens
+        self._saved += [(len(self._tokens), slot) for _, slot in saves]
+        if len(tokens) <= 2:
+            self._model.step_seconds = follow(self._model.step_seconds, time.perf_counter() - began)
+        return result.logits if caught_up else None
+
+    def _spare_slot(self) -> int:
+        if len(self._saved) == len(self._slots):
+            del self._saved[0]
+        return min(set(self._slots) - {slot for _, slot in self._saved})
+
+    def _truncate(self, length: int) -> None:
+        if self._slots:
+            self._saved = [saved for saved in self._saved if saved[0] <= length]
+            length = self._saved[-1][0] if self._saved else 0
+        del self._tokens[length:]
+
+    def _restart(self, origin: int) -> None:
+        self._truncate(0)
+        self._origin = max(origin, 0)
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

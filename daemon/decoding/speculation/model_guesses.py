@@ -1,0 +1,74 @@
+"""One decode's guesses by the draft model: how likely they are, and what they cost."""
+
+from bisect import bisect
+from collections.abc import Sequence
+
+from tokend.daemon.decoding.frontier import Frontier
+from tokend.daemon.decoding.speculation.costs import StepCosts
+from tokend.daemon.decoding.speculation.draft_model import MAX_GUESSES, DraftModel, Seat
+from tokend.daemon.decoding.speculation.odds import Odds
+
+_TRIAL_GUESSES = 6  # made whatever they cost, to measure them
+_PRIOR = 0.65
+_CONFIDENCE_STEPS = (-1.5, -0.7, -0.2)  # the draft model's own log-probability of its guess
+_PRIORS_BY_CONFIDENCE = (0.35, 0.55, 0.75, 0.93)
+
+
+class ModelGuesses:
+    def __init__(self, model: DraftModel, costs: StepCosts, frontier: Frontier) -> None:
+        self.odds = Odds(_PRIOR)
+        self._model, self._costs, self._frontier = model, costs, frontier
+        self._by_confidence = [Odds(prior) for prior in _PRIORS_BY_CONFIDENCE]
+        self._seat: Seat | None = None
+        self._unjudged: list[tuple[int, list[int], Odds]] = []  # the context's length, and a draft ending in a guess
+        self._made = 0
+        self._forgone = 0.0
+
+    @property
+    def on_trial(self) -> bool:
+        return self._made < _TRIAL_GUESSES
+
+    @property
+    def price(self) -> float:
+        """Of a guess, in one-row steps of the main model."""
+        ours, theirs = self._model.step_seconds, self._costs.unit_seconds
+        return ours / theirs if ours and theirs else 0.0
+
+    def judge(self) -> None:
+        """Learn from the last draft's guesses, as far as the context has followed them."""
+        context = self._frontier.context
+        for start, path, odds in self._unjudged:
+            came = context[start : start + len(path)].tolist()
+            if len(came) == len(path) and came[:-1] == path[:-1]:
+                odds.record(came == path)
+                self.odds.record(came == path)
+        self._unjudged.clear()
+
+    def guess(self, draft: Sequence[int]) -> tuple[int, float] | None:
+        """A token and its chance. It is drawn as the real one will be, so the two agree at any temperature."""
+        context = self._frontier.context
+        self._seat = self._seat or self._model.take_seat(context)
+        if self._seat is None or len(self._unjudged) >= MAX_GUESSES:
+            return None
+        backlog = self._seat.backlog(context, draft)
+        if not self._worth_catching_up(len(backlog)) or (logits := self._seat.run(backlog)) is None:
+            return None
+        self._made += 1
+        self._forgone = 0.0
+        [pick] = logits.sample([self._frontier.draw(0, draft, alternatives=0)])
+        if pick.token is None or pick.logprob is None:
+            self.odds.record(False)
+            return None
+        odds = self._by_confidence[bisect(_CONFIDENCE_STEPS, pick.logprob)]
+        self._unjudged.append((len(context), [*draft, pick.token], odds))
+        return pick.token, odds.chance
+
+    def close(self) -> None:
+        if self._seat is not None:
+            self._model.give_back(self._seat)
+            self._seat = None
+
+    def _worth_catching_up(self, tokens: int) -> bool:
+        """Not between one long copy and the next: only once doing without has cost as much as catching up would."""
+        self._forgone += max(self.odds.chance - self.price, 0)
+        return self.on_trial or tokens <= 2 or self._forgone >= self.price * (self._costs.relative(tokens) - 1)

@@ -1,0 +1,95 @@
+"""Turns a decode's tokens into whole characters, and holds each token back until its text is settled."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tokend.daemon.decoding.options import DecodeOptions, Emitted
+from tokend.daemon.decoding.stops import stop_rules
+from tokend.kernels.sampling import Pick
+from tokend.models.text.tokenizer import Tokenizer
+
+_LONGEST_FRAGMENT = 3  # bytes of a character that is not yet whole
+
+
+def text_pieces(tokenizer: Tokenizer) -> list[bytes]:
+    """Each token's bytes, with none for an end token: one must never be chosen for its spelling."""
+    return [b"" if token in tokenizer.end_tokens else piece for token, piece in enumerate(tokenizer.pieces)]
+
+
+def split_characters(data: bytes) -> tuple[str, bytes]:
+    """The text that is settled, and the last bytes if more could make them a character."""
+    text, used = codecs.utf_8_decode(data, "replace", False)
+    fragment = data[used:]
+    if b"\xed\xa0" <= fragment < b"\xee":  # a surrogate, which Python waits for and then refuses
+        return text + fragment.decode(errors="replace"), b""
+    return text, fragment
+
+
+def cut_character(tokenizer: Tokenizer, context: Sequence[int], ignore_eos: bool) -> bytes:
+    """The fragment of a character that the context ends in. An end token that ended a decode has settled it."""
+    data = b""
+    for token in reversed(context):
+        if len(data) >= _LONGEST_FRAGMENT or (token in tokenizer.end_tokens and not ignore_eos):
+            break
+        data = tokenizer.piece(token) + data
+    return split_characters(data[-_LONGEST_FRAGMENT:])[1]
+
+
+class TextStream:
+    """A character belongs to the token that completes it."""
+
+    def __init__(self, options: DecodeOptions, fragment: bytes) -> None:
+        self.stopped = False
+        self._rules = stop_rules(options)
+        self._fragment = fragment
+        self._held: deque[Emitted] = deque()
+        self._sent: list[str] = []  # a text for each token released
+        self._last_with_bytes: int | None = None  # a token's index, among all of this decode's
+        self._sent_length = self._length = 0
+
+    def push(self, token: int, piece: bytes, pick: Pick) -> None:
+        if piece:
+            self._last_with_bytes = len(self._sent) + len(self._held)
+        text, self._fragment = split_characters(self._fragment + piece)
+        self._held.append(Emitted(token, text, pick.logprob, pick.top))
+        self._check_stops(text)
+
+    def give_up_fragment(self) -> None:
+        """The text has ended, so bytes that still wait for the rest of their character become U+FFFD."""
+        if self._fragment and self._held and not self.stopped:
+            index = -1 if self._last_with_bytes is None else self._last_with_bytes - len(self._sent)
+            self._held[index] = replace(self._held[index], text=self._held[index].text + "\ufffd")
+            self._fragment = b""
+            self._check_stops("\ufffd")
+
+    def release(self, everything: bool) -> list[Emitted]:
+        """The tokens whose text can no longer change; once the decode has finished, ask for `everything`."""
+        safe = self._length if everything else min([rule.safe for rule in self._rules], default=self._length)
+        waiting = self._last_with_bytes if self._fragment and not everything else None
+        released = []
+        while self._held and len(self._sent) != waiting and self._sent_length + len(self._held[0].text) <= safe:
+            released.append(emitted := self._held.popleft())
+            self._sent.append(emitted.text)
+            self._sent_length += len(emitted.text)
+        return released
+
+    def text(self) -> str:
+        """All that has been released."""
+        return "".join(self._sent)
+
+    def _check_stops(self, text: str) -> None:
+        cuts = [cut for rule in self._rules if (cut := rule.feed(text, self._length)) is not None]
+        self._length += len(text)
+        if cuts:
+            self._cut(min(cuts))
+
+    def _cut(self, offset: int) -> None:
+        self.stopped = True
+        room, kept = offset - self._sent_length, deque[Emitted]()
+        for emitted in self._held:
+            kept.append(replace(emitted, text=emitted.text[: max(room, 0)]))
+            room -= len(emitted.text)
+        self._held = kept
