@@ -2,15 +2,16 @@
 
 import contextlib
 import fcntl
-import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
-from platformdirs import user_state_dir
+from platformdirs import user_state_path
 
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell.background import private
+from tokend.daemon.storage.private_files import replacing
 from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
 
 FORMAT = 1
@@ -31,11 +32,10 @@ def conversation(name: str) -> Iterator[list[JsonObject]]:
     """The messages so far, saved as the block leaves them unless it fails. Others who want them wait their turn."""
     if not re.fullmatch(r"\w[\w .@+-]*", name) or len(name.encode()) > _NAME_BYTES:
         raise BadRequest(f"--session {name!r}: use a short name of letters, digits, spaces and . _ - + @")
-    folder = os.path.join(user_state_dir("tokend"), "conversations")
-    path = os.path.join(folder, f"{name}.json")
+    path = user_state_path("tokend") / "conversations" / f"{name}.json"
     with contextlib.ExitStack() as held:
         with _file_errors(path):
-            os.makedirs(folder, 0o700, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
             fcntl.flock(held.enter_context(open(f"{path}.lock", "ab", opener=private)), fcntl.LOCK_EX)
             messages = _load(path)
         yield messages
@@ -43,10 +43,9 @@ def conversation(name: str) -> Iterator[list[JsonObject]]:
             _save(path, messages)
 
 
-def _load(path: str) -> list[JsonObject]:
+def _load(path: Path) -> list[JsonObject]:
     try:
-        with open(path, "rb") as file:
-            data = file.read()
+        data = path.read_bytes()
     except FileNotFoundError:
         return []
     try:
@@ -57,16 +56,13 @@ def _load(path: str) -> list[JsonObject]:
         raise IOFailure(f"{path} is damaged ({error}); mend it, or delete it to begin again") from None
 
 
-def _save(path: str, messages: list[JsonObject]) -> None:
-    with open(f"{path}.new", "wb", opener=private) as file:
+def _save(path: Path, messages: list[JsonObject]) -> None:
+    with replacing(path, durable=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
         file.write(msgspec.json.format(msgspec.json.encode(_Stored(FORMAT, messages))) + b"\n")
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
 
 
 @contextlib.contextmanager
-def _file_errors(path: str) -> Iterator[None]:
+def _file_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
