@@ -22,7 +22,7 @@ from tokend.models.text.vocabulary import TokenKind, Vocabulary
 SPACE = "▁"  # how SentencePiece writes one
 
 _NO_TEXT = (TokenKind.CONTROL, TokenKind.UNKNOWN, TokenKind.UNUSED)
-_BYTE_SPELLING = re.compile("<0x([0-9A-Fa-f]{2})>")
+BYTE_SPELLING = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level tokens write each byte as a visible character: itself if it is one, or else the next from U+0100 on.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -55,7 +55,7 @@ class Scheme(ABC):
         kind, spelling = self._vocabulary.kind(token), self._vocabulary.spellings[token]
         if kind in _NO_TEXT:
             return b""
-        if kind == TokenKind.BYTE and (byte := _BYTE_SPELLING.fullmatch(spelling)):
+        if kind == TokenKind.BYTE and (byte := BYTE_SPELLING.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
         return _raw_bytes(spelling) if kind == TokenKind.USER_DEFINED else self._unspell(spelling)
 

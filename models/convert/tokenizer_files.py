@@ -1,0 +1,219 @@
+"""A folder's tokenizer.json and its companions, as GGUF metadata."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+from msgspec import Struct
+
+from tokend.kernels.errors import BadModel, Unsupported
+from tokend.models.convert.checkpoint import read_json
+from tokend.models.text.pretokenizers import PRE_TOKENIZERS
+from tokend.models.text.schemes import BYTE_SPELLING, SPACE
+from tokend.models.text.vocabulary import TokenKind
+
+# Every known pre-tokenizer cuts this in its own way, so it tells them apart however their patterns are written.
+_PROBE = (
+    "It's WE'LL they'Re camelCase HTMLParser 1234567 x2  42 ½ 3.14\r\n\r\n\tcafe\u0301 नमस्ते 中文，日本語 (a) ->b\n"
+    "end;\n/path //\n\n   indented  \n 🦉🦉 _under_score $5 ...  "
+)
+_PROBE_SECONDS = 1.0
+_NEVER_MERGED = -1e9
+
+
+class _Step(Struct):
+    """A normalizer, pre-tokenizer or post-processor, or a sequence of them."""
+
+    type: str
+    normalizers: list["_Step"] = []
+    pretokenizers: list["_Step"] = []
+    processors: list["_Step"] = []
+    pattern: dict[str, str] = {}
+    behavior: str = "Isolated"
+    invert: bool = False
+    individual_digits: bool = False
+    add_prefix_space: bool | None = None
+    use_regex: bool = True
+    prepend_scheme: str = "always"
+    single: list[dict[str, dict[str, Any]]] = []
+
+
+class _AddedToken(Struct):
+    content: str
+    id: int = 0
+    special: bool = False
+
+
+class _Model(Struct):
+    type: str = "BPE"
+    vocab: dict[str, int] | list[Any] = {}
+    merges: list[str | tuple[str, str]] = []
+    byte_fallback: bool = False
+    unk_token: str | None = None
+
+
+class _TokenizerFile(Struct):
+    model: _Model
+    added_tokens: list[_AddedToken] = []
+    normalizer: _Step | None = None
+    pre_tokenizer: _Step | None = None
+    post_processor: _Step | None = None
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(Struct):
+    bos_token: str | _AddedToken | None = None
+    eos_token: str | _AddedToken | None = None
+    add_bos_token: bool | None = None
+    added_tokens_decoder: dict[int, _AddedToken] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _TokenIds(Struct):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, object]:
+    path = folder / "tokenizer.json"
+    file = read_json(path, _TokenizerFile)
+    config = read_json(folder / "tokenizer_config.json", _TokenizerConfig, optional=True)
+    spellings, kinds = _list_tokens(path, file, config, vocab_size)
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in file.model.merges]
+    if file.model.byte_fallback:
+        scheme = _sentencepiece(path, file, spellings, merges)
+    else:
+        scheme = {"model": "gpt2", "pre": _name_pre_tokenizer(path, file), "merges": merges}
+    starts = [step.single[0] for step in _steps(file.post_processor) if step.single]
+    entries = {
+        **scheme,
+        "tokens": spellings,
+        "token_type": kinds,
+        "add_bos_token": any("SpecialToken" in start for start in starts) or bool(config.add_bos_token),
+        **_special_ids(folder, config, spellings),
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in entries.items()} | _chat_templates(folder, config)
+
+
+def _list_tokens(path: Path, file: _TokenizerFile, config: _TokenizerConfig, size: int) -> tuple[list[str], list[int]]:
+    model = file.model
+    if model.type != "BPE" or not isinstance(model.vocab, dict):
+        raise _unsupported(path, f"a {model.type} model")
+    tokens = {}
+    for spelling, token in model.vocab.items():
+        is_byte = model.byte_fallback and BYTE_SPELLING.fullmatch(spelling)
+        tokens[token] = spelling, TokenKind.BYTE if is_byte else TokenKind.NORMAL
+    for token, added in (config.added_tokens_decoder | {added.id: added for added in file.added_tokens}).items():
+        if added.content == model.unk_token and model.byte_fallback:
+            tokens[token] = added.content, TokenKind.UNKNOWN
+        elif added.special or regex.fullmatch(r"<[|｜].+[|｜]>", added.content):  # some markers lack the flag
+            tokens[token] = added.content, TokenKind.CONTROL
+        else:
+            tokens[token] = added.content.replace(SPACE, " "), TokenKind.USER_DEFINED
+    if not tokens or min(tokens) < 0 or max(tokens) >= size:
+        raise BadModel(f"{path} does not fit the model's {size} embeddings. Use the tokenizer it was trained with.")
+    listed = [tokens.get(token, (f"[PAD{token}]", TokenKind.UNUSED)) for token in range(size)]
+    return [spelling for spelling, _ in listed], [int(kind) for _, kind in listed]
+
+
+def _sentencepiece(path: Path, file: _TokenizerFile, spellings: list[str], merges: list[str]) -> dict[str, object]:
+    """tokenizer.json has lost the scores, but lists the merges in their order."""
+    space_prefix = False
+    for step in [*_steps(file.normalizer), *_steps(file.pre_tokenizer)]:
+        if step.type == "Metaspace":
+            space_prefix |= step.prepend_scheme != "never" and step.add_prefix_space is not False
+        elif step.type == "Prepend":
+            space_prefix = True
+        elif (step.type, step.pattern) != ("Replace", {"String": " "}):
+            raise _unsupported(path, f"the step {step.type}")
+    scores = {merge.replace(" ", ""): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
+    return {
+        "model": "llama",
+        "scores": [scores.get(spelling, _NEVER_MERGED) for spelling in spellings],
+        "add_space_prefix": space_prefix,
+    }
+
+
+def _name_pre_tokenizer(path: Path, file: _TokenizerFile) -> str:
+    for step in _steps(file.normalizer):
+        if step.type != "NFC":  # GGUF tokenizers leave it out, and most text is in that form already
+            raise _unsupported(path, f"the normalizer {step.type}")
+    steps = list(_steps(file.pre_tokenizer))
+    words = [_PROBE]
+    try:
+        for step in steps:
+            if pattern := _pattern(path, step):
+                words = [part for word in words for part in _cut(pattern, word) if part]
+    except (regex.error, TimeoutError) as error:
+        raise _unsupported(path, f"a pre-tokenizer pattern that fails ({error})") from error
+    if any(step.type == "ByteLevel" for step in steps):
+        for name, known in PRE_TOKENIZERS.items():
+            if regex.findall(known.pattern, _PROBE) == words:
+                return name
+    raise _unsupported(path, f"an unknown pre-tokenizer ({', '.join(step.type for step in steps) or 'none'})")
+
+
+def _pattern(path: Path, step: _Step) -> str | None:
+    if step.type == "ByteLevel" and not step.add_prefix_space:
+        return PRE_TOKENIZERS["gpt-2"].pattern if step.use_regex else None
+    if step.type == "Digits":
+        return r"\p{N}" if step.individual_digits else r"\p{N}+"
+    if step.type == "Split" and "Regex" in step.pattern and (step.behavior == "Isolated" or step.invert):
+        return step.pattern["Regex"]
+    raise _unsupported(path, f"the pre-tokenizer {step.type}, or a setting of it")
+
+
+def _cut(pattern: str, text: str) -> Iterator[str]:
+    done = 0
+    for match in regex.finditer(pattern, text, timeout=_PROBE_SECONDS):
+        yield from (text[done : match.start()], match[0])
+        done = match.end()
+    yield text[done:]
+
+
+def _steps(step: _Step | None) -> Iterator[_Step]:
+    if step is not None and step.type != "Sequence":
+        yield step
+    elif step is not None:
+        for inner in [*step.normalizers, *step.pretokenizers, *step.processors]:
+            yield from _steps(inner)
+
+
+def _special_ids(folder: Path, config: _TokenizerConfig, spellings: list[str]) -> dict[str, int]:
+    """Three files may name them. The tokenizer's comes first, and GGUF has room for three end tokens."""
+
+    def spelled(token: str | _AddedToken | None) -> list[int | None]:
+        spelling = token.content if isinstance(token, _AddedToken) else token
+        return [spellings.index(spelling)] if spelling is not None and spelling in spellings else []
+
+    starts, ends = spelled(config.bos_token), spelled(config.eos_token)
+    for name in ("config.json", "generation_config.json"):
+        ids = read_json(folder / name, _TokenIds, optional=True)
+        starts.append(ids.bos_token_id)
+        ends += ids.eos_token_id if isinstance(ids.eos_token_id, list) else [ids.eos_token_id]
+    found: dict[str, int] = {}
+    for jobs, tokens in (("bos",), starts), (("eos", "eot", "eom"), ends):
+        valid = [token for token in dict.fromkeys(tokens) if token is not None and 0 <= token < len(spellings)]
+        found |= {f"{job}_token_id": token for job, token in zip(jobs, valid, strict=False)}
+    return found
+
+
+def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, object]:
+    if isinstance(config.chat_template, list):
+        templates = {entry.name: entry.template for entry in config.chat_template}
+    else:
+        templates = {"default": config.chat_template} if config.chat_template else {}
+    for name, file in ("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja"):
+        if (folder / file).is_file():
+            templates[name] = (folder / file).read_text(encoding="utf-8", errors="replace")
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return {key: templates[name] for name, key in keys.items() if name in templates}
+
+
+def _unsupported(path: Path, what: str) -> Unsupported:
+    return Unsupported(f"{path} uses {what}, which tokend cannot convert. Use a GGUF of this model.")
