@@ -54,6 +54,7 @@ _END_SPELLINGS = (
     *("<|return|>", "<|call|>"),  # gpt-oss
     "<｜end▁of▁sentence｜>",  # DeepSeek
 )
+_HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")  # gpt-oss's message frame
 # Some vocabularies learnt these from HTML, so they have a job only where the file calls them control tokens.
 _ALSO_PLAIN_TEXT = {"</s>", "<EOT>", "<PRE>", "<SUF>", "<MID>", "<filename>"}
 
@@ -72,7 +73,8 @@ class Vocabulary:
         self.infill = InfillMarkers(**{job: self._marker(*known) for job, known in _INFILL.items()})
         self.end_tokens = self._find_end_tokens()
         # Converters often mark such tokens as user-defined, which would let a user's text end the turn.
-        for token in {self.bos, self.infill.prefix, self.infill.suffix, self.infill.middle, *self.end_tokens}:
+        markers = [self.bos, self.infill.prefix, self.infill.suffix, self.infill.middle, *self._spelled(_HARMONY)]
+        for token in [*markers, *self.end_tokens]:
             if token is not None and len(self.spellings[token]) > 1 and self._looks_like_markup(token):
                 self._kinds[token] = TokenKind.CONTROL
 

@@ -1,0 +1,119 @@
+"""A conversation as tokens, through the model's own template.
+
+Only the template may write a control token. Wherever the input spells one, its first character is swapped for a mask
+before rendering, and swapped back once the template's own control tokens have been picked out. The text between
+them is then tokenized whole, so the tokens are those of the plain rendering in every other respect.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import cache, cached_property
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.models.gguf_file import GGUFFile
+from tokend.models.text.messages import JsonObject, check_tools, prepare_messages
+from tokend.models.text.template import TemplateRenderer, unmask
+from tokend.models.text.tokenizer import Tokenizer
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_FIRST_MASK = 0x20000  # rare ideographs: printable and caseless, so templates' filters leave them alone
+_NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class Chat:
+    """Costs nothing until it is used, so a missing or broken template disables nothing else. Thread-safe."""
+
+    def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
+        self._metadata = file.metadata
+        self._tokenizer = tokenizer
+        self._renderer = TemplateRenderer()
+
+    def encode(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        template_args: JsonObject | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """A whole context, BOS included, with the assistant's turn opened. `limit` is as for `Tokenizer.encode`."""
+        check_tools(tools or ())
+        given = {"messages": prepare_messages(messages), "tools": list(tools) if tools else None}
+        for name in given.keys() & (template_args or {}).keys():
+            raise BadRequest(f"`template_args.{name}` is not allowed. Give `{name}` as a field of the command.")
+        given |= template_args or {}
+        source = self._source(with_tools=bool(tools))
+        try:
+            masks = self._choose_masks(source + msgspec.json.encode(given).decode())
+            variables = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+            variables |= self._masked(given, masks)
+        except RecursionError:
+            raise BadRequest("The `arguments` of a tool call in `messages` nest too deeply. Flatten them.") from None
+        rendered = self._tokenizer.controls.split(self._renderer.render(source, variables, masks))
+        parts = (part if isinstance(part, int) else unmask(part, masks) for part in rendered)
+        return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts, limit=limit))
+
+    def _source(self, with_tools: bool) -> str:
+        source = (with_tools and self._metadata.get(f"{_TEMPLATE_KEY}.tool_use")) or self._metadata.get(_TEMPLATE_KEY)
+        if not source or not isinstance(source, str):
+            raise Unsupported(
+                "This model has no chat template. Send `text` instead of `messages`, or use a chat model."
+            )
+        if with_tools and "tools" not in source:
+            _warn_of_unread_tools()
+        return source
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        vocabulary = self._tokenizer.vocabulary
+        tokens = {name: vocabulary.named(job) for name, job in _NAMED_TOKENS.items()}
+        return {name: vocabulary.spellings[token] for name, token in tokens.items() if token is not None}
+
+    @cached_property
+    def _openings(self) -> frozenset[str]:
+        """Every unfinished spelling of a control token."""
+        return frozenset(spelling[:end] for spelling in self._tokenizer.controls.ids for end in range(1, len(spelling)))
+
+    @cached_property
+    def _longest_opening(self) -> int:
+        return max(map(len, self._openings), default=0)
+
+    @cached_property
+    def _initials(self) -> list[str]:
+        return sorted({spelling[0] for spelling in self._tokenizer.controls.ids})
+
+    def _choose_masks(self, everything: str) -> dict[str, str]:
+        used = set() if everything.isascii() else set(everything)
+        unused = (mask for mask in map(chr, count(_FIRST_MASK)) if mask not in used)
+        return dict(zip(self._initials, unused, strict=False))
+
+    def _masked(self, value: Any, masks: dict[str, str]) -> Any:
+        if isinstance(value, dict):
+            return {self._masked(key, masks): self._masked(item, masks) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._masked(item, masks) for item in value]
+        if not isinstance(value, str):
+            return value
+        parts, done = [], 0
+        for place in sorted(self._control_starts(value)):
+            parts += [value[done:place], masks[value[place]]]
+            done = place + 1
+        return "".join([*parts, value[done:]])
+
+    def _control_starts(self, text: str) -> set[int]:
+        """Where a control token is spelled, or begun so near the end that what the template adds could finish it."""
+        end = len(text.rstrip())
+        starts = {at for at in range(max(0, end - self._longest_opening), end) if text[at:end] in self._openings}
+        place = 0
+        while found := self._tokenizer.controls.find(text, place):
+            starts.add(found[0])
+            place = found[0] + 1
+        return starts
+
+
+@cache
+def _warn_of_unread_tools() -> None:
+    print("tokend: this model's chat template never reads `tools`, so the model does not see them", file=sys.stderr)

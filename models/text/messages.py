@@ -1,0 +1,89 @@
+"""Messages and tools in the OpenAI shape, checked and put in the shape that chat templates expect."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from tokend.kernels.errors import BadRequest, Unsupported
+
+JsonObject = Mapping[str, Any]
+
+# A closed set, because some templates spell a control token from the role.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
+    if not messages:
+        raise BadRequest("`messages` is empty. Give at least one.")
+    return [_prepare(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def check_tools(tools: Sequence[JsonObject]) -> None:
+    for index, tool in enumerate(tools):
+        _function(tool, f"tools[{index}]")
+
+
+def _prepare(given: JsonObject, where: str) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") not in _ROLES:
+        raise BadRequest(f"`{where}.role` must be one of {', '.join(_ROLES)}.")
+    if "content" not in given and message["role"] != "assistant":
+        raise BadRequest(f"`{where}.content` is missing. Give a string, or a list of text parts.")
+    message["content"] = _text(message.get("content", ""), f"{where}.content")
+
+    # Templates test whether this key is there, so an empty list must go.
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise BadRequest(f"`{where}.tool_calls` must be a list.")
+    if calls:
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+
+    if field := next((field for field in _REASONING_FIELDS if field in message), None):
+        message["reasoning_content"] = _text(message[field], f"{where}.{field}")
+        if not (calls and message["content"]):  # gpt-oss reads `thinking`, and refuses all three together
+            message.setdefault("thinking", message["reasoning_content"])
+    return message
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise BadRequest(f"`{where}` must be a string, or a list of text parts.")
+    return "".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: object, where: str) -> str:
+    match part:
+        case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind not in _TEXT_PARTS:
+            raise Unsupported(f"`{where}` is a part of type {kind[:80]!r}, and this model reads only text. Remove it.")
+    raise BadRequest(f'`{where}` must be like {{"type": "text", "text": "..."}}.')
+
+
+def _function(holder: object, where: str) -> dict[str, Any]:
+    """A tool's or a call's function, which may be given bare."""
+    function = holder.get("function", holder) if isinstance(holder, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRequest(f'`{where}` must be like {{"type": "function", "function": {{"name": "...", ...}}}}.')
+    return function
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = _function(call, where)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise BadRequest(f"`{where}.function.arguments` is not JSON ({error}). Give a JSON object.") from None
+    if not isinstance(arguments, dict):
+        raise BadRequest(f"`{where}.function.arguments` must be a JSON object, or a string that holds one.")
+    outer = call if "function" in call else {"type": "function"}
+    return {**outer, "function": {**function, "arguments": arguments}}
