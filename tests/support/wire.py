@@ -13,6 +13,8 @@ import numpy as np
 TOKEND = [sys.executable, "-P", "-m", "tokend.daemon"]
 PATIENCE = 120  # seconds after which a wait counts as a hang
 FINAL = ("done", "error")
+# Fields for a `generate` that runs until it is cancelled, given a model with a long context.
+ENDLESS = {"text": "x", "max_tokens": 10**9, "ignore_eos": True, "speculate": False}
 
 
 def serve_command(model, *flags):
