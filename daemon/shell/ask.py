@@ -3,10 +3,9 @@
 import argparse
 import contextlib
 
-from tokend.daemon.client import Client
-from tokend.daemon.protocol.commands import Generate, JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.background import open_connection
+from tokend.daemon.shell.channel import Channel, Json
 from tokend.daemon.shell.questions import Question, answer_in, shortfall
 from tokend.kernels.errors import BadRequest, ShuttingDown
 
@@ -16,8 +15,7 @@ def ask(arguments: argparse.Namespace) -> int:
     if arguments.lines:
         from tokend.daemon.shell.lines import answer_lines
 
-        with Client(open_connection(arguments)) as client:
-            return answer_lines(client, question)
+        return answer_lines(Channel(open_connection(arguments)), question)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
     text = console.read_text()
@@ -30,7 +28,7 @@ def ask(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _history(session: str | None) -> contextlib.AbstractContextManager[list[JsonObject]]:
+def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json]]:
     if session is None:
         return contextlib.nullcontext([])
     from tokend.daemon.shell.conversations import conversation
@@ -38,16 +36,13 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
     return conversation(session)
 
 
-def _print_answer(arguments: argparse.Namespace, command: Generate) -> str:
+def _print_answer(arguments: argparse.Namespace, command: Json) -> str:
     while True:
         # A daemon that has begun to leave refuses the command whole, so the next one can take it.
-        with contextlib.suppress(ShuttingDown), Client(open_connection(arguments)) as client:
-            reply = client.submit(command)
-            for token in reply:
-                console.write(token.text)
-            done = reply.result()
+        with contextlib.suppress(ShuttingDown), contextlib.closing(Channel(open_connection(arguments))) as channel:
+            done = channel.wait(channel.send(command), console.write)
             break
-    if not (done.text or "").endswith("\n"):
+    if not done["text"].endswith("\n"):
         console.write("\n")
     if problem := shortfall(done):
         console.remark(problem)

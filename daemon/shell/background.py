@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import fcntl
+import json
 import os
 import socket
 import stat
@@ -16,12 +17,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
-import msgspec
 from xxhash import xxh64_hexdigest
 
-from tokend.daemon.client import SERVE, Client, Disconnected, exception_for
-from tokend.daemon.protocol.commands import Shutdown
-from tokend.daemon.protocol.events import Error
+from tokend.daemon.shell.channel import exception_in
 from tokend.daemon.shell.commands import IDLE_SECONDS
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import IOFailure, TokendError
@@ -119,6 +117,9 @@ class Daemon:
 
     def stop(self) -> bool:
         """Returns once it is gone; false if it was not running."""
+        from tokend.daemon.client import Client
+        from tokend.daemon.protocol.commands import Shutdown
+
         was_running, told = False, None
         while self._running():
             was_running = True
@@ -159,6 +160,7 @@ class Daemon:
     def _spawn(self, model: str | None, options: list[str], lock: BinaryIO) -> subprocess.Popen[bytes]:
         import subprocess
 
+        from tokend.daemon.client import SERVE
         from tokend.models.cache import cache_folder
         from tokend.models.fetch import resolve_model
 
@@ -186,9 +188,9 @@ class Daemon:
             lines = log.read().splitlines()
         for line in lines:
             if line.startswith(ERROR_LINE):
-                return exception_for(msgspec.json.decode(line, type=Error))
+                return exception_in(json.loads(line))
         last_words = f": {lines[-1].decode(errors='replace')}" if lines else ""
-        return Disconnected(f"the daemon ended with status {status} as it started{last_words} (see {self._log_path})")
+        return IOFailure(f"the daemon ended with status {status} as it started{last_words} (see {self._log_path})")
 
 
 def private(path: str, flags: int) -> int:

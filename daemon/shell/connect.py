@@ -10,9 +10,9 @@ import threading
 
 import msgspec
 
-from tokend.daemon.client import Disconnected
 from tokend.daemon.protocol.events import Error, encode_line
 from tokend.daemon.shell.background import ERROR_LINE, open_connection
+from tokend.daemon.shell.channel import DaemonLost
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import TokendError
 
@@ -38,7 +38,7 @@ def connect(arguments: argparse.Namespace) -> int:
                     failed += _relay(line)
                     done += line.startswith(_DONE_LINE)
     if not failed and done < sender.commands:
-        raise Disconnected("the daemon went away before it had answered every command")
+        raise DaemonLost
     return 1 if failed else 0
 
 

@@ -2,15 +2,14 @@
 
 import contextlib
 import fcntl
+import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
-from platformdirs import user_state_path
-
-from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell.background import private
+from tokend.daemon.shell.channel import Json
 from tokend.daemon.storage.private_files import replacing
 from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
 
@@ -19,20 +18,13 @@ FORMAT = 1
 _NAME_BYTES = 200
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
-class _Stored(_Versioned):
-    messages: list[JsonObject]
-
-
 @contextlib.contextmanager
-def conversation(name: str) -> Iterator[list[JsonObject]]:
+def conversation(name: str) -> Iterator[list[Json]]:
     """The messages so far, saved as the block leaves them unless it fails. Others who want them wait their turn."""
     if not re.fullmatch(r"\w[\w .@+-]*", name) or len(name.encode()) > _NAME_BYTES:
         raise BadRequest(f"--session {name!r}: use a short name of letters, digits, spaces and . _ - + @")
-    path = user_state_path("tokend") / "conversations" / f"{name}.json"
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    path = Path(state, "tokend", "conversations", f"{name}.json")
     with contextlib.ExitStack() as held:
         with _file_errors(path):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -43,22 +35,24 @@ def conversation(name: str) -> Iterator[list[JsonObject]]:
             _save(path, messages)
 
 
-def _load(path: Path) -> list[JsonObject]:
+def _load(path: Path) -> list[Json]:
     try:
-        data = path.read_bytes()
+        stored = json.loads(path.read_bytes())
     except FileNotFoundError:
         return []
-    try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+    except (ValueError, RecursionError):
+        stored = None
+    match stored:
+        case {"format": int(found)} if found != FORMAT:
             raise Unsupported(f"{path} is of format {found}, and this tokend reads format {FORMAT}; upgrade it")
-        return msgspec.json.decode(data, type=_Stored).messages
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise IOFailure(f"{path} is damaged ({error}); mend it, or delete it to begin again") from None
+        case {"format": int(), "messages": list(messages)} if all(isinstance(turn, dict) for turn in messages):
+            return messages
+    raise IOFailure(f"{path} is damaged; mend it, or delete it to begin again")
 
 
-def _save(path: Path, messages: list[JsonObject]) -> None:
+def _save(path: Path, messages: list[Json]) -> None:
     with replacing(path, durable=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(_Stored(FORMAT, messages))) + b"\n")
+        file.write(json.dumps({"format": FORMAT, "messages": messages}, ensure_ascii=False).encode() + b"\n")
 
 
 @contextlib.contextmanager

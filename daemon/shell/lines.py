@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tokend.daemon.client import Client, Reply
 from tokend.daemon.shell import console
+from tokend.daemon.shell.channel import Channel
 from tokend.daemon.shell.questions import Question, answer_in, shortfall
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
@@ -16,16 +16,16 @@ _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batc
 _FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
 
 
-def answer_lines(client: Client, question: Question) -> int:
+def answer_lines(channel: Channel, question: Question) -> int:
     """A line that is blank, or too long to answer, gets an empty line, so that the output stays in step."""
     status = 0
     progress = _Progress()
     try:
-        for number, reply in enumerate(_replies(client, question), 1):
+        for number, id in enumerate(_send_lines(channel, question), 1):
             answer, problem = "", None
-            if reply is not None:
+            if id is not None:
                 try:
-                    done = reply.result()
+                    done = channel.wait(id)
                     answer, problem = answer_in(done), shortfall(done)
                 except _FAULTS_OF_ONE_LINE as error:
                     problem, status = error.message, 1
@@ -39,14 +39,14 @@ def answer_lines(client: Client, question: Question) -> int:
     return status
 
 
-def _replies(client: Client, question: Question) -> Iterator[Reply | None]:
-    """One for each line; None for a blank one. A thread reads ahead, so slow input holds no finished answer back."""
-    sent: queue.Queue[Reply | Exception | None] = queue.Queue(_AHEAD)
+def _send_lines(channel: Channel, question: Question) -> Iterator[int | None]:
+    """Each line's id; None if it is blank. A thread reads ahead, so slow input holds no finished answer back."""
+    sent: queue.Queue[int | Exception | None] = queue.Queue(_AHEAD)
 
     def send_all() -> None:
         try:
             for line in console.read_lines():
-                sent.put(client.submit(question.command(question.messages(line))) if line.strip() else None)
+                sent.put(channel.send(question.command(question.messages(line))) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:
             sent.put(error)
