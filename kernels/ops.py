@@ -9,6 +9,7 @@ from tokend.kernels.state import KVCache, Recurrent, StateLayout
 from tokend.kernels.weights import Floats, Weight
 
 MAX_HEAD_SIZE = 512
+MAX_EXPERTS = 4096
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -166,7 +167,7 @@ class Ops:
         *,
         scales: Floats | None = None,
     ) -> Rows:
-        _require(0 < used <= scores.width, f"{used} of {scores.width} experts cannot be used")
+        _require(0 < used <= scores.width <= MAX_EXPERTS, f"{used} of {scores.width} experts cannot be used")
         _require_shape(scales, "the experts' scale", scores.width)
         width = _check_linear(down, _check_gated(gate, up, x.width, scores.width), scores.width)
         return self._add(graph.Experts, width, x, scores, used, gate, up, down, activation, scales)

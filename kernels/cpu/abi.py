@@ -1,0 +1,160 @@
+"""The structs of native/plan.h, field for field."""
+
+from ctypes import Structure, c_double, c_int64, c_void_p
+from enum import IntEnum
+
+MAX_PROJECTIONS = 4
+PANEL_ROWS = 16
+SLICE_COLUMNS = 32
+QUANTS_BYTES = 52  # of one slice of quantized activations
+
+
+class RowSet(IntEnum):
+    ALL = 0
+    OUTPUTS = 1
+    LOGITS = 2
+
+
+def _fields(*runs: tuple[str, type]) -> list[tuple[str, type]]:
+    return [(name, kind) for names, kind in runs for name in names.split()]
+
+
+class Batch(Structure):
+    _fields_ = _fields(
+        ("threads", c_void_p),
+        ("counts", c_int64 * 3),
+        ("rows arenas", c_void_p * 3),
+        ("lane_count", c_int64),
+        ("lanes tables", c_void_p),
+        ("pools", c_void_p * 3),
+        ("unit_strides", c_int64 * 3),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_int64),
+    )
+
+
+class Value(Structure):
+    _fields_ = _fields(("set offset stride width", c_int64))
+
+
+class Matrix(Structure):
+    _fields_ = _fields(("data bias", c_void_p), ("type rows columns", c_int64))
+
+
+class Input(Structure):
+    _fields_ = _fields(("floats quants", Value))
+
+
+class Projection(Structure):
+    _fields_ = _fields(("matrix up", Matrix), ("activation", c_int64), ("residual out", Value))
+
+
+class Cache(Structure):
+    _fields_ = _fields(("pool offset heads head_size window", c_int64))
+
+
+class Rope(Structure):
+    _fields_ = _fields(("turns", Value), ("interleaved", c_int64))
+
+
+class EmbedOp(Structure):
+    _fields_ = _fields(("out", Value), ("table", Matrix), ("by_position", c_int64))
+
+
+class GatherOp(Structure):
+    _fields_ = _fields(("out x", Value))
+
+
+class QuantizeOp(GatherOp):
+    pass
+
+
+class AddOp(Structure):
+    _fields_ = _fields(("out a b", Value))
+
+
+class MultiplyOp(AddOp):
+    pass
+
+
+class ActivateOp(Structure):
+    _fields_ = _fields(("out x", Value), ("activation", c_int64))
+
+
+class ScaleOp(Structure):
+    _fields_ = _fields(("out x", Value), ("factor", c_double))
+
+
+class ColumnsOp(Structure):
+    _fields_ = _fields(("out x", Value), ("start groups", c_int64))
+
+
+class NormOp(Structure):
+    _fields_ = _fields(("out x", Value), ("size centered", c_int64), ("eps", c_double), ("gain bias", c_void_p))
+
+
+class ProjectOp(Structure):
+    _fields_ = _fields(("x", Input), ("count", c_int64), ("projections", Projection * MAX_PROJECTIONS))
+
+
+class TurnsOp(Structure):
+    _fields_ = _fields(("out", Value), ("frequencies", c_void_p), ("magnitude", c_double))
+
+
+class StoreOp(Structure):
+    _fields_ = _fields(("k v", Value), ("cache", Cache), ("rope", Rope))
+
+
+class AttendOp(Structure):
+    _fields_ = _fields(
+        ("out q", Value), ("cache", Cache), ("rope", Rope), ("scale", c_double), ("sinks", c_void_p), ("blocks", Value)
+    )
+
+
+class ExpertsOp(Structure):
+    _fields_ = _fields(
+        ("out scores", Value),
+        ("x", Input),
+        ("gate up down", Matrix),
+        ("used activation", c_int64),
+        ("scales", c_void_p),
+        ("routes sources results", Value),
+        ("inner", Input),
+    )
+
+
+class DeltaOp(Structure):
+    _fields_ = _fields(
+        ("out qkv alpha beta mixed", Value),
+        ("offset key_heads value_heads key_size value_size taps", c_int64),
+        ("convolution decay alpha_bias", c_void_p),
+        ("eps", c_double),
+    )
+
+
+# In the order of OpKind.
+OP_KINDS: tuple[type[Structure], ...] = (
+    EmbedOp,
+    GatherOp,
+    QuantizeOp,
+    AddOp,
+    MultiplyOp,
+    ActivateOp,
+    ScaleOp,
+    ColumnsOp,
+    NormOp,
+    ProjectOp,
+    TurnsOp,
+    StoreOp,
+    AttendOp,
+    ExpertsOp,
+    DeltaOp,
+)
+
+
+class Op(Structure):
+    _fields_ = _fields(("kind", c_int64), ("arguments", c_void_p))
+
+
+class Repack(Structure):
+    _fields_ = _fields(("source target", c_void_p), ("type rows columns mapped", c_int64))

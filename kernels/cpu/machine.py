@@ -1,0 +1,75 @@
+"""The cores and memory that this process may use, and blocks of that memory."""
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokend.kernels.errors import OutOfMemory
+
+CGROUPS = Path("/sys/fs/cgroup")
+HUGE_PAGE = 2 << 20
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_files(name: str, root: Path) -> Iterator[Path]:
+    """Limits are inherited, so every level from this process's group up to the root counts."""
+    own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
+    return (root / level / name for level in (Path(own), *Path(own).parents))
+
+
+def default_threads(root: Path = CGROUPS) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [_words(path) for path in _cgroup_files("cpu.max", root)]
+    quotas.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))  # cgroup v1
+    shares = [int(quota[0]) / int(quota[1]) for quota in quotas if len(quota) == 2 and quota[0].isdigit()]
+    return min([cores, *map(math.ceil, shares)])
+
+
+def available_memory(root: Path = CGROUPS) -> int:
+    info = _words(Path("/proc/meminfo"))
+    if "MemAvailable:" in info:
+        free = int(info[info.index("MemAvailable:") + 1]) * 1024
+    else:
+        free = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+    # A group's usage counts its page cache, which it would give up, so only this process's own is taken off.
+    resident = int(next(iter(_words(Path("/proc/self/statm"))[1:]), 0)) * mmap.PAGESIZE
+    files = [*_cgroup_files("memory.max", root), root / "memory/memory.limit_in_bytes"]
+    limits = [int(word) - resident for path in files for word in _words(path) if word.isdigit()]
+    return max(0, min([free, *limits]))
+
+
+class Region:
+    """Zeroed memory that costs nothing until it is touched, in huge pages where the system grants them."""
+
+    def __init__(self, size: int, purpose: str) -> None:
+        try:
+            self._mapping = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemory(f"the system refuses {size:,} bytes for {purpose}") from error
+        whole = np.frombuffer(self._mapping, np.uint8)
+        self._start = -whole.ctypes.data % HUGE_PAGE
+        self.bytes: NDArray[np.uint8] = whole[self._start : self._start + size]
+        self.address = whole.ctypes.data + self._start
+        if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # a kernel built without them
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+
+    def discard(self, start: int, stop: int) -> None:
+        """Return the whole pages in this range to the system."""
+        first, end = -(-start // mmap.PAGESIZE), stop // mmap.PAGESIZE
+        if first < end:
+            self._mapping.madvise(
+                mmap.MADV_DONTNEED, self._start + first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE
+            )

@@ -1,0 +1,52 @@
+/* 64-bit Arm with the dot-product instructions. */
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#include <math.h>
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+int tk_supports_neon(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#elif defined(__ARM_FEATURE_DOTPROD)
+int tk_supports_neon(void) { return 1; }
+#else
+int tk_supports_neon(void) { return 0; }
+#endif
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#else
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+
+#define LANES 4
+#define WIDE_ZERO 0
+#define RUN_PLAN tk_run_neon
+#include "vector_types.h"
+
+#define keep(vector) __asm__("" : "+w"(vector))
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
+INLINE void store_halves(void *to, Floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
+
+INLINE Words look_up(const uint8_t table[16], Words indexes) {
+    return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
+}
+
+INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
+    UNROLL for (int i = 0; i < 4; i++)
+        vst1_s8(to + 8 * i, vmovn_s16(vcombine_s16(vmovn_s32(ints[2 * i]), vmovn_s32(ints[2 * i + 1]))));
+}
+
+INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)quad); }
+INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) { return dot_wide(partial, codes, quad); }
+INLINE Ints widen(Ints partial) { return partial; }
+
+#include "../ops/run.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,62 @@
+/* Any little-endian CPU, in the vectors that the compiler finds for it. */
+#include <math.h>
+
+int tk_supports_portable(void) { return 1; }
+
+#define LANES 4
+#define WIDE_ZERO 0
+#define RUN_PLAN tk_run_portable
+#include "vector_types.h"
+
+/* Unrolling would triple the time that this fallback adds to every build. */
+#undef UNROLL
+#define UNROLL _Pragma("GCC unroll 1")
+#define keep(vector) (void)(vector)
+
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t Pairs __attribute__((vector_size(4 * LANES)));
+
+INLINE Words blend(Ints mask, Words yes, Words no) { return ((Words)mask & yes) | (~(Words)mask & no); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats maximum(Floats a, Floats b) { return (Floats)blend(a > b, (Words)a, (Words)b); }
+INLINE Floats minimum(Floats a, Floats b) { return (Floats)blend(a < b, (Words)a, (Words)b); }
+
+INLINE Floats load_halves(const void *from) {
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+    Words bits = __builtin_convertvector(halves, Words), magnitude = bits & 0x7FFF;
+    Words normal = (magnitude << 13) + blend((Ints)magnitude >= 0x7C00, (Words){0} + (224 << 23), (Words){0} + (112 << 23));
+    Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
+    return (Floats)(blend((Ints)magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16);
+}
+
+/* Rounds to nearest even. Callers clamp to float16's range first. */
+INLINE void store_halves(void *to, Floats x) {
+    Words magnitude = (Words)x & 0x7FFFFFFF;
+    Words normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+    Words subnormal = (Words)((Floats)magnitude + 0.5f) & 0x7FF; /* the sum's last bit is worth 2^-24 */
+    Words bits = blend(x != x, (Words){0} + 0x7E00, blend((Floats)magnitude < 0x1p-14f, subnormal, normal));
+    Halves halves = __builtin_convertvector(bits | ((Words)x >> 16 & 0x8000), Halves);
+    memcpy(to, &halves, sizeof halves);
+}
+
+static Words look_up(const uint8_t table[16], Words indexes) {
+    uint8_t *bytes = (uint8_t *)&indexes;
+    for (int i = 0; i < 4 * LANES; i++) bytes[i] = table[bytes[i]];
+    return indexes;
+}
+
+INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
+    for (int i = 0; i < 32; i++) to[i] = (int8_t)ints[i / LANES][i % LANES];
+}
+
+INLINE Shorts low_bytes(Words x) { return (Shorts)((Pairs)x << 8) >> 8; }
+
+INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
+    return (Ints)((Shorts)partial + low_bytes(codes) * low_bytes(quad) + ((Shorts)codes >> 8) * ((Shorts)quad >> 8));
+}
+
+INLINE Ints widen(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
+INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return sums + widen(dot_narrow((Ints){0}, codes, quad)); }
+
+#include "../ops/run.h"

@@ -1,0 +1,24 @@
+/* The vectors of an instruction set that has defined LANES. Plain arithmetic on them is the compiler's; each file
+   in this folder adds the few primitives that have no operator, then includes the ops:
+
+   fused(a, b, c)                 a * b + c
+   maximum(a, b), minimum(a, b)   NaN if b is
+   load_halves, store_halves      float16 in memory
+   look_up(table, indexes)        a byte of a 16-byte table for each byte
+   store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
+   dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;
+                                  the codes are signed bytes plus WIDE_ZERO
+   dot_narrow(partial, ...)       the same for small codes, where the whole sum fits 16 bits
+   widen(partial)                 ends such a sum
+   keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill */
+#pragma once
+#include <string.h>
+
+#include "../plan.h"
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+#define UNROLL _Pragma("GCC unroll 16")

@@ -1,0 +1,204 @@
+/* One panel of weights times some tokens' activations.
+
+   Each output is a lane that adds its columns in rising order: integer sums within a slice are exact, and every
+   slice then takes the same float steps in add_slice. So the tiling and the chunking below change no bit. */
+#pragma once
+#include "unpack.h"
+
+enum {
+    TILE_TOKENS = 4,       /* their sums fill the registers */
+    CHUNK_COLUMNS = 1024,  /* unpacked, they stay in the first-level cache while every token passes */
+    STREAM_AHEAD = 2048,   /* bytes to prefetch ahead of a single token's pass */
+    LINE = 64,
+};
+
+typedef Floats PanelSums[PANEL_VECTORS];
+
+/* The next chunk's weights, fetched bit by bit during all the passes over this one. */
+typedef struct { const uint8_t *next; int lines_per_slice; } Lookahead;
+
+INLINE void look_ahead(Lookahead *ahead) {
+    for (int i = 0; i < ahead->lines_per_slice; i++, ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
+}
+
+INLINE Words splat_quad(const Quants *x, int quad) {
+    uint32_t bytes;
+    memcpy(&bytes, x->bytes + 4 * quad, 4);
+    return bytes + (Words){0};
+}
+
+/* sums[t][first + v] += slices[v] . x[t][index], for `vectors` slices and `tokens` tokens. */
+INLINE void add_slice(Form form, int tokens, int vectors, const Slice *slices, const void *const x[], int64_t index,
+                      PanelSums sums[], int first) {
+    const int groups = form == HALVED ? 2 : 1, quads = QUADS / groups;
+    UNROLL for (int group = 0; group < groups; group++) {
+        Ints dots[TILE_TOKENS][PANEL_VECTORS];
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++)
+            dots[t][v] = (Ints){0} + (form == WIDE && WIDE_ZERO ? ((const Quants *)x[t])[index].wide_start : 0);
+        UNROLL for (int i = 0; i < quads; i++) UNROLL for (int t = 0; t < tokens; t++) {
+            Words quad = splat_quad((const Quants *)x[t] + index, group * quads + i);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                Words codes = slices[v].codes[group * quads + i];
+                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
+                keep(dots[t][v]);
+            }
+        }
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) {
+            const Quants *in = (const Quants *)x[t] + index;
+            Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
+            Floats sum = fused(dot, slices[v].groups[group].scale * in->scale, sums[t][first + v]);
+            if (form != WIDE)
+                sum = fused(slices[v].groups[group].offset, splat(form == HALVED ? in->half_sums[group] : in->sum), sum);
+            sums[t][first + v] = sum;
+        }
+    }
+}
+
+/* One token: unpack into registers, at the speed of memory. */
+INLINE void stream_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *x, PanelSums out) {
+    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
+    PanelSums sums[1] = {0};
+    for (int64_t index = 0; index < columns / SLICE_COLUMNS; index += slices, panel += bytes)
+        UNROLL for (int s = 0; s < slices; s++) {
+            UNROLL for (int line = 0; line < bytes / slices; line += LINE)
+                __builtin_prefetch(panel + STREAM_AHEAD + s * (bytes / slices) + line);
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                Slice slice;
+                unpack(type, (Fields){panel, v * LANES}, s, &slice);
+                add_slice(form_of(type), 1, 1, &slice, &x, index + s, sums, v);
+            }
+        }
+    memcpy(out, sums, sizeof sums);
+}
+
+INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS],
+                          Lookahead *lookahead) {
+    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
+    Lookahead ahead = *lookahead;
+    for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes)
+        UNROLL for (int s = 0; s < slices; s++) {
+            look_ahead(&ahead);
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, (Fields){blocks, v * LANES}, s, &out[index + s][v]);
+        }
+    *lookahead = ahead;
+}
+
+#define X(name, ...)                                                                                             \
+    static void stream_##name(const uint8_t *panel, int64_t columns, const void *x, PanelSums out) {             \
+        stream_panel(name, panel, columns, x, out);                                                              \
+    }                                                                                                            \
+    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS], Lookahead *ahead) { \
+        unpack_blocks(name, blocks, count, out, ahead);                                                          \
+    }
+QUANTIZED_TYPES(X)
+#undef X
+
+#define X(name, ...) [name] = {stream_##name, unpack_##name},
+static const struct {
+    void (*stream)(const uint8_t *panel, int64_t columns, const void *x, PanelSums out);
+    void (*unpack)(const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS], Lookahead *ahead);
+} QUANTIZED_KERNELS[] = {QUANTIZED_TYPES(X)};
+#undef X
+
+/* `weights` holds `count` columns, from column `start` of the activations. */
+typedef void Tile(const void *weights, int64_t start, int64_t count, const void *const x[], PanelSums sums[],
+                  Lookahead *ahead);
+
+INLINE void quantized_tile(Form form, int tokens, const void *weights, int64_t start, int64_t count,
+                           const void *const x[], PanelSums sums[], Lookahead *lookahead) {
+    const void *rows[TILE_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + start / SLICE_COLUMNS;
+    Lookahead ahead = *lookahead;
+    for (int64_t index = 0; index < count / SLICE_COLUMNS; index++) {
+        look_ahead(&ahead);
+        add_slice(form, tokens, PANEL_VECTORS, (const Slice *)weights + index * PANEL_VECTORS, rows, index, sums, 0);
+    }
+    *lookahead = ahead;
+}
+
+INLINE void float_tile(WeightType type, int tokens, const void *weights, int64_t start, int64_t count,
+                       const void *const x[], PanelSums out[], Lookahead *lookahead) {
+    PanelSums sums[TILE_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = out[t][v];
+    Lookahead ahead = *lookahead;
+    for (int64_t first = 0; first < count; first += SLICE_COLUMNS) {
+        look_ahead(&ahead);
+        for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, count); column++)
+            UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                Floats value = splat(((const float *)x[t])[start + column]);
+                sums[t][v] = fused(load_column(type, weights, column, v * LANES), value, sums[t][v]);
+            }
+    }
+    *lookahead = ahead;
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[t][v] = sums[t][v];
+}
+
+#define TILE(body, kind, tokens)                                                                              \
+    static void tile_##kind##_##tokens(const void *weights, int64_t start, int64_t count, const void *const x[], \
+                                       PanelSums sums[], Lookahead *ahead) {                                  \
+        body(kind, tokens, weights, start, count, x, sums, ahead);                                            \
+    }
+#define TILES(body, kind)                                                      \
+    TILE(body, kind, 1) TILE(body, kind, 2) TILE(body, kind, 3) TILE(body, kind, 4) \
+    static Tile *const kind##_TILES[TILE_TOKENS] = {tile_##kind##_1, tile_##kind##_2, tile_##kind##_3, tile_##kind##_4};
+TILES(quantized_tile, WIDE)
+TILES(quantized_tile, NARROW)
+TILES(quantized_tile, HALVED)
+TILES(float_tile, F32)
+TILES(float_tile, F16)
+TILES(float_tile, BF16)
+
+static Tile *const *tiles_for(WeightType type) {
+    if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
+    return form_of(type) == WIDE ? WIDE_TILES : form_of(type) == NARROW ? NARROW_TILES : HALVED_TILES;
+}
+
+/* sums[t] = panel . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
+static void multiply_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *const x[], int tokens,
+                           PanelSums sums[]) {
+    if (tokens == 1 && is_quantized(type)) {
+        QUANTIZED_KERNELS[type].stream(panel, columns, x[0], sums[0]);
+        return;
+    }
+    Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS][PANEL_VECTORS];
+    Tile *const *tiles = tiles_for(type);
+    const int passes = CEIL_DIV(tokens, TILE_TOKENS) + is_quantized(type);
+    const int64_t chunk_bytes = panel_bytes(type, MIN(CHUNK_COLUMNS, columns));
+    const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
+    memset(sums, 0, tokens * sizeof(PanelSums));
+    for (int64_t start = 0; start < columns; start += CHUNK_COLUMNS) {
+        const int64_t count = MIN(CHUNK_COLUMNS, columns - start);
+        const uint8_t *blocks = panel + panel_bytes(type, start);
+        const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
+        Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
+        if (is_quantized(type)) QUANTIZED_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
+        const void *weights = is_quantized(type) ? (const void *)unpacked : blocks;
+        for (int t = 0; t < tokens; t += TILE_TOKENS) {
+            if (ahead.next >= enough) ahead.lines_per_slice = 0;
+            tiles[MIN(TILE_TOKENS, tokens - t) - 1](weights, start, count, x + t, sums + t, &ahead);
+        }
+    }
+}
+
+/* One row of a matrix, as floats. */
+static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
+    const WeightType type = matrix->type;
+    const uint8_t *panel = matrix->data + row / PANEL_ROWS * panel_bytes(type, matrix->columns);
+    const int vector = row % PANEL_ROWS / LANES, lane = row % LANES, weights = BLOCK_SHAPES[type].weights;
+    for (int64_t start = 0; start < matrix->columns; start += weights) {
+        if (!is_quantized(type)) {
+            out[start] = load_column(type, panel, start, vector * LANES)[lane];
+            continue;
+        }
+        Slice unpacked[256 / SLICE_COLUMNS][PANEL_VECTORS];
+        QUANTIZED_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked, &(Lookahead){0});
+        for (int i = 0; i < weights; i++) {
+            const Slice *slice = &unpacked[i / SLICE_COLUMNS][vector];
+            const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;
+            const uint8_t code = slice->codes[column / 4][lane] >> column % 4 * 8;
+            const float scale = slice->groups[group].scale[lane];
+            out[start + i] = form_of(type) == WIDE ? scale * (int8_t)(code - WIDE_ZERO)
+                                                   : scale * code + slice->groups[group].offset[lane];
+        }
+    }
+}

@@ -1,0 +1,106 @@
+/* Ops that treat each row alone. */
+#pragma once
+#include "panel.h"
+
+enum { COLUMNS_PER_TASK = 16384 }; /* less work than this is not worth another thread's wait */
+
+typedef void RowFunction(const Batch *batch, const void *op, int64_t row);
+typedef struct { const Batch *batch; const void *op; RowFunction *function; int64_t rows, rows_per_task; } RowJob;
+
+static void row_task(const void *context, int64_t task) {
+    const RowJob *job = context;
+    for (int64_t row = task * job->rows_per_task; row < MIN((task + 1) * job->rows_per_task, job->rows); row++)
+        job->function(job->batch, job->op, row);
+}
+
+static void for_rows(const Batch *batch, const void *op, Value shape, RowFunction *function) {
+    RowJob job = {batch, op, function, row_count(batch, shape), CEIL_DIV(COLUMNS_PER_TASK, shape.width)};
+    parallel_for(batch->threads, CEIL_DIV(job.rows, job.rows_per_task), row_task, &job);
+}
+
+static void embed_row(const Batch *batch, const void *arguments, int64_t row) {
+    const EmbedOp *op = arguments;
+    const Row *at = &batch->rows[op->out.set][row];
+    read_matrix_row(&op->table, op->by_position ? at->position : at->token, row_of(batch, op->out, row));
+}
+
+/* Into the next, smaller set of rows. */
+static void gather_row(const Batch *batch, const void *arguments, int64_t row) {
+    const UnaryOp *op = arguments;
+    memcpy(row_of(batch, op->out, row), row_of(batch, op->x, batch->rows[op->out.set][row].source), op->out.stride);
+}
+
+static void quantize_op_row(const Batch *batch, const void *arguments, int64_t row) {
+    const UnaryOp *op = arguments;
+    quantize_row(row_of(batch, op->x, row), row_of(batch, op->out, row), op->x.width);
+}
+
+static void add_row(const Batch *batch, const void *arguments, int64_t row) {
+    const BinaryOp *op = arguments;
+    const float *a = row_of(batch, op->a, row), *b = row_of(batch, op->b, row);
+    float *restrict out = row_of(batch, op->out, row);
+    for (int64_t i = 0; i < op->out.width; i++) out[i] = a[i] + b[i];
+}
+
+static void scale_floats(float *out, const float *x, int64_t count, float factor) {
+    for (int64_t i = 0; i < count; i++) out[i] = x[i] * factor;
+}
+
+static void multiply_row(const Batch *batch, const void *arguments, int64_t row) {
+    const BinaryOp *op = arguments;
+    const float *a = row_of(batch, op->a, row), *b = row_of(batch, op->b, row);
+    float *restrict out = row_of(batch, op->out, row);
+    if (op->b.width == 1) scale_floats(out, a, op->out.width, b[0]);
+    else for (int64_t i = 0; i < op->out.width; i++) out[i] = a[i] * b[i];
+}
+
+static void scale_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ScaleOp *op = arguments;
+    scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, op->factor);
+}
+
+static void activate_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ActivateOp *op = arguments;
+    const float *x = row_of(batch, op->x, row);
+    float *out = row_of(batch, op->out, row);
+    for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+        store_some(out + i, activate(op->activation, load_some(x + i, left)), left);
+}
+
+static void columns_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ColumnsOp *op = arguments;
+    const float *x = row_of(batch, op->x, row);
+    float *out = row_of(batch, op->out, row);
+    const int64_t count = op->out.width / op->groups, distance = op->x.width / op->groups;
+    for (int64_t i = 0; i < op->groups; i++) memcpy(out + i * count, x + i * distance + op->start, count * sizeof(float));
+}
+
+static void norm_row(const Batch *batch, const void *arguments, int64_t row) {
+    const NormOp *op = arguments;
+    const int64_t size = op->size;
+    for (int64_t start = 0; start < op->out.width; start += size) {
+        const float *x = (float *)row_of(batch, op->x, row) + start;
+        float *out = (float *)row_of(batch, op->out, row) + start;
+        Floats sums = {0};
+        for (int64_t i = 0; op->centered && i < size; i += LANES) sums += load_some(x + i, size - i);
+        const float mean = sum_lanes(sums) / size;
+        const float factor = 1 / sqrtf(sum_squares(x, size, mean) / size + (float)op->eps);
+        for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES) {
+            Floats result = (load_some(x + i, left) - mean) * factor;
+            if (op->gain) result *= load_some(op->gain + i, left);
+            if (op->bias) result += load_some(op->bias + i, left);
+            store_some(out + i, result, left);
+        }
+    }
+}
+
+static void turns_row(const Batch *batch, const void *arguments, int64_t row) {
+    const TurnsOp *op = arguments;
+    float *out = row_of(batch, op->out, row);
+    const int64_t pairs = op->out.width / 2;
+    for (int64_t i = 0; i < pairs; i++) {
+        double angle = (double)batch->rows[op->out.set][row].position * op->frequencies[i];
+        out[i] = cos(angle) * op->magnitude;
+        out[pairs + i] = sin(angle) * op->magnitude;
+    }
+}

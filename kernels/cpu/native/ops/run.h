@@ -1,0 +1,33 @@
+/* The loop over a plan. Each instruction set includes this once, and so gets its own copy of every op. */
+#pragma once
+#include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
+
+static void run_op(const Batch *batch, const Op *op) {
+    static RowFunction *const ROW_FUNCTIONS[] = {
+        [OP_EMBED] = embed_row,       [OP_GATHER] = gather_row,     [OP_QUANTIZE] = quantize_op_row,
+        [OP_ADD] = add_row,           [OP_MULTIPLY] = multiply_row, [OP_ACTIVATE] = activate_row,
+        [OP_SCALE] = scale_row,       [OP_COLUMNS] = columns_row,   [OP_NORM] = norm_row,
+        [OP_TURNS] = turns_row,
+    };
+    switch (op->kind) {
+    case OP_PROJECT: run_project(batch, op->arguments); break;
+    case OP_STORE: run_store(batch, op->arguments); break;
+    case OP_ATTEND: run_attend(batch, op->arguments); break;
+    case OP_EXPERTS: run_experts(batch, op->arguments); break;
+    case OP_DELTA: run_delta_net(batch, op->arguments); break;
+    default: /* the arguments of each of these begin with `out` */
+        for_rows(batch, op->arguments, *(const Value *)op->arguments, ROW_FUNCTIONS[op->kind]);
+    }
+}
+
+RunPlan RUN_PLAN;
+
+int64_t RUN_PLAN(const Op *ops, int64_t next, int64_t end, const Batch *batch, const int32_t *interrupt) {
+    while (next < end) {
+        run_op(batch, &ops[next++]);
+        if (interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) break;
+    }
+    return next;
+}

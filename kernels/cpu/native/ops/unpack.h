@@ -1,0 +1,131 @@
+/* All that the kernels know of each weight type: how to read a panel's block into one of three shared forms. */
+#pragma once
+#include "quantize.h"
+
+enum { PANEL_VECTORS = PANEL_ROWS / LANES, QUADS = SLICE_COLUMNS / 4 };
+
+typedef enum {
+    WIDE,   /* weight = scale * (code - WIDE_ZERO), with 8-bit codes */
+    NARROW, /* weight = scale * code + offset, with codes below 32 */
+    HALVED, /* the same with codes below 64, and a scale and offset for each 16 columns */
+} Form;
+
+/* 32 columns of LANES rows. Each word of `codes` is four columns of one row. */
+typedef struct {
+    Words codes[QUADS];
+    struct { Floats scale, offset; } groups[2];
+} Slice;
+
+INLINE Form form_of(WeightType type) {
+    if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return WIDE;
+    return type == Q2_K || type == Q3_K || type == Q6_K ? HALVED : NARROW;
+}
+
+/* LANES rows of a block. Offsets below are those of the file's block. */
+typedef struct { const uint8_t *block; int first_row; } Fields;
+
+INLINE const uint8_t *field(Fields f, int at, int size) { return f.block + PANEL_ROWS * at + f.first_row * size; }
+INLINE Words word(Fields f, int at) { return (Words)load(field(f, at, 4)); }
+INLINE Floats half(Fields f, int at) { return load_halves(field(f, at, 2)); }
+
+/* In each byte: `count` bits from bit `from`, moved to bit `to`. */
+INLINE Words bits(Words x, int from, int count, int to) {
+    return (from >= to ? x >> (from - to) : x << (to - from)) & ((1u << count) - 1) * 0x01010101u << to;
+}
+
+INLINE Floats unsigned_byte(Words x, int index) { return to_floats((Ints)(x >> 8 * index & 0xFF)); }
+INLINE Floats signed_byte(Words x, int index) { return to_floats((Ints)(x << (24 - 8 * index)) >> 24); }
+
+/* 16 bytes whose low nibbles are the first 16 columns, and whose high ones are the rest. */
+INLINE Words nibbles(Fields f, int at, int quad) { return bits(word(f, at + quad % 4 * 4), quad / 4 * 4, 4, 0); }
+
+#define W(value) (uint8_t)(value + WIDE_ZERO)
+static const uint8_t IQ4_VALUES[16] = {W(-127), W(-104), W(-83), W(-65), W(-49), W(-35), W(-22), W(-10),
+                                       W(1),    W(13),   W(25),  W(38),  W(53),  W(69),  W(89),  W(113)};
+#undef W
+/* Twice each E2M1 value, plus 12. */
+static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+/* `s` is the slice's index in its block. */
+INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
+    const int at = 4 * quad;
+    switch (type) {
+    case Q8_0: return word(f, 2 + at) ^ WIDE_ZERO * 0x01010101u;
+    case Q4_0: return nibbles(f, 2, quad);
+    case Q4_1: return nibbles(f, 4, quad);
+    case Q5_0: return nibbles(f, 6, quad) | bits(word(f, 2), quad, 1, 4);
+    case Q5_1: return nibbles(f, 8, quad) | bits(word(f, 4), quad, 1, 4);
+    case IQ4_NL: return look_up(IQ4_VALUES, nibbles(f, 2, quad));
+    case IQ4_XS: return look_up(IQ4_VALUES, nibbles(f, 8 + 16 * s, quad));
+    case MXFP4: return look_up(MXFP4_VALUES, nibbles(f, 1, quad));
+    case Q2_K: return bits(word(f, 16 + s / 4 * 32 + at), s % 4 * 2, 2, 0);
+    case Q3_K: return bits(word(f, 32 + s / 4 * 32 + at), s % 4 * 2, 2, 0) | bits(word(f, at), s, 1, 2);
+    case Q4_K: return bits(word(f, 16 + s / 2 * 32 + at), s % 2 * 4, 4, 0);
+    case Q5_K: return bits(word(f, 48 + s / 2 * 32 + at), s % 2 * 4, 4, 0) | bits(word(f, 16 + at), s, 1, 4);
+    case Q6_K:
+        return bits(word(f, s / 4 * 64 + s % 2 * 32 + at), s % 4 / 2 * 4, 4, 0) |
+               bits(word(f, 128 + s / 4 * 32 + at), s % 4 * 2, 2, 4);
+    default: __builtin_unreachable();
+    }
+}
+
+/* Q4_K and Q5_K: the 6-bit scale (which = 0) or minimum (1) of slice s. */
+INLINE Floats six_bit_factor(Fields f, int s, int which) {
+    Words own = word(f, 4 + 4 * which);
+    return unsigned_byte(s < 4 ? bits(own, 0, 6, 0) : bits(word(f, 12), 4 * which, 4, 0) | bits(own, 6, 2, 4), s % 4);
+}
+
+/* Half of 2^(byte - 127). */
+INLINE Floats mxfp4_scale(Fields f) {
+    uint8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, field(f, 0, 1), sizeof bytes);
+    return (Floats)(__builtin_convertvector(bytes, Words) << 23) * 0.5f;
+}
+
+/* `g` counts groups of 16 columns in the block. */
+INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
+    switch (type) {
+    case MXFP4: return mxfp4_scale(f);
+    case Q2_K: return half(f, 80) * unsigned_byte(bits(word(f, g / 4 * 4), 0, 4, 0), g % 4);
+    case Q3_K: {
+        Words factors = bits(word(f, 96 + g % 8 / 4 * 4), g / 8 * 4, 4, 0) | bits(word(f, 104), g / 4 * 2, 2, 4);
+        return half(f, 108) * (unsigned_byte(factors, g % 4) - 32);
+    }
+    case Q4_K: case Q5_K: return half(f, 0) * six_bit_factor(f, s, 0);
+    case Q6_K: return half(f, 208) * signed_byte(word(f, 192 + g / 4 * 4), g % 4);
+    case IQ4_XS: {
+        Words factor = (word(f, 4) >> 4 * s & 15) | (load_shorts(field(f, 2, 2)) >> 2 * s & 3) << 4;
+        return half(f, 0) * to_floats((Ints)factor - 32);
+    }
+    default: return half(f, 0);
+    }
+}
+
+INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scale) {
+    switch (type) {
+    case Q4_0: return -8 * scale;
+    case Q5_0: return -16 * scale;
+    case MXFP4: return -12 * scale;
+    case Q3_K: return -4 * scale;
+    case Q6_K: return -32 * scale;
+    case Q4_1: case Q5_1: return half(f, 2);
+    case Q2_K: return -half(f, 82) * unsigned_byte(bits(word(f, g / 4 * 4), 4, 4, 0), g % 4);
+    case Q4_K: case Q5_K: return -half(f, 2) * six_bit_factor(f, s, 1);
+    default: __builtin_unreachable();
+    }
+}
+
+INLINE void unpack(WeightType type, Fields f, int s, Slice *restrict out) {
+    const int groups = form_of(type) == HALVED ? 2 : 1;
+    UNROLL for (int quad = 0; quad < QUADS; quad++) out->codes[quad] = unpack_codes(type, f, s, quad);
+    UNROLL for (int i = 0; i < groups; i++) {
+        out->groups[i].scale = unpack_scale(type, f, s, 2 * s + i);
+        if (form_of(type) != WIDE) out->groups[i].offset = unpack_offset(type, f, s, 2 * s + i, out->groups[i].scale);
+    }
+}
+
+/* One column of LANES rows of an unquantized panel. */
+INLINE Floats load_column(WeightType type, const uint8_t *panel, int64_t column, int first_row) {
+    const uint8_t *at = panel + (column * PANEL_ROWS + first_row) * BLOCK_SHAPES[type].bytes;
+    return type == F32 ? load(at) : type == F16 ? load_halves(at) : (Floats)(load_shorts(at) << 16);
+}

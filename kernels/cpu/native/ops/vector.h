@@ -1,0 +1,103 @@
+/* Loads, stores and functions on vectors. A row's tail goes through the same vector code as its body. */
+#pragma once
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
+INLINE Floats clamp(Floats x, float low, float high) { return minimum(splat(high), maximum(splat(low), x)); }
+
+INLINE Floats load(const void *from) {
+    Floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+/* `left` floats remain in the row; lanes past its end read as zero, and are not written. */
+INLINE Floats load_some(const float *from, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1)) return load(from);
+    float padded[LANES] = {0};
+    if (left > 0) memcpy(padded, from, left * sizeof(float));
+    return load(padded);
+}
+
+INLINE void store_some(float *to, Floats x, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1)) store(to, x);
+    else if (left > 0) memcpy(to, (Floats[]){x}, left * sizeof(float));
+}
+
+INLINE Words load_shorts(const void *from) {
+    uint16_t __attribute__((vector_size(2 * LANES))) shorts;
+    memcpy(&shorts, from, sizeof shorts);
+    return __builtin_convertvector(shorts, Words);
+}
+
+/* Lane i takes lane i ^ distance. */
+#if LANES == 8
+#define SWAPPED_LANES(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#else
+#define SWAPPED_LANES(d) (0 ^ d) % 4, (1 ^ d) % 4, (2 ^ d) % 4, (3 ^ d) % 4
+#endif
+#if defined(__clang__)
+#define swap_lanes(x, distance) __builtin_shufflevector(x, x, SWAPPED_LANES(distance))
+#else
+#define swap_lanes(x, distance) __builtin_shuffle(x, (Ints){SWAPPED_LANES(distance)})
+#endif
+
+INLINE float sum_lanes(Floats x) {
+    if (LANES == 8) x += swap_lanes(x, 4);
+    x += swap_lanes(x, 2);
+    return (x + swap_lanes(x, 1))[0];
+}
+
+INLINE float max_lanes(Floats x) {
+    if (LANES == 8) x = maximum(x, swap_lanes(x, 4));
+    x = maximum(x, swap_lanes(x, 2));
+    return maximum(x, swap_lanes(x, 1))[0];
+}
+
+/* Adding this rounds a small float to an integer, which the sum's low bits then hold. */
+#define ROUNDER 0x1.8p23f
+
+/* Within 2e-7 of e^x. Exactly 0 below -80, which masks scores and keeps slow subnormals out of later products. */
+INLINE Floats exponential(Floats x) {
+    Ints vanishes = x < -80.0f;
+    x = clamp(x, -80.0f, 88.0f);
+    Floats rounded = fused(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
+    Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)); /* x - n ln 2, in two parts */
+    Floats series = splat(1.0f / 720);
+    const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 6; i++) series = fused(series, r, splat(terms[i]));
+    return (Floats)((Ints)(series * (Floats)(((Words)rounded + 127) << 23)) & ~vanishes);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
+INLINE Floats activate(Activation activation, Floats x) {
+    switch (activation) {
+    case SILU: return x * sigmoid(x);
+    case GELU: return x * sigmoid(x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case SIGMOID: return sigmoid(x);
+    default: return 2.0f * sigmoid(2.0f * x) - 1.0f;
+    }
+}
+
+INLINE Floats gate(Activation activation, Floats x, Floats up) {
+    if (activation != CLAMPED_SWIGLU) return activate(activation, x) * up;
+    x = minimum(splat(7), x);
+    return x * sigmoid(1.702f * x) * (clamp(up, -7, 7) + 1.0f);
+}
+
+/* The sum of (x - mean)^2. */
+INLINE float sum_squares(const float *x, int64_t count, float mean) {
+    Floats sums[4] = {0};
+    int64_t i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES) UNROLL for (int j = 0; j < 4; j++) {
+        Floats centered = load(x + i + j * LANES) - mean;
+        sums[j] = fused(centered, centered, sums[j]);
+    }
+    float sum = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; i < count; i++) sum += (x[i] - mean) * (x[i] - mean);
+    return sum;
+}

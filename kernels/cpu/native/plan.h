@@ -1,0 +1,128 @@
+/* What Python hands to C. kernels/cpu/abi.py mirrors these structs, and has checked every size and index. */
+#pragma once
+#include <stdint.h>
+
+#include "pool.h"
+#include "weight_types.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512, MAX_EXPERTS = 4096, MAX_PROJECTIONS = 4 };
+
+typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU } Activation;
+
+/* Each set is a subset of the one before, so that work whose result nobody reads is left out. */
+enum { ALL_ROWS, OUTPUT_ROWS, LOGIT_ROWS, ROW_SETS };
+
+typedef struct {
+    int32_t token, position, lane;
+    int32_t source; /* this row's index in the set before */
+} Row;
+
+typedef struct {
+    int32_t first_row, count;
+    int32_t pages[2]; /* per pool: position p is in page tables[pages[pool] + p / PAGE_TOKENS] */
+    int32_t resume;   /* a slot, or -1 for zeros */
+    int32_t saves, save_count; /* pairs of (index in the lane, slot), from tables[saves] */
+} Lane;
+
+typedef struct {
+    ThreadPool *threads;
+    int64_t counts[ROW_SETS];
+    const Row *rows[ROW_SETS];
+    char *arenas[ROW_SETS];
+    int64_t lane_count;
+    const Lane *lanes;
+    const int32_t *tables;
+    char *pools[3]; /* full pages, window pages, recurrent slots */
+    int64_t unit_strides[3];
+    char *scratch; /* for use within one op */
+    int64_t scratch_bytes;
+} Batch;
+
+/* A buffer of [rows of the set, stride bytes]. `offset` is per row too, so that one plan serves any batch. */
+typedef struct {
+    int64_t set, offset, stride;
+    int64_t width; /* in columns; 0 if the value is absent */
+} Value;
+
+INLINE int64_t row_count(const Batch *batch, Value value) { return batch->counts[value.set]; }
+
+INLINE void *row_of(const Batch *batch, Value value, int64_t row) {
+    return batch->arenas[value.set] + value.offset * row_count(batch, value) + row * value.stride;
+}
+
+/* Repacked weights: [experts, panels, blocks] */
+typedef struct {
+    const uint8_t *data;
+    const float *bias; /* [experts, rows], or NULL */
+    int64_t type, rows, columns;
+} Matrix;
+
+/* A product reads whichever form its weights need. */
+typedef struct { Value floats, quants; } Input;
+
+typedef struct {
+    Matrix matrix, up; /* with `up`, the result is activation(matrix x) * (up x) */
+    int64_t activation;
+    Value residual, out;
+} Projection;
+
+/* Within a page: [heads][keys: head_size, PAGE_TOKENS | values: PAGE_TOKENS, head_size], in float16. */
+typedef struct { int64_t pool, offset, heads, head_size, window; } Cache;
+
+/* Each row of `turns` holds n cosines, then n sines. */
+typedef struct { Value turns; int64_t interleaved; } Rope;
+
+typedef struct { Value out; Matrix table; int64_t by_position; } EmbedOp;
+typedef struct { Value out, x; } UnaryOp; /* gather and quantize */
+typedef struct { Value out, a, b; } BinaryOp;
+typedef struct { Value out, x; int64_t activation; } ActivateOp;
+typedef struct { Value out, x; double factor; } ScaleOp;
+typedef struct { Value out, x; int64_t start, groups; } ColumnsOp;
+typedef struct { Value out, x; int64_t size, centered; double eps; const float *gain, *bias; } NormOp;
+typedef struct { Input x; int64_t count; Projection projections[MAX_PROJECTIONS]; } ProjectOp;
+typedef struct { Value out; const float *frequencies; double magnitude; } TurnsOp;
+typedef struct { Value k, v; Cache cache; Rope rope; } StoreOp;
+
+typedef struct {
+    Value out, q;
+    Cache cache;
+    Rope rope;
+    double scale;
+    const float *sinks;
+    Value blocks; /* working space: three int32 for each query head */
+} AttendOp;
+
+typedef struct {
+    Value out, scores;
+    Input x;
+    Matrix gate, up, down;
+    int64_t used, activation;
+    const float *scales;
+    Value routes, sources, results; /* working space, like `inner`: for each expert used, 3, 1 and out.width words */
+    Input inner;
+} ExpertsOp;
+
+typedef struct {
+    Value out, qkv, alpha, beta;
+    Value mixed; /* working space, as wide as qkv */
+    int64_t offset, key_heads, value_heads, key_size, value_size, taps;
+    const float *convolution; /* [taps, channels] */
+    const float *decay, *alpha_bias;
+    double eps;
+} DeltaOp;
+
+typedef enum {
+    OP_EMBED, OP_GATHER, OP_QUANTIZE, OP_ADD, OP_MULTIPLY, OP_ACTIVATE, OP_SCALE, OP_COLUMNS, OP_NORM,
+    OP_PROJECT, OP_TURNS, OP_STORE, OP_ATTEND, OP_EXPERTS, OP_DELTA,
+} OpKind;
+
+typedef struct { int64_t kind; const void *arguments; } Op;
+
+/* Each instruction set exports one of these, as tk_run_<name>. It runs ops[next] to ops[end - 1], or stops early,
+   after at least one, if *interrupt is set. It returns the index of the next op to run. */
+typedef int64_t RunPlan(const Op *ops, int64_t next, int64_t end, const Batch *batch, const int32_t *interrupt);

@@ -1,0 +1,148 @@
+/* Each thread has a run of neighbouring tasks, so that it streams through memory, and takes from the others' runs
+   when its own is empty. A job waits for its tasks, never for a thread, so one that the system has put aside holds
+   nobody up, and daemons that share cores slow each other only in proportion. */
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum {
+    SPINS_BEFORE_YIELDING = 400,
+    NANOSECONDS_BEFORE_SLEEPING = 1000000, /* outlasts Python's work between two steps */
+    STACK_BYTES = 1 << 20,
+    OWN_LINE = 128,
+};
+
+typedef struct {
+    _Alignas(OWN_LINE) _Atomic uint64_t tasks; /* end << 32 | next */
+    ThreadPool *pool;
+} Queue;
+
+struct ThreadPool {
+    int count;
+    pthread_mutex_t callers, sleep;
+    pthread_cond_t wake;
+    _Alignas(OWN_LINE) atomic_uint job;
+    atomic_int sleepers;
+    Task *task;
+    const void *context;
+    _Alignas(OWN_LINE) _Atomic int64_t unfinished;
+    Queue queues[];
+};
+
+static void wait_a_little(int spins) {
+    if (spins >= SPINS_BEFORE_YIELDING) {
+        sched_yield();
+        return;
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* The owner takes from the front and others from the back, which leaves the owner's stream unbroken. */
+static int64_t claim(Queue *queue, int owner) {
+    uint64_t tasks = atomic_load_explicit(&queue->tasks, memory_order_relaxed);
+    while ((uint32_t)tasks < tasks >> 32) {
+        uint64_t rest = owner ? tasks + 1 : tasks - (1ull << 32);
+        if (atomic_compare_exchange_weak(&queue->tasks, &tasks, rest)) return owner ? (uint32_t)tasks : rest >> 32;
+    }
+    return -1;
+}
+
+/* The job is read after a claim: it cannot be replaced until that task is counted as finished. */
+static void work(ThreadPool *pool, int self) {
+    int64_t finished = 0, index;
+    for (int i = 0; i < pool->count; i++)
+        for (; (index = claim(&pool->queues[(self + i) % pool->count], i == 0)) >= 0; finished++)
+            pool->task(pool->context, index);
+    if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+}
+
+static void await_job(ThreadPool *pool, unsigned seen) {
+    int64_t deadline = 0;
+    for (int spins = 0; atomic_load(&pool->job) == seen; spins++) {
+        wait_a_little(spins);
+        if (spins == SPINS_BEFORE_YIELDING) deadline = nanoseconds() + NANOSECONDS_BEFORE_SLEEPING;
+        if (deadline && nanoseconds() > deadline) {
+            pthread_mutex_lock(&pool->sleep);
+            atomic_fetch_add(&pool->sleepers, 1);
+            while (atomic_load(&pool->job) == seen) pthread_cond_wait(&pool->wake, &pool->sleep);
+            atomic_fetch_sub(&pool->sleepers, 1);
+            pthread_mutex_unlock(&pool->sleep);
+        }
+    }
+}
+
+static void *worker(void *argument) {
+    Queue *queue = argument;
+    ThreadPool *pool = queue->pool;
+    for (unsigned seen = 0;;) {
+        await_job(pool, seen);
+        seen = atomic_load(&pool->job);
+        work(pool, (int)(queue - pool->queues));
+    }
+    return NULL;
+}
+
+ThreadPool *tk_threads_start(int count) {
+    size_t bytes = sizeof(ThreadPool) + count * sizeof(Queue);
+    ThreadPool *pool = aligned_alloc(OWN_LINE, bytes);
+    if (!pool) return NULL;
+    memset(pool, 0, bytes);
+    pool->count = count;
+    pthread_mutex_init(&pool->callers, NULL);
+    pthread_mutex_init(&pool->sleep, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    int failed = 0;
+    for (int i = 1; i < count && !failed; i++) {
+        pthread_t thread;
+        pool->queues[i].pool = pool;
+        failed = pthread_create(&thread, &attributes, worker, &pool->queues[i]);
+    }
+    pthread_attr_destroy(&attributes);
+    return failed ? NULL : pool; /* not freed: the threads that did start sleep on it */
+}
+
+int thread_count(const ThreadPool *pool) { return pool->count; }
+
+void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context) {
+    if (count <= 1 || pool->count == 1) {
+        for (int64_t index = 0; index < count; index++) task(context, index);
+        return;
+    }
+    pthread_mutex_lock(&pool->callers);
+    pool->task = task;
+    pool->context = context;
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    for (int i = 0; i < pool->count; i++) {
+        uint64_t first = count * i / pool->count, end = count * (i + 1) / pool->count;
+        atomic_store_explicit(&pool->queues[i].tasks, end << 32 | first, memory_order_release);
+    }
+    atomic_fetch_add(&pool->job, 1);
+    if (atomic_load(&pool->sleepers)) {
+        pthread_mutex_lock(&pool->sleep);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->sleep);
+    }
+    work(pool, 0);
+    for (int spins = 0; atomic_load(&pool->unfinished); spins += spins < SPINS_BEFORE_YIELDING) wait_a_little(spins);
+    pthread_mutex_unlock(&pool->callers);
+}

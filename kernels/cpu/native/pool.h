@@ -1,0 +1,14 @@
+/* Persistent worker threads. */
+#pragma once
+#include <stdint.h>
+
+typedef struct ThreadPool ThreadPool;
+typedef void Task(const void *context, int64_t index);
+
+/* `count` includes the caller's thread. NULL if the system refuses them. */
+ThreadPool *tk_threads_start(int count);
+
+int thread_count(const ThreadPool *pool);
+
+/* Runs task(context, 0) to task(context, count - 1), on any threads, and returns when all have ended. */
+void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context);

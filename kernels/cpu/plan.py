@@ -1,0 +1,222 @@
+"""Turns graph nodes into the flat list of ops that C runs."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from tokend.kernels import graph
+from tokend.kernels.cpu import abi
+from tokend.kernels.cpu.abi import RowSet, Value
+from tokend.kernels.cpu.arena import ArenaLayout
+from tokend.kernels.cpu.packing import PackedWeights
+from tokend.kernels.cpu.store import HostStore
+from tokend.kernels.graph import Graph, Linear, Node, Rows, Stage
+from tokend.kernels.weights import Floats
+
+Product = graph.Project | graph.Gated
+
+
+def _reads(node: Node, rows: RowSet) -> Iterator[tuple[Rows, RowSet]]:
+    """What the node reads when it gives these rows. Keys and values are stored for every row regardless."""
+    if isinstance(node, graph.Attention):
+        yield node.q, rows
+        yield from ((x, RowSet.ALL) for x in (node.k, node.v) if x is not None)
+    else:
+        yield from ((x, rows) for x in node.inputs())
+
+
+def _rows_needed(nodes: Sequence[Node], wanted: dict[Rows, RowSet]) -> dict[Rows, RowSet]:
+    """The smallest set of rows that each value is read for. Past the last stored state, that is the outputs alone."""
+    needed = dict(wanted)
+    for node in reversed(nodes):
+        if isinstance(node, graph.DeltaNet):
+            needed[node.out] = RowSet.ALL
+        for x, rows in _reads(node, needed.setdefault(node.out, RowSet.OUTPUTS)):
+            needed[x] = min(rows, needed.get(x, rows))
+    return needed
+
+
+def _is_quantized(linear: Linear) -> bool:
+    return linear.weight.type.block_weights > 1
+
+
+def _linears(node: Product) -> tuple[Linear, ...]:
+    return (node.linear,) if isinstance(node, graph.Project) else (node.gate, node.up)
+
+
+class Plan:
+    """The ops of a stage and, after the last layer, of the head."""
+
+    def __init__(self, model: Graph, stage: Stage, with_head: bool, weights: PackedWeights, store: HostStore) -> None:
+        self.layout = ArenaLayout()
+        self.referenced: list[ctypes.Structure | Floats] = []  # all that the ops point to, but for weights
+        self._weights, self._store = weights, store
+        self._ops: list[abi.Op] = []
+        self._values: dict[Rows, Value] = {}  # as computed
+        self._derived: dict[Rows, dict[tuple[RowSet, bool], Value]] = {}  # by (rows, whether quantized)
+        self._turns: dict[tuple[bytes, float, RowSet], Value] = {}
+        self._working: list[Value] = []
+
+        self.takes = [self._define(x, RowSet.ALL) for x in stage.takes]
+        self._compile(stage.nodes, dict.fromkeys(stage.gives, RowSet.OUTPUTS if with_head else RowSet.ALL))
+        self.gives = [self._floats(x, RowSet.OUTPUTS if with_head else RowSet.ALL) for x in stage.gives]
+        self.head_input = self._floats(model.hidden, RowSet.LOGITS) if with_head else Value()
+        self.head_start = len(self._ops)
+        if with_head:
+            self._compile(model.head, {model.logits: RowSet.LOGITS}, keep=[model.hidden])
+        self.logits = self._floats(model.logits, RowSet.LOGITS) if with_head else Value()
+        self.ops = (abi.Op * len(self._ops))(*self._ops)
+
+    def _compile(self, nodes: Sequence[Node], wanted: dict[Rows, RowSet], keep: Iterable[Rows] = ()) -> None:
+        needed = _rows_needed(nodes, wanted)
+        readers = Counter([*wanted, *keep, *(x for node in nodes for x in node.inputs())])
+        for group in self._groups(nodes, needed):
+            first, rows = group[0], needed[group[0].out]
+            if isinstance(first, Product):
+                self._project([node for node in group if isinstance(node, Product)], rows)
+            else:
+                self._emit(self._arguments(first, rows))
+            for x in (x for node in group for x in node.inputs()):
+                readers[x] -= 1
+                if not readers[x]:
+                    self._working += [self._values.pop(x), *self._derived.pop(x).values()]
+            while self._working:
+                self.layout.release(self._working.pop())
+
+    @staticmethod
+    def _groups(nodes: Sequence[Node], needed: dict[Rows, RowSet]) -> list[list[Node]]:
+        """Neighbouring products of one input run as one op, so that threads meet less often."""
+        groups: list[list[Node]] = []
+        for node in nodes:
+            first = groups[-1][0] if groups and len(groups[-1]) < abi.MAX_PROJECTIONS else None
+            if (
+                isinstance(first, Product)
+                and isinstance(node, Product)
+                and (node.inputs(), needed[node.out]) == ([first.x], needed[first.out])
+            ):
+                groups[-1].append(node)
+            else:
+                groups.append([node])
+        return groups
+
+    def _arguments(self, node: Node, rows: RowSet) -> ctypes.Structure:
+        out = self._define(node.out, rows)
+        read: Callable[[Rows], Value] = lambda x: self._floats(x, rows)  # noqa: E731
+        match node:
+            case graph.Embed():
+                return abi.EmbedOp(out, self._matrix(Linear(node.table)), node.by_position)
+            case graph.Norm():
+                vectors = self._vector(node.gain), self._vector(node.bias)
+                return abi.NormOp(out, read(node.x), node.size, node.centered, node.eps, *vectors)
+            case graph.Activate():
+                return abi.ActivateOp(out, read(node.x), node.activation)
+            case graph.Add():
+                return abi.AddOp(out, read(node.a), read(node.b))
+            case graph.Multiply():
+                return abi.MultiplyOp(out, read(node.a), read(node.b))
+            case graph.Scale():
+                return abi.ScaleOp(out, read(node.x), node.factor)
+            case graph.Columns():
+                return abi.ColumnsOp(out, read(node.x), node.start, node.groups)
+            case graph.Attention():
+                return self._attention(node, out, rows)
+            case graph.Experts():
+                return self._experts(node, out, rows)
+            case graph.DeltaNet():
+                return self._delta_net(node, out)
+        raise TypeError(f"the CPU backend has no op for {type(node).__name__}")
+
+    def _project(self, nodes: Sequence[Product], rows: RowSet) -> None:
+        op = abi.ProjectOp(self._input(nodes[0].x, rows, [one for node in nodes for one in _linears(node)]), len(nodes))
+        for node, projection in zip(nodes, op.projections, strict=False):
+            projection.out, projection.matrix = self._define(node.out, rows), self._matrix(_linears(node)[0])
+            if isinstance(node, graph.Gated):
+                projection.up, projection.activation = self._matrix(node.up), node.activation
+            elif node.residual is not None:
+                projection.residual = self._floats(node.residual, rows)
+        self._emit(op)
+
+    def _attention(self, node: graph.Attention, out: Value, rows: RowSet) -> abi.AttendOp:
+        kv = node.cache
+        cache = abi.Cache(kv.pool, self._store.offsets[kv], kv.heads, kv.head_size, kv.window or 0)
+        if node.k is not None and node.v is not None:
+            k, v = self._floats(node.k, RowSet.ALL), self._floats(node.v, RowSet.ALL)
+            self._emit(abi.StoreOp(k, v, cache, self._rope(node.rope, RowSet.ALL)))
+        q, rope = self._floats(node.q, rows), self._rope(node.rope, rows)
+        blocks = self._space(rows, 3 * node.q.width // kv.head_size)
+        return abi.AttendOp(out, q, cache, rope, node.scale, self._vector(node.sinks), blocks)
+
+    def _experts(self, node: graph.Experts, out: Value, rows: RowSet) -> abi.ExpertsOp:
+        scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate, node.up])
+        matrices = [self._matrix(linear) for linear in (node.gate, node.up, node.down)]
+        spaces = [self._space(rows, node.used * words) for words in (3, 1, node.out.width)]
+        width = node.used * node.gate.weight.rows
+        inner = abi.Input(self._space(rows, width))
+        if _is_quantized(node.down):
+            inner.quants = self._space(rows, width, _quants_stride(width))
+        scales = self._vector(node.scales)
+        return abi.ExpertsOp(out, scores, x, *matrices, node.used, node.activation, scales, *spaces, inner)
+
+    def _delta_net(self, node: graph.DeltaNet, out: Value) -> abi.DeltaOp:
+        block = node.block
+        inputs = [self._floats(x, RowSet.ALL) for x in (node.qkv, node.alpha, node.beta)]
+        mixed = self._space(RowSet.ALL, block.channels + 2 * block.value_heads)
+        sizes = block.key_heads, block.value_heads, block.key_size, block.value_size, block.taps
+        vectors = [self._vector(vector) for vector in (node.convolution.T, node.decay, node.alpha_bias)]
+        return abi.DeltaOp(out, *inputs, mixed, self._store.offsets[block], *sizes, *vectors, node.eps)
+
+    def _rope(self, rope: graph.Rope | None, rows: RowSet) -> abi.Rope:
+        if rope is None or not rope.frequencies.size:
+            return abi.Rope()
+        key = rope.frequencies.tobytes(), rope.magnitude, rows
+        if key not in self._turns:
+            self._turns[key] = self.layout.allocate(rows, 2 * rope.frequencies.size)
+            self._emit(abi.TurnsOp(self._turns[key], self._vector(rope.frequencies), rope.magnitude))
+        return abi.Rope(self._turns[key], rope.interleaved)
+
+    def _define(self, x: Rows, rows: RowSet) -> Value:
+        self._values[x], self._derived[x] = self.layout.allocate(rows, x.width), {}
+        return self._values[x]
+
+    def _space(self, rows: RowSet, width: int, stride: int | None = None) -> Value:
+        """For the op being built alone."""
+        self._working.append(self.layout.allocate(rows, width, stride))
+        return self._working[-1]
+
+    def _floats(self, x: Rows, rows: RowSet) -> Value:
+        if self._values[x].set == rows:
+            return self._values[x]
+        if (rows, False) not in self._derived[x]:
+            larger = self._floats(x, RowSet(rows - 1))
+            self._derived[x][rows, False] = self.layout.allocate(rows, x.width)
+            self._emit(abi.GatherOp(self._derived[x][rows, False], larger))
+        return self._derived[x][rows, False]
+
+    def _input(self, x: Rows, rows: RowSet, linears: Sequence[Linear]) -> abi.Input:
+        floats = self._floats(x, rows)
+        if any(map(_is_quantized, linears)) and (rows, True) not in self._derived[x]:
+            self._derived[x][rows, True] = self.layout.allocate(rows, x.width, _quants_stride(x.width))
+            self._emit(abi.QuantizeOp(self._derived[x][rows, True], floats))
+        return abi.Input(floats, self._derived[x].get((rows, True), Value()))
+
+    def _matrix(self, linear: Linear) -> abi.Matrix:
+        weight = linear.weight
+        address = self._weights.addresses[weight]
+        return abi.Matrix(address, self._vector(linear.bias), weight.type, weight.rows, weight.columns)
+
+    def _vector(self, vector: Floats | None) -> int | None:
+        if vector is None:
+            return None
+        own = np.array(vector, np.float32, order="C")
+        self.referenced.append(own)
+        return own.ctypes.data
+
+    def _emit(self, arguments: ctypes.Structure) -> None:
+        self.referenced.append(arguments)
+        self._ops.append(abi.Op(abi.OP_KINDS.index(type(arguments)), ctypes.addressof(arguments)))
+
+
+def _quants_stride(width: int) -> int:
+    return width // abi.SLICE_COLUMNS * abi.QUANTS_BYTES

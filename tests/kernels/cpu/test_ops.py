@@ -1,0 +1,39 @@
+"""Every op of every instruction set: close to the reference, and the same bits in any batch."""
+
+import pytest
+from op_cases import (
+    CASES,
+    assert_close,
+    assert_same_bits,
+    case_contexts,
+    case_graph,
+    expected,
+    quantizes_activations,
+    run_contexts,
+)
+
+from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.cpu.library import instruction_sets
+
+pytestmark = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(params=instruction_sets(), autouse=True)
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("TOKEND_ISA", request.param)
+
+
+def run(name, threads, **options):
+    return run_contexts(CpuShard(case_graph(name), range(1), threads), case_contexts(name), **options)
+
+
+def test_it_matches_the_reference(name):
+    # Activations in 8 bits are off by under 1% a product, and a key may round to the next float16.
+    tolerance = 0.04 if quantizes_activations(name) else 1e-3 if name.startswith("attention") else 1e-5
+    assert_close(run(name, 2), expected(name), tolerance)
+
+
+def test_its_bits_depend_on_no_chunk_lane_or_thread(name):
+    whole = run(name, 1)
+    assert_same_bits(run(name, 3, chunks=[1], together=False), whole)
+    assert_same_bits(run(name, 17, chunks=[2, 7, 3, 50, 4, 200]), whole)
