@@ -100,7 +100,7 @@ class TensorFile:
             self._fields = msgspec.json.decode(self.header[_LENGTH_BYTES:], type=dict[str, msgspec.Raw])
             self.metadata = msgspec.json.decode(self._fields.pop("__metadata__", b"{}"), type=dict[str, str])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Damaged(f"its header cannot be read ({error})") from None
+            raise Damaged(f"its header cannot be read ({error!s:.200})") from None
 
     def tensors(self) -> dict[str, Spec]:
         """In the order of their data, which must fill the file exactly."""
@@ -109,7 +109,7 @@ class TensorFile:
             try:
                 entry = msgspec.json.decode(field, type=_Entry)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise Damaged(f"its tensor {name[:60]!r} cannot be read ({error})") from None
+                raise Damaged(f"its tensor {name[:60]!r} cannot be read ({error!s:.200})") from None
             spec = tensors[name] = Spec(entry.dtype, entry.shape)
             if entry.data_offsets != (end, end + spec.size):
                 raise Damaged(f"its tensor {name[:60]!r} is not where its shape and the tensors before it put it")

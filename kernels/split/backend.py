@@ -76,7 +76,9 @@ def _carry(value: Any, peer_copy: bool) -> object:
 
 def _arithmetic(parts: Sequence[Part]) -> str:
     """Like devices give the bits of no split. Among unlike ones, the bits depend on where the layers change hands."""
-    runs = [(tag, list(run)) for tag, run in groupby(parts, lambda part: part.shard.arithmetic)]
+    runs: list[tuple[str, list[Part]]] = [
+        (tag, list(run)) for tag, run in groupby(parts, lambda part: part.shard.arithmetic)
+    ]
     if len(runs) == 1:
         return runs[0][0]
     return " + ".join(f"{tag} [{run[0].layers.start}:{run[-1].layers.stop}]" for tag, run in runs)

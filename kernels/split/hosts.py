@@ -33,21 +33,23 @@ def lead(
 ) -> Backend:
     """Rank 0's backend. Once this has returned, `on_lost` is called, once and on any thread, if a rank is lost."""
     ranks = _join()
-    reporting = threading.Semaphore(0)
+    assembled, first = threading.Event(), threading.Lock()
 
     def report(error: TokendError) -> None:
-        if reporting.acquire(blocking=False):
+        assembled.wait()
+        if first.acquire(blocking=False):
             on_lost(error)
 
     peers = [Peer(rank, report) for rank in range(1, ranks)]
     try:
-        backend = _assemble(graph, _greeting(fingerprint, device), peers, threads, split)
+        return _assemble(graph, _greeting(fingerprint, device), peers, threads, split)
     except BaseException:
+        first.acquire()  # the caller hears of it from the exception
         for peer in peers:
             peer.close()
         raise
-    reporting.release()
-    return backend
+    finally:
+        assembled.set()
 
 
 def follow(graph: Graph, fingerprint: str, device: str, *, threads: int | None = None) -> None:
