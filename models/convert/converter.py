@@ -17,7 +17,9 @@ from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
 from tokend.models.convert.architectures import Architecture, read_architecture
 from tokend.models.convert.checkpoint import StoredTensor, as_floats, list_tensors
 from tokend.models.convert.tokenizer_files import tokenizer_metadata
+from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository, is_checkpoint_file
+from tokend.models.load import load_model
 
 # The types that the gguf package can write and tokend can run, with their general.file_type.
 QUANTS = {
@@ -51,6 +53,7 @@ def convert(source: str | Path, target: Path, quant: str = "Q8_0") -> None:
         with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as scratch:
             partial = Path(scratch, target.name)
             _write(folder, partial, quant, name)
+            _check(partial, source)
             with open(partial, "rb") as written:
                 os.fsync(written.fileno())
             partial.replace(target)
@@ -89,6 +92,14 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
             writer.write_tensor_data(_quantize(tensor, values(tensor), kind))
     finally:
         writer.close()
+
+
+def _check(path: Path, source: str | Path) -> None:
+    """Loading it finds any tensor that is missing, left over, or not of the shape that config.json gives."""
+    try:
+        load_model(open_gguf(path))
+    except (BadModel, Unsupported) as error:
+        raise type(error)(error.message.replace(str(path), str(source))) from None
 
 
 def _rename(folder: Path, architecture: Architecture) -> dict[str, StoredTensor]:

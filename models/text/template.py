@@ -1,5 +1,6 @@
 """Rendering chat templates in a child process, which starts when first needed and ends with its parent."""
 
+import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.kernels.errors import BadRequest, TokendError, Unsupported
 
 
 class _Answer(msgspec.Struct):
@@ -35,8 +36,8 @@ class TemplateRenderer:
                 self._worker = _Worker()
             line = self._worker.ask(request)
             if not line.endswith(b"\n"):
-                self._worker = None
-                raise _broken("it took too much time or memory")
+                worker, self._worker = self._worker, None
+                raise worker.cause_of_death()
         answer = msgspec.json.decode(line, type=_Answer)
         if answer.fault is not None:
             raise _broken(answer.fault)
@@ -72,6 +73,12 @@ class _Worker:
             self._process.stdin.write(request + b"\n")
             self._process.stdin.flush()
         return self._process.stdout.readline()
+
+    def cause_of_death(self) -> TokendError:
+        status = self._process.wait()
+        if status == -signal.SIGPROF:
+            return _broken("it took too long")
+        return TokendError(f"The process that renders the chat template ended with status {status}. Try again.")
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -14,10 +14,11 @@ from functools import cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MIB = 1 << 20
 # Each limit is a fixed part, and a part for each byte of the request.
@@ -98,6 +99,7 @@ def answer(line: bytes) -> dict[str, str]:
 
 
 def main() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the parent's thread may have blocked the timer's signal
     for line in sys.stdin.buffer:
         sys.stdout.buffer.write(json.dumps(answer(line), ensure_ascii=False).encode(errors="replace") + b"\n")
         sys.stdout.buffer.flush()
