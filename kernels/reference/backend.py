@@ -8,6 +8,7 @@ import torch
 from tokend.kernels.backend import Interrupt, Lane, StepResult
 from tokend.kernels.cpu.sampler import HostLogits
 from tokend.kernels.graph import Graph, Node
+from tokend.kernels.lanes import LaneChecker
 from tokend.kernels.reference.nodes import Evaluation, Matrices
 from tokend.kernels.reference.store import ReferenceStore
 from tokend.kernels.weights import Floats
@@ -41,9 +42,11 @@ class ReferenceShard:
         self._stage = graph.stage(layers)
         self._has_head = layers.stop == len(graph.layers)
         self._matrices = Matrices()
+        self._checker = LaneChecker(graph, self._stage.state)
         self.state = ReferenceStore(self._stage.state)
 
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> ReferenceStep:
+        self._checker.check(lanes, self.state.capacity)
         given = {
             rows: value.cpu() if isinstance(value, torch.Tensor) else torch.tensor(value)
             for rows, value in zip(self._stage.takes, taken, strict=True)

@@ -14,6 +14,9 @@ class Gemma4(Gemma3):
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
+        metadata.count("attention.sliding_window")  # required in this family
+        if None in self.windows:
+            tensors.require("rope_freqs")
         shared = metadata.count("attention.shared_kv_layers", 0, least=0, most=metadata.layers - 1)
         self._first_sharing = metadata.layers - shared
         self._latest_caches: dict[int | None, KVCache] = {}  # by window
@@ -59,7 +62,7 @@ class Gemma4(Gemma3):
 
     def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:
         dense, w = super().feed_forward(ops, x, index), self.tensors.layer(index)
-        if not self._routed or "ffn_gate_inp" not in w:
+        if not self._routed:
             return dense
         router_gain = w.floats("ffn_gate_inp.scale", self.width) * self.width**-0.5
         (scores,) = ops.linear(ops.rms_norm(x, router_gain, self.eps), self.router(w))

@@ -16,6 +16,7 @@ class Gpt2(Adapter):
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w, heads = self.tensors.layer(index), self.heads(index)
+        w.require("attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias")
         q, k, v = ops.linear(self.norm(ops, x, w, "attn_norm"), *heads.qkv(w))
         x = ops.linear_add(ops.attention(q, k, v, heads.cache(ops)), w.linear("attn_output"), residual=x)
 

@@ -8,13 +8,16 @@ from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.rope import read_rope
 from tokend.models.families.blocks.tensors import Tensors
 
+_BIASES = ("attn_output.bias", "ffn_gate_inp.bias", "ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias")
+
 
 class GptOss(Adapter):
     activation = Activation.CLAMPED_SWIGLU
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
-        metadata.count("attention.sliding_window")  # required in this family
+        tensors.require("output")
+        metadata.count("attention.sliding_window")  # required too
         self.windows = read_windows(metadata, period=2)
         self.rope = self.window_rope = read_rope(metadata, tensors, self.head_size)
         if "rope.freq_base_swa" in metadata:
@@ -23,6 +26,7 @@ class GptOss(Adapter):
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w, heads, window = self.tensors.layer(index), self.heads(index), self.windows[index]
+        w.require(*_BIASES)
         q, k, v = ops.linear(self.norm(ops, x, w, "attn_norm"), *heads.qkv(w))
         rope, sinks = self.window_rope if window else self.rope, w.floats("attn_sinks", heads.query)
         mixed = ops.attention(q, k, v, heads.cache(ops, window), rope=rope, sinks=sinks)

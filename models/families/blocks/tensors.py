@@ -51,6 +51,11 @@ class Tensors:
             start += count
         return parts
 
+    def require(self, *names: str) -> None:
+        """Insist on tensors that other families may leave out."""
+        for name in map(self._full, names):
+            self._check_present(name)
+
     def skip(self, *names: str) -> None:
         """Accept these tensors, if they are there, although the model's maths has no use for them."""
         self._taken.update(map(self._full, names))
@@ -65,9 +70,12 @@ class Tensors:
     def _full(self, name: str) -> str:
         return self._prefix + (name if "." in name else f"{name}.weight")
 
-    def _take(self, name: str) -> str:
+    def _check_present(self, name: str) -> None:
         if name not in self._file.tensors:
             raise BadModel(f"the tensor {name} is missing")
+
+    def _take(self, name: str) -> str:
+        self._check_present(name)
         self._taken.add(name)
         return name
 
