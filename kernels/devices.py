@@ -5,11 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import cast
 
 from tokend.kernels.backend import Backend, Shard
+from tokend.kernels.cpu.machine import available_memory
 from tokend.kernels.errors import BadRequest, Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
@@ -91,11 +92,7 @@ def free_memory(device: str) -> int:
         if torch.cuda.is_available():
             return torch.cuda.mem_get_info(index)[0]
     # Triton's interpreter runs in the host's memory. Any other missing GPU is refused when its shard is opened.
-    with suppress(OSError), open("/proc/meminfo") as report:
-        for line in report:
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return available_memory()
 
 
 def require_packages(feature: str, *packages: str) -> None:

@@ -4,7 +4,6 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -54,7 +53,6 @@ def lead(
 
 def follow(graph: Graph, fingerprint: str, device: str, *, threads: int | None = None) -> None:
     """Serves rank 0 until it closes its backend. Raises if it is lost."""
-    os.dup2(2, 1)  # the ranks of a host share one stdout, which is for rank 0's events
     greeting = _greeting(fingerprint, device)
     _join()
     Worker(graph, greeting, threads).serve()
@@ -62,20 +60,11 @@ def follow(graph: Graph, fingerprint: str, device: str, *, threads: int | None =
 
 def _join() -> int:
     """Waits for every rank, and returns their number."""
-    joined: Future[None] = Future()
-
-    def connect() -> None:
-        try:
-            dist.init_process_group("gloo", timeout=timedelta(seconds=JOIN_S))
-        except (RuntimeError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            joined.set_exception(IOFailure(f"the ranks could not meet ({cause}); check torchrun's address and port"))
-        else:
-            joined.set_result(None)
-
-    # Signals are handled on this thread, and only while it is not inside torch.
-    threading.Thread(target=connect, daemon=True).start()
-    joined.result()
+    try:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=JOIN_S))
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise IOFailure(f"the ranks could not meet ({cause}); check torchrun's address and port") from None
     return dist.get_world_size()
 
 
