@@ -69,7 +69,7 @@ class Extent(Struct, frozen=True):
             store.write_recurrent(block, slot, history, stream.read(Spec("F32", block.matrix_shape)))
         for cache, start, stop in self._pieces(store):
             kv = stream.read(_kv_spec(cache, stop - start))
-            store.write_kv(cache, pages, start, np.ascontiguousarray(kv[:, 0]), np.ascontiguousarray(kv[:, 1]))
+            store.write_kv(cache, pages, start, kv[:, 0], kv[:, 1])
 
     def _blocks(self, store: StateStore) -> tuple[Recurrent, ...]:
         return store.layout.blocks if self.recurrent else ()

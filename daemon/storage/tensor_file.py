@@ -14,7 +14,7 @@ import xxhash
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18  # stays in the CPU's cache while it is read, hashed and copied
 MAX_HEADER_BYTES = 1 << 22
 
 Array = NDArray[Any]
