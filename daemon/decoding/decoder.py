@@ -131,12 +131,15 @@ class Decoders:
     def open(self, options: DecodeOptions, context: Sequence[int], limit: int) -> Decoder:
         """Raises BadRequest for options that cannot be enforced. `context` is copied; `limit` bounds its length."""
         constraint = healing = None
-        if options.constraint is not None:
-            constraint = self._compiler.open(options.constraint, context, options.ignore_eos)
+        text_so_far = context
+        if (spec := options.constraint) is not None:
+            constraint = self._compiler.open(spec, context, options.ignore_eos)
+            # A character cut before the constraint began cannot be finished, and its U+FFFD would break the constraint.
+            text_so_far = () if spec.start is None else context[spec.start :]
         if options.heal and not (constraint is not None and constraint.complete):
             healing = Healing(self._piece_index, context, options.max_tokens)
         frontier = Frontier(self._tokenizer, options, context, healing, constraint)
-        text = TextStream(options, cut_character(self._tokenizer, context, options.ignore_eos))
+        text = TextStream(options, cut_character(self._tokenizer, text_so_far, options.ignore_eos))
         return Decoder(options, limit, frontier, text, self._drafter(options, frontier) if options.speculate else None)
 
     def observe(self, rows: int, seconds: float) -> None:

@@ -13,7 +13,7 @@ from tokend.daemon.decoding.text import text_pieces
 from tokend.kernels.errors import BadRequest
 from tokend.models.text.tokenizer import Tokenizer
 
-CACHED_CONSTRAINTS = 64
+CACHED_CONSTRAINTS = 32
 
 _SPECIAL = b"\xff"  # begins a token that llguidance must not take for text
 

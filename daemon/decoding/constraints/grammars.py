@@ -4,17 +4,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokend.daemon.decoding.options import ConstraintSpec
 from tokend.kernels.errors import BadRequest
 
+_REASON_CHARS = 600  # llguidance quotes the grammar
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_WORD = re.compile(r'#[^\r\n]*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.', re.DOTALL)
 _GBNF_CHARACTER = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _GBNF_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", **{"\\" + character: character for character in '"\\[]-'}}
-_WHOLE = "whole-of-the-text"  # what a GBNF grammar's `root` is renamed to
 
 
 def grammar_for(spec: ConstraintSpec) -> tuple[str, str]:
@@ -24,7 +24,7 @@ def grammar_for(spec: ConstraintSpec) -> tuple[str, str]:
         if spec.json_schema is not None:
             return field, _from_schema(spec.json_schema)
         if spec.regex is not None:
-            return field, LLMatcher.grammar_from_regex(spec.regex)
+            return field, LLMatcher.grammar_from_regex(regex_to_lark(spec.regex, use_ascii="dw"))
         if spec.grammar is not None:
             is_gbnf = _GBNF_RULE.search(spec.grammar)
             return field, LLMatcher.grammar_from_lark(_from_gbnf(spec.grammar) if is_gbnf else spec.grammar)
@@ -34,7 +34,8 @@ def grammar_for(spec: ConstraintSpec) -> tuple[str, str]:
 
 
 def refusal(field: str, reason: str) -> BadRequest:
-    return BadRequest(f"`{field}` cannot be enforced; correct or simplify it: {reason.strip()[:600]}")
+    reason = reason.removesuffix("<non-verbose/>").strip()[:_REASON_CHARS]
+    return BadRequest(f"`{field}` cannot be enforced. Correct or simplify it: {reason}")
 
 
 def _from_schema(schema: Mapping[str, object] | bool) -> str:
@@ -63,19 +64,15 @@ def _from_gbnf(text: str) -> str:
     grammar without recursion is a single lexeme, and so is matched exactly.
     """
     rewritten = _GBNF_WORD.sub(lambda word: _rewrite_gbnf_word(word[0]), text)
-    if _WHOLE not in rewritten:
-        raise ValueError("a GBNF grammar needs a rule named `root`")
-    return gbnf_to_lark(f"{rewritten}\nroot ::= {_WHOLE}\n")
+    return gbnf_to_lark(f"{rewritten}\nroot ::= rule-root\n")
 
 
 def _rewrite_gbnf_word(word: str) -> str:
-    if word == "root":
-        return _WHOLE
     if word == ".":
         return "[\\x00-\U0010ffff]"  # a line ending too
     if word[0] in '"[':
         return word[0] + _GBNF_CHARACTER.sub(lambda character: _plain_character(character[0]), word[1:-1]) + word[-1]
-    return word
+    return word if word[0] == "#" or word.isdigit() else f"rule-{word}"  # which frees `root`, and Lark's `start`
 
 
 def _plain_character(spelling: str) -> str:
