@@ -38,6 +38,8 @@ class Prefill(Struct, frozen=True):
 
 class Decode(Struct, frozen=True):
     options: DecodeOptions
+    # Called as the decode ends, with the context that now includes it. It returns the conversation to store.
+    record: Callable[[Context, Decoded], bytes | None] | None = None
 
 
 class Generate(Struct, frozen=True):

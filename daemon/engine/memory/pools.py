@@ -1,0 +1,80 @@
+"""Hands out a store's units, under one budget in bytes."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from tokend.kernels.backend import StateStore
+from tokend.kernels.state import PAGE_TOKENS, Pool
+
+Units = Sequence[int]  # a count for each pool
+NOTHING: Units = (0, 0, 0)
+
+
+def total(*amounts: Units) -> Units:
+    return [sum(counts) for counts in zip(*amounts, strict=True)]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Pools:
+    """A pool that the model does not use has endless units of no size, so that no caller has to ask."""
+
+    def __init__(self, store: StateStore, budget: int) -> None:
+        self.store = store
+        self.budget = budget
+        self.window = store.layout.window
+        self.sizes = [store.layout.unit_bytes(pool) for pool in Pool]
+        reserved = store.reserve(budget)
+        self.capacity = [reserved[pool] if self.sizes[pool] else sys.maxsize for pool in Pool]
+        self.used = [0, 0, 0]
+        self._warm: list[list[int]] = [[], [], []]  # free, but still resident
+        self._cold: list[list[int]] = [[], [], []]  # free, and given back to the system
+        self._resident = 0
+
+    def bytes(self, units: Units) -> int:
+        return units[0] * self.sizes[0] + units[1] * self.sizes[1] + units[2] * self.sizes[2]
+
+    def lacking(self, units: Units) -> Sequence[Pool]:
+        """The pools in which freeing a unit would help these to fit; none if they do."""
+        if self.bytes(units) > self.budget:
+            return tuple(Pool)
+        return [Pool(pool) for pool, count in enumerate(units) if count > self.capacity[pool]]
+
+    def footprint(self, length: int) -> Units:
+        """The most that a context needs on its way to `length`, in the smallest steps and with a page to copy into."""
+        pages = pages_for(length)
+        return pages + 1, min(pages, pages_for(self.window) + 1) + 1 if self.window else 0, 2
+
+    def longest(self, limit: int) -> int:
+        """The longest context, up to `limit`, that fits alone."""
+        return bisect_left(range(1, limit + 1), True, key=lambda length: bool(self.lacking(self.footprint(length))))
+
+    def take(self, pool: Pool) -> int:
+        self.used[pool] += 1
+        if self._warm[pool]:
+            return self._warm[pool].pop()
+        self._resident += self.sizes[pool]
+        self._cool()
+        return self._cold[pool].pop() if self._cold[pool] else self.used[pool] - 1
+
+    def give(self, pool: Pool, unit: int) -> None:
+        self.used[pool] -= 1
+        self._warm[pool].append(unit)
+
+    def copy(self, pool: Pool, source: int, target: int) -> None:
+        if self.sizes[pool]:
+            self.store.copy(pool, source, target)
+
+    def _cool(self) -> None:
+        """One pool's free units must not stay resident while another grows into their share of the budget."""
+        for pool in Pool:
+            excess, size, warm = self._resident - self.budget, self.sizes[pool], self._warm[pool]
+            if excess > 0 and size and warm:
+                units = warm[: -(-excess // size)]
+                del warm[: len(units)]
+                self.store.discard(pool, units)
+                self._cold[pool] += units
+                self._resident -= size * len(units)

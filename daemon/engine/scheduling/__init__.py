@@ -1,0 +1,1 @@
+"""Turns work into ticks: admit, plan, validate, run, commit."""

@@ -1,0 +1,273 @@
+"""A strand is one context that the scheduler moves forward. Each kind says what its lane runs and what comes of it."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from tokend.daemon.decoding.decoder import Advance, Decoder
+from tokend.daemon.engine.jobs import Job
+from tokend.daemon.engine.memory import checkpoints
+from tokend.daemon.engine.memory.cache import Cache
+from tokend.daemon.engine.memory.cursor import Cursor
+from tokend.daemon.engine.memory.tree import Match, Tokens
+from tokend.daemon.engine.scheduling.planner import Demand
+from tokend.kernels.backend import Lane
+from tokend.kernels.errors import TokendError
+from tokend.kernels.sampling import Draw, Logits, Pick
+from tokend.kernels.state import PAGE_TOKENS
+from tokend.kernels.weights import Floats
+
+PROGRESS_TOKENS = 256
+DECODE_HEADROOM = 256  # tokens of a decode that admission plans for
+QUESTION_TOKENS = 64  # how far before its end the next prompt is likely to part from a long one
+
+_numbers = itertools.count()
+
+
+class Strand:
+    """Brings the state to the end of `tokens`, with the hidden row there."""
+
+    cursor: Cursor  # while admitted
+
+    def __init__(self, job: Job, tokens: Tokens, held: int) -> None:
+        self.job = job
+        self.tokens = tokens
+        self.held = held  # leading tokens that have run before, so that running them again is a replay
+        self.reached = 0  # the furthest position so far
+        self.found: int | None = None  # the position that the cache gave when it was first admitted
+        self.forks: set[int] = set()  # positions from which others are expected to go on
+        self.on_progress: Callable[[int], None] | None = None  # is told how many tokens remain
+        self.on_prompt_end: Callable[[Tokens], None] | None = None
+        self._recurrent = False
+        self._number = next(_numbers)
+        # The scheduler's notes.
+        self.admitted = False
+        self.ended = False
+        self.in_flight = False
+        self.suspect = False  # it was in a batch that failed, and must run alone
+        self.considered = False
+        self.waited = 0
+        self.leader: tuple[Strand, int] | None = None  # who is computing its prefix, and as far as where
+
+    @property
+    def seniority(self) -> tuple[int, int, int]:
+        """Lower goes first, and keeps its memory when there is too little."""
+        return self.job.priority, self.job.order, self._number
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.cursor.position
+
+    @property
+    def finished(self) -> bool:
+        return self.remaining == 0
+
+    @property
+    def decoding(self) -> bool:
+        return False
+
+    @property
+    def reusable(self) -> int:
+        """How far the cache may take it."""
+        return len(self.tokens)
+
+    @property
+    def expected_length(self) -> int:
+        return len(self.tokens)
+
+    def is_met_by(self, match: Match) -> bool:
+        return match.position == len(self.tokens)
+
+    def can_follow(self, leader: "Strand") -> bool:
+        return not leader.decoding and leader.job.priority <= self.job.priority and not leader.job.congested()
+
+    def attach(self, cache: Cache, match: Match) -> None:
+        self._pin(cache, match)
+        self._recurrent = cache.tree.recurrent
+        if self.found is None:
+            self.found = match.position
+        if self._recurrent:
+            self.forks.add(match.known)
+            if self.remaining > 2 * QUESTION_TOKENS:
+                self.forks.add(len(self.tokens) - QUESTION_TOKENS)
+        self._moved(match.position)
+
+    def demand(self) -> Demand:
+        most = PROGRESS_TOKENS if self.on_progress else None
+        return Demand(self.job.priority, self.remaining, self.decoding, self.waited, most)
+
+    def stops(self, count: int, *, frugal: bool) -> Sequence[int]:
+        """The positions that get a checkpoint if `count` tokens run."""
+        start, end = self.cursor.position, self.cursor.position + count
+        return [end] if frugal else sorted({*self._landmarks(start, end), end})
+
+    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[Sequence[int], Sequence[int]]:
+        """The tokens to run, at most `count`, and their stops. `beside` is how many rows other decodes have."""
+        start = self.cursor.position
+        return self.tokens[start : start + count], self.stops(count, frugal=frugal)
+
+    def logit_rows(self, count: int) -> int:
+        """How many of a lane's last tokens need logits."""
+        return 0
+
+    def draws(self, row: int, lane: Lane) -> Sequence[Draw]:
+        return ()
+
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+        """Commits a lane that has run. Its logits begin at `row`."""
+        start, end = lane.start, lane.start + len(lane.tokens)
+        rows = dict(zip(lane.outputs, hidden, strict=True))
+        stops = [rows[checkpoint.position - start - 1] for checkpoint in self.cursor.fresh]
+        self.cursor.commit(end, stops, {*self._landmarks(start, end), len(self.tokens)})
+        self._moved(start)
+
+    def _pin(self, cache: Cache, match: Match) -> None:
+        self.cursor = Cursor(cache, self.tokens, match)
+        self.job.session.let_go()  # so that what it no longer shares is evicted before other sessions are
+
+    def _landmarks(self, start: int, end: int) -> list[int]:
+        """The positions after `start`, up to `end`, whose checkpoints are worth keeping."""
+        step = checkpoints.INTERVAL
+        regular = range(start - start % step + step, end + 1, step) if self._recurrent else ()
+        scheduled = [position for position in regular if checkpoints.on_schedule(position, len(self.tokens))]
+        return scheduled + [position for position in self.forks if start < position <= end]
+
+    def _moved(self, start: int) -> None:
+        position = self.cursor.position
+        self.job.outcome.replayed += max(0, min(position, self.held) - start)
+        self.held = max(self.held, position)
+        if self.on_progress and position > self.reached:
+            self.on_progress(self.remaining)
+        self.reached = max(self.reached, position)
+        if position == len(self.tokens):
+            if self.on_prompt_end and position > start:
+                self.on_prompt_end(self.tokens[:])
+            self.on_progress = self.on_prompt_end = None
+
+
+class Decoding(Strand):
+    """Then decodes. The newest token has not run: it leads the next lane, before the drafts."""
+
+    def __init__(self, job: Job, tokens: Tokens, held: int, decoder: Decoder, longest: int) -> None:
+        super().__init__(job, tokens, held)
+        self.decoder = decoder
+        self._longest = longest
+
+    @property
+    def finished(self) -> bool:
+        return self.decoder.finish is not None
+
+    @property
+    def decoding(self) -> bool:
+        return self.job.decoding_since is not None and self.remaining == 1
+
+    @property
+    def expected_length(self) -> int:
+        return max(len(self.tokens), min(self._longest, len(self.tokens) + DECODE_HEADROOM))
+
+    def is_met_by(self, match: Match) -> bool:
+        return False
+
+    def stops(self, count: int, *, frugal: bool) -> Sequence[int]:
+        if not self.decoding:
+            return super().stops(count, frugal=frugal)
+        return range(len(self.tokens), len(self.tokens) + count)
+
+    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[Sequence[int], Sequence[int]]:
+        if not self.decoding:
+            return super().lane(count, beside, frugal=frugal)
+        tokens = [self.tokens[-1], *(self.decoder.draft(count - 1, beside) if count > 1 else ())]
+        return tokens, self.stops(len(tokens), frugal=frugal)
+
+    def logit_rows(self, count: int) -> int:
+        return count if self.decoding else 0
+
+    def draws(self, row: int, lane: Lane) -> Sequence[Draw]:
+        return self.decoder.draws(row, lane.tokens[1:]) if lane.logits else ()
+
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+        if not lane.logits:
+            super().absorb(lane, hidden, logits, row, picks)
+            return
+        kept = self.accept(picks)
+        end = lane.start + kept
+        self.cursor.commit(end, list(hidden[:kept]), self._landmarks(lane.start, end) if self._recurrent else ())
+        self._moved(lane.start)
+
+    def accept(self, picks: Sequence[Pick]) -> int:
+        """Returns how many rows stand."""
+        if self.job.decoding_since is None:
+            self.job.decoding_since = time.monotonic()
+        advance = self.decoder.accept(picks)
+        self.take(advance)
+        return min(len(advance.tokens), len(picks))
+
+    def take(self, advance: Advance) -> None:
+        self.tokens.extend(advance.tokens)
+        for emitted in advance.emitted:
+            self.job.request.listener.token(emitted)
+
+
+class Scoring(Strand):
+    """Runs a continuation after `context`, for the log-probability of each token but its first."""
+
+    def __init__(self, job: Job, context: Tokens, continuation: Sequence[int]) -> None:
+        super().__init__(job, context[:], len(context))
+        self.tokens.extend(continuation[:-1])
+        self.scores: list[float] = []
+        self._start, self._targets = len(context), continuation[1:]
+
+    @property
+    def reusable(self) -> int:
+        return self._start + len(self.scores)
+
+    def demand(self) -> Demand:
+        return Demand(self.job.priority, self.remaining, waited=self.waited, scored=True)
+
+    def logit_rows(self, count: int) -> int:
+        return max(0, self.cursor.position + count - self.reusable)
+
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+        if lane.logits:
+            targets = self._targets[len(self.scores) : len(self.scores) + lane.logits]
+            self.scores += checked_scores(logits, range(row, row + lane.logits), targets)
+        super().absorb(lane, hidden, logits, row, picks)
+
+
+class Loading(Strand):
+    """Gets pages for state that its job will read from a file, unless the cache turns out to have it."""
+
+    def __init__(self, job: Job, tokens: Tokens, window_start: int, *, partial: bool) -> None:
+        super().__init__(job, tokens, 0)
+        self._window_start = window_start
+        self._partial = partial  # the file can leave out leading pages that the cache has
+
+    @property
+    def finished(self) -> bool:
+        return True
+
+    def can_follow(self, leader: Strand) -> bool:
+        return isinstance(leader, Loading)
+
+    def attach(self, cache: Cache, match: Match) -> None:
+        if self.is_met_by(match):
+            self._pin(cache, match)
+            return
+        path, known = cache.tree.walk(self.tokens.tobytes()) if self._partial else ([], 0)
+        pages = path[: known // PAGE_TOKENS]
+        self._pin(cache, Match(len(pages) * PAGE_TOKENS, pages, [], None, known))
+        full, window, _ = cache.pools.footprint(len(self.tokens))
+        cache.make_room((full - 1 - len(pages), window, 1))
+        self.cursor.prepare_load(len(self.tokens), self._window_start)
+
+
+def checked_scores(logits: Logits, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
+    scores = logits.score(rows, tokens)
+    if any(map(math.isnan, scores)):
+        raise not_finite()
+    return scores
+
+
+def not_finite() -> TokendError:
+    return TokendError("the model gave logits that are not finite; its file may be damaged")

@@ -1,0 +1,117 @@
+"""Named sessions and snapshots: their tokens, and their claims on the cache."""
+
+import time
+from array import array
+
+import xxhash
+from msgspec import Struct
+
+from tokend.daemon.engine.memory.cache import Cache, Holding
+from tokend.daemon.engine.memory.tree import Claim, Tokens
+from tokend.daemon.engine.requests import Context, Priority
+from tokend.daemon.engine.settings import MAX_SESSIONS, MAX_SNAPSHOTS
+from tokend.kernels.errors import NotFound, TooLarge
+
+
+class Session:
+    def __init__(self) -> None:
+        self.tokens: Tokens = array("i")  # replaced, never changed in place
+        self.conversation: bytes | None = None
+        self.run = 0  # leading tokens that have been through the model; a decode's last has not
+        self.priority = Priority.BACKGROUND  # the most urgent that has used it
+        self.written = False
+        self.holding: Holding | None = None
+
+    @property
+    def context(self) -> Context:
+        return Context(self.tokens, self.conversation)
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.tokens)
+
+    def set(self, tokens: Tokens, conversation: bytes | None, run: int | None = None) -> None:
+        self.let_go()
+        self.tokens, self.conversation, self.written = tokens, conversation, True
+        self.run = len(tokens) if run is None else min(run, len(tokens))
+
+    def let_go(self) -> None:
+        if self.holding:
+            self.holding.release()
+            self.holding = None
+
+
+class Pinned(Struct, frozen=True):
+    """A snapshot in memory."""
+
+    tokens: Tokens
+    conversation: bytes | None
+    holding: Holding
+    bytes: int
+    expires: float | None
+
+
+class Registry:
+    def __init__(self, cache: Cache) -> None:
+        self.sessions: dict[str, Session] = {}
+        self.snapshots: dict[str, Pinned] = {}
+        self.next_expiry: float | None = None
+        self._cache = cache
+
+    def session(self, name: str | None) -> Session:
+        """One that does not exist is empty."""
+        return (self.sessions.get(name) if name is not None else None) or Session()
+
+    def reserve(self, name: str | None, session: Session) -> None:
+        """Counts a session that is about to be written against the limit."""
+        if name is not None and name not in self.sessions:
+            if len(self.sessions) >= MAX_SESSIONS:
+                raise TooLarge(f"`session` {name!r} would be one more than the limit of {MAX_SESSIONS}; drop some")
+            self.sessions[name] = session
+
+    def settle(self, name: str | None, session: Session, priority: Priority) -> None:
+        """After a request, a named session keeps whatever the cache has of its state."""
+        if name is None or self.sessions.get(name) is not session:
+            return
+        if not session.written:
+            del self.sessions[name]
+        elif session.holding is None or priority < session.priority:
+            session.let_go()
+            session.priority = min(session.priority, priority)
+            session.holding = self._cache.keep_idle(session.tokens, session.priority)
+
+    def drop_session(self, name: str | None) -> None:
+        if name not in self.sessions:
+            raise NotFound(f"there is no session {name!r} to drop; `stats` lists them")
+        self.sessions.pop(name).set(array("i"), None)
+
+    def snapshot(self, name: str) -> Pinned:
+        if name not in self.snapshots:
+            raise NotFound(f"there is no snapshot {name!r}: it was never made, was dropped, or outlived its `ttl_s`")
+        return self.snapshots[name]
+
+    def pin(self, name: str, session: Session, ttl_s: float | None) -> Pinned:
+        """The cache must hold all of the session's state."""
+        if name not in self.snapshots and len(self.snapshots) >= MAX_SNAPSHOTS:
+            raise TooLarge(f"the snapshot {name!r} would be one more than the limit of {MAX_SNAPSHOTS}; drop some")
+        holding = Holding(self._cache, self._cache.tree.find(session.tokens).blocks(), Claim.SNAPSHOT)
+        if name in self.snapshots:
+            self.snapshots[name].holding.release()
+        expires = None if ttl_s is None else time.monotonic() + ttl_s
+        if expires is not None and (self.next_expiry is None or expires < self.next_expiry):
+            self.next_expiry = expires
+        self.snapshots[name] = Pinned(session.tokens, session.conversation, holding, holding.bytes, expires)
+        return self.snapshots[name]
+
+    def drop_snapshot(self, name: str) -> None:
+        self.snapshot(name).holding.release()
+        del self.snapshots[name]
+
+    def expire(self) -> None:
+        if self.next_expiry is None or (now := time.monotonic()) < self.next_expiry:
+            return
+        expiries = {name: pinned.expires for name, pinned in self.snapshots.items() if pinned.expires is not None}
+        for name, expires in expiries.items():
+            if expires <= now:
+                self.drop_snapshot(name)
+        self.next_expiry = min((expires for expires in expiries.values() if expires > now), default=None)
