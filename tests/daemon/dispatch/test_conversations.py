@@ -1,0 +1,121 @@
+"""Appended messages give the very tokens that sending the whole conversation would."""
+
+import json
+
+import pytest
+from tiny_models import write_tiny_model
+from wire import Daemon
+
+from tokend.daemon.dispatch.conversations import Conversations
+from tokend.daemon.engine.requests import Context
+from tokend.daemon.protocol.commands import Prefill
+from tokend.kernels.errors import BadSnapshot
+from tokend.models.gguf_file import open_gguf
+from tokend.models.text.tokenizer import Tokenizer
+
+FIRST, SECOND = ({"role": "user", "content": content} for content in ("one", "two"))
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+TEMPLATE = (
+    "{{ tools | length if tools else 'no' }} tools, {{ mood }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>{{ call.function.name }}{% endfor %}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def said(content):
+    return {"role": "assistant", "content": content}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("chat") / "chat.gguf"
+    return write_tiny_model(path, "llama", metadata={"tokenizer.chat_template": TEMPLATE})
+
+
+@pytest.fixture(scope="module")
+def daemon(model):
+    with Daemon(model) as running:
+        yield running
+
+
+def state_of(daemon, messages, **fields):
+    return daemon.call("prefill", session="whole", messages=messages, **fields)["state"]
+
+
+def test_replies_decoded_since_join_the_conversation(daemon):
+    daemon.call("generate", messages=[FIRST], session="default", choices=["café"])
+    assert daemon.call("decode", choices=[" noir"])["content"] == "café noir"
+    done = daemon.call("prefill", messages=[SECOND], append=True)
+    assert done["state"] == state_of(daemon, [FIRST, said("café noir"), SECOND])
+    assert done["cached"] + done["computed"] == done["position"]
+
+
+def test_with_no_reply_none_is_invented(daemon):
+    for message in (FIRST, SECOND):
+        done = daemon.call("prefill", session="new", messages=[message], append=True)
+    assert done["state"] == state_of(daemon, [FIRST, SECOND])
+
+
+def test_a_stop_string_is_no_part_of_the_reply(daemon):
+    done = daemon.call("generate", session="default", messages=[FIRST], choices=["yes END no"], stop=" END")
+    assert done["content"] == "yes"
+    appended = daemon.call("prefill", messages=[SECOND], append=True)
+    assert appended["state"] == state_of(daemon, [FIRST, said("yes"), SECOND])
+
+
+def test_tools_and_template_arguments_carry_over_until_replaced(daemon):
+    given = {"tools": [TOOL], "template_args": {"mood": "calm"}}
+    daemon.call("prefill", messages=[FIRST], **given)
+    assert daemon.call("prefill", messages=[SECOND], append=True)["state"] == state_of(daemon, [FIRST, SECOND], **given)
+    given = {"tools": [TOOL, TOOL], "template_args": {"mood": "wild"}}
+    done = daemon.call("prefill", messages=[FIRST], append=True, **given)
+    assert done["state"] == state_of(daemon, [FIRST, SECOND, FIRST], **given)
+
+
+def test_reasoning_and_tool_calls_come_out_apart(daemon):
+    text = '<think>hmm</think>Looking.<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+    done = daemon.call("generate", session="default", messages=[FIRST], tools=[TOOL], choices=[text])
+    assert (done["text"], done["reasoning"], done["content"]) == (text, "hmm", "Looking.")
+    [call] = done["tool_calls"]
+    assert call["function"]["name"] == "f" and json.loads(call["function"]["arguments"]) == {"a": 1}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "4"}
+    whole = [FIRST, said("Looking.") | {"tool_calls": [call]}, result]
+    assert daemon.call("prefill", messages=[result], append=True)["state"] == state_of(daemon, whole, tools=[TOOL])
+
+
+@pytest.mark.parametrize(
+    ("op", "fields"),
+    [("rewind", {"position": 3}), ("prefill", {"text": "x"}), ("prefill", {"tokens": [5], "append": True})],
+)
+def test_a_rewind_or_a_raw_prefill_ends_the_conversation(daemon, op, fields):
+    daemon.call("prefill", messages=[FIRST])
+    daemon.call(op, **fields)
+    error = daemon.refusal("prefill", messages=[SECOND], append=True)
+    assert error["code"] == "bad_request" and "conversation" in error["message"]
+
+
+def test_a_refused_message_leaves_the_conversation_as_it_was(daemon):
+    daemon.call("prefill", messages=[FIRST])
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    assert daemon.refusal("prefill", messages=[image], append=True)["code"] == "unsupported"
+    assert daemon.call("prefill", messages=[SECOND], append=True)["state"] == state_of(daemon, [FIRST, SECOND])
+
+
+def test_a_conversation_goes_on_in_another_process(model, daemon, tmp_path):
+    daemon.call("generate", session="default", messages=[FIRST], choices=["yes"])
+    daemon.call("snapshot", path=str(tmp_path / "chat.snap"))
+    with Daemon(model) as later:
+        later.call("restore", path=str(tmp_path / "chat.snap"))
+        done = later.call("prefill", messages=[SECOND], append=True)
+    assert done["state"] == state_of(daemon, [FIRST, said("yes"), SECOND])
+
+
+def test_version_1_stays_readable_and_a_later_one_is_named(model):
+    file = open_gguf(model)
+    conversations = Conversations(file, Tokenizer(file))
+    stored = b'{"version":1,"messages":[{"role":"user","content":"one"}],"reply_start":1,"reply_text":"yz"}'
+    append = Prefill(messages=[SECOND], append=True)
+    whole = conversations.render(Prefill(messages=[FIRST, said("yz"), SECOND]), Context(), None)
+    assert conversations.render(append, Context(list(b"xyz"), stored), None) == whole
+    with pytest.raises(BadSnapshot, match="later version"):
+        conversations.render(append, Context(list(b"xyz"), stored.replace(b'"version":1', b'"version":2')), None)
