@@ -58,20 +58,24 @@ class Fingerprint:
         return None
 
     def _compute(self) -> str:
+        self._require_unchanged()
         try:
             value = _hash_model(self._file)
         except OSError as error:
             raise IOFailure(f"cannot read {self._file.path} to take its fingerprint: {error.strerror}") from None
-        now = self._stat()
-        # Not ctime: deleting or replacing the path changes that, and leaves the content as it was.
-        if [(p.st_size, p.st_mtime_ns) for p in now] != [(p.st_size, p.st_mtime_ns) for p in self._loaded]:
-            raise IOFailure(f"{self._file.path} was changed after it was loaded; restart the daemon")
+        self._require_unchanged()
         note = self._note(self._loaded)
-        if self._settled and note == self._note(now):
+        if self._settled and note == self._note(self._stat()):
             with suppress(OSError):  # without a writable cache, the next process hashes again
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.write_text(_sealed(value, note))
         return value
+
+    def _require_unchanged(self) -> None:
+        """Not by ctime: deleting or replacing the path changes that, and leaves the content as it was."""
+        for now, then in zip(self._stat(), self._loaded, strict=True):
+            if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                raise IOFailure(f"{self._file.path} was changed after it was loaded; restart the daemon")
 
 
 def _sealed(value: str, note: Path) -> str:

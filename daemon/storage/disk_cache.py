@@ -83,6 +83,7 @@ class DiskCache:
         # The shelf is named without the fingerprint, so that a first run need not wait for it in order to miss.
         self._kind = repr((_VERSION, PAGE_TOKENS, origin.arithmetic, self._layout, origin.hidden_row)).encode()
         self._folder = CacheFolder(folder.expanduser(), hashlib.blake2b(self._kind, digest_size=8).hexdigest(), cap)
+        self._sizes: dict[tuple[int, int, bool], int] = {}
         self._complained = False
         with self._forgiving():
             self._folder.prepare()
@@ -130,12 +131,11 @@ class DiskCache:
             self._folder.touch(names)  # or making room for the new entries might evict the ones that they extend
             room = self._folder.room
             for entry, checkpoint in wanted:
-                header, size = self._header(entry)
-                room -= size
+                room -= self._size(entry)
                 if room < 0:
                     break
                 if not self._has(entry):
-                    self._write(entry, header, size, checkpoint)
+                    self._write(entry, checkpoint)
             self._folder.touch(names)
 
     def _hit(self, entries: _Entries, length: int, *, whole: bool) -> Hit | None:
@@ -182,17 +182,20 @@ class DiskCache:
         hidden = {"hidden": self._origin.hidden_row} if entry.is_end else {}
         return hidden | entry.extent.tensors(self._origin.store)
 
-    def _header(self, entry: _Entry) -> tuple[bytes, int]:
-        """Also gives the size of the whole file."""
-        tensors = self._tensors(entry)
-        header = encode_header({"entry": entry.name}, tensors)
-        return header, len(header) + sum(spec.size for spec in tensors.values())
+    def _header(self, entry: _Entry) -> bytes:
+        return encode_header({"entry": entry.name}, self._tensors(entry))
 
-    def _write(self, entry: _Entry, header: bytes, size: int, checkpoint: Checkpoint) -> None:
+    def _size(self, entry: _Entry) -> int:
+        shape = len(entry.extent.full), len(entry.extent.window), entry.is_end
+        if shape not in self._sizes:
+            self._sizes[shape] = len(self._header(entry)) + sum(spec.size for spec in self._tensors(entry).values())
+        return self._sizes[shape]
+
+    def _write(self, entry: _Entry, checkpoint: Checkpoint) -> None:
         hidden = [checkpoint.hidden] if entry.is_end and checkpoint.hidden is not None else []
         state = entry.extent.export(self._origin.store, checkpoint.pages, checkpoint.slot)
-        with self._folder.adding(entry.name, size) as descriptor:
-            write_tensors(descriptor, header, chain(hidden, state))
+        with self._folder.adding(entry.name, self._size(entry)) as descriptor:
+            write_tensors(descriptor, self._header(entry), chain(hidden, state))
 
     def _read(self, entry: _Entry, pages: PageTables, slot: int | None) -> Floats | None:
         descriptor = open_regular(self._folder.path(entry.name))

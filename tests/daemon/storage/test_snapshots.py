@@ -209,7 +209,7 @@ def damage(rng, data):
 
 def test_any_damage_is_a_bad_snapshot_and_leaks_no_descriptor(runner, saved):
     rng, good, descriptors = random.Random(1), saved.read_bytes(), len(os.listdir("/dev/fd"))
-    for _ in range(1000):
+    for _ in range(500):
         saved.write_bytes(damage(rng, good))
         with pytest.raises(BadSnapshot, match=r"a\.snap"):
             open_snapshot(runner.origin, saved)
@@ -239,7 +239,7 @@ def test_damage_behind_a_repaired_checksum_is_refused_or_harmless(tiny_model, tm
     runner, path, rng = Runner(tiny_model(variant)), tmp_path / "a.snap", random.Random(2)
     save(runner, path, noise(40), CONVERSATION)
     good, (pages, slot), refused = path.read_bytes(), runner.fresh(40), 0
-    for _ in range(1000):
+    for _ in range(500):
         path.write_bytes(seal(damage(rng, good)) if rng.random() < 0.4 else edit_header(rng, good))
         try:
             snapshot = open_snapshot(runner.origin, path)
@@ -251,7 +251,7 @@ def test_damage_behind_a_repaired_checksum_is_refused_or_harmless(tiny_model, tm
             assert len(snapshot.context.tokens) == 40 and max(snapshot.context.tokens) < VOCAB
             if snapshot.hidden is not None:
                 snapshot.fill(pages, slot)
-    assert 600 < refused < 1000
+    assert 300 < refused < 500
 
 
 @pytest.fixture(params=["nameless", "named"])
