@@ -1,1 +1,1 @@
-"""The wire protocol: commands, events, their parsing and their JSON Schema. Nothing here imports the engine."""
+"""The wire protocol: commands, events, their parsing and their JSON Schema. Clients import it: keep it light."""

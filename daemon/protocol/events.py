@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tokend.daemon.engine.stats import Counters, MemoryStats, SessionStats, SnapshotStats, TickStats
+
 PROTOCOL = 1
 
 Finish = Literal["eos", "stop", "length", "context", "deadline", "cancelled"]
@@ -100,6 +102,13 @@ class Done(CommandEvent, tag="done", kw_only=True):
     logits: str | None = None  # base64 of little-endian float32
     scores: list[Scored] | None = None
     found: bool | None = None
+    sessions: dict[str, SessionStats] | None = None
+    snapshots: dict[str, SnapshotStats] | None = None
+    memory: MemoryStats | None = None
+    running: int | None = None
+    queued: int | None = None
+    counters: Counters | None = None
+    ticks: TickStats | None = None
     position: int | None = None
     state: str | None = None
     replayed: int | None = None

@@ -3,6 +3,8 @@
 import threading
 import time
 
+from msgspec.structs import asdict
+
 from tokend.daemon.protocol import commands, limits
 from tokend.daemon.protocol.events import Error
 from tokend.daemon.protocol.lines import Line, LineSplitter
@@ -147,7 +149,7 @@ class Connection:
             target = self._by_id.get(command.target)
             reply.answer(found=target is not None and target.cancel())
         elif isinstance(command, commands.Stats):
-            reply.answer(**service.engine.stats())
+            reply.answer(**asdict(service.engine.stats()))
         elif isinstance(command, commands.Shutdown):
             with self._changed:
                 self._admit(reply)

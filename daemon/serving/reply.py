@@ -1,6 +1,6 @@
 """One command's events."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokend.daemon.decoding.options import Emitted
 from tokend.daemon.dispatch.job import Job
@@ -76,10 +76,9 @@ class Reply:
     def congested(self) -> bool:
         return self._recipient.congested()
 
-    def answer(self, **fields: object) -> None:
+    def answer(self, **fields: Any) -> None:
         """Ends a command that the engine does not run."""
-        tag = {} if self._tag is None else {"line": self._tag}
-        self._recipient.conclude(self, {"event": "done", "id": self.id, **tag, **fields})
+        self._recipient.conclude(self, Done(id=self.id, line=self._tag, **fields))
 
     def _report(self, outcome: Outcome) -> None:
         if self.ended:

@@ -56,7 +56,7 @@ def start_service(options: ServeOptions, log: Log, notify: Callable[[], None], a
         ctx=options.ctx,
         cache_bytes=options.cache_bytes,
         cache_dir=options.cache_dir,
-        disk_bytes=options.cache_dir_bytes or Settings().disk_bytes,
+        disk_bytes=options.cache_dir_bytes,
         trace=options.trace,
         fail_fast=options.fail_fast,
     )

@@ -37,7 +37,7 @@ def test_cancel_gets_through_ten_thousand_waiting_lines(model):
 def test_a_whole_script_may_be_written_before_anything_is_read(model):
     """Its answers pass the size at which commands pause, and its errors fill a stderr that nobody reads."""
     script = [{"op": "prefill", "text": "x"}] + [{"op": "logits", "full": True}, {"op": "nap"}] * 2000
-    pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(serve_command(model), **pipes) as process:
         watchdog = threading.Timer(PATIENCE, process.kill)
         watchdog.start()
