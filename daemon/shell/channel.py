@@ -19,6 +19,9 @@ class Channel:
         self._lines = connection.makefile("rb")
         self._sent = 0
         self._ended: dict[int, Json] = {}
+        self.ready = self._next_event()
+        if self.ready["event"] == "error":
+            raise exception_in(self.ready)
 
     def send(self, command: Json) -> int:
         """Returns its id, which is its line's number, as that is all that the refusal of an overlong line carries."""

@@ -60,9 +60,8 @@ def _schema(value: str) -> object:
     try:
         if value.lstrip().startswith("{"):
             return json.loads(value)
-        else:
-            with open(value, "rb") as file:
-                return json.load(file)  # which also reads a byte-order mark and UTF-16
+        with open(value, "rb") as file:
+            return json.load(file)  # which also reads a byte-order mark and UTF-16
     except OSError as error:
         raise BadRequest(f"--schema takes a JSON object or a file; {value}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

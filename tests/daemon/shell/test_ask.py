@@ -1,0 +1,203 @@
+"""`tokend ask` against a background daemon, with a stdio daemon as the oracle."""
+
+import json
+import os
+import pty
+import re
+import signal
+import stat
+import subprocess
+
+import pytest
+from terminal import Shell
+from tiny_models import write_tiny_model
+from wire import PATIENCE, Daemon
+
+CONTEXT = 4096
+LONG_ANSWER = ("--schema", '{"type": "string", "minLength": 4000}', "--max-tokens", 4000)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("llama", context=CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def shell(tmp_path_factory, model):
+    with Shell(tmp_path_factory.mktemp("ask")) as opened:
+        opened.output("tokend", "connect", "--model", model, "--threads", 1)
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def ask(model):
+    return ("tokend", "ask", "--model", model, "--max-tokens", 12)
+
+
+@pytest.fixture(scope="module")
+def answer(model):
+    with Daemon(model) as oracle:
+        yield lambda *messages, **fields: oracle.call("generate", messages=messages, max_tokens=12, **fields)["text"]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def printed(text):
+    return text.removesuffix("\n") + "\n"
+
+
+def one_line(text):
+    return re.sub(r"\s*[\r\n]\s*", " ", text.strip()) + "\n"
+
+
+def test_the_text_goes_before_the_question(shell, ask, answer):
+    system = {"role": "system", "content": "Be brief."}
+    assert shell.output(*ask, "Why?") == printed(answer(user("Why?")))
+    assert shell.output(*ask, stdin=b"Why?\n") == printed(answer(user("Why?")))
+    got = shell.output(*ask, "--system", "Be brief.", "Why", "not?", stdin=b"one\ntwo\n")
+    assert got == printed(answer(system, user("one\ntwo\n\nWhy not?")))
+
+
+def test_sampling_options_reach_the_daemon(shell, ask, answer):
+    expected = answer(user("Why?"), temperature=1.5, seed=7)
+    assert shell.output(*ask, "--temperature", 1.5, "--seed", 7, "Why?") == printed(expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
+def test_windows_text_gives_the_same_answer(shell, ask, answer, encoding):
+    data = "Café\r\n日本 🙂\r\n".encode(encoding)
+    assert shell.output(*ask, "Why?", stdin=data) == printed(answer(user("Café\n日本 🙂\n\nWhy?")))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "named"),
+    [
+        (["Why?"], b"fine\ncaf\xe9\n", "line 2 of stdin is not UTF-8 text (byte 0xE9)"),
+        (["Why?"], b"%PDF-1.4\0\1", "(byte 0x00)"),
+        (["Why?"], "hello".encode("utf-16")[:-1], "UTF-16"),
+        (["Why?"], b"a " * CONTEXT, "context"),
+        (["caf\udce9"], b"", "UTF-8"),
+        ([], b" \n", "nothing to answer"),
+        (["Why?", "--max-tokens", -1], b"", "max_tokens"),
+        (["Why?", "--schema", "{oops"], b"", "--schema is not valid JSON"),
+        (["Why?", "--schema", "gone.json"], b"", "gone.json"),
+        (["Why?", "--choices", "a,,b"], b"", "empty label"),
+        (["Why?", "--session", "../up"], b"", "--session"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_in_one_line(shell, ask, arguments, stdin, named):
+    status, stdout, stderr = shell.run(*ask, *arguments, stdin=stdin)
+    assert (status, stdout) == (2, "") and named in stderr and stderr.count("\n") == 1
+
+
+def test_only_an_answer_that_was_cut_short_says_so(shell, ask):
+    status, _, stderr = shell.run(*ask, "Why?", *LONG_ANSWER, "--max-tokens", 3)
+    assert status == 0 and "cut short at 3 tokens" in stderr
+    status, stdout, stderr = shell.run(*ask, "--choices", "yes, no", "Why?")
+    assert (status, stderr) == (0, "") and stdout in ("yes\n", "no\n")
+    assert shell.output(*ask, "--choices", "a,b", "--choices", "c,d", "Why?") in ("a,b\n", "c,d\n")
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"), [("<think>Hm.</think>\nSo.", "So.\n"), ("<thin", "<thin\n"), ("<b>", "<b>\n")]
+)
+def test_reasoning_is_left_out(shell, ask, reply, shown):
+    assert shell.output(*ask, "--choices", reply, "--max-tokens", 40, "Why?") == shown
+
+
+def test_a_schema_comes_inline_or_from_a_file(shell, ask):
+    schema = json.dumps({"enum": [[1], [2]]})
+    (shell.folder / "schema.json").write_text(schema, encoding="utf-8-sig")
+    inline = shell.output(*ask, "Why?", "--schema", schema)
+    assert json.loads(inline) in ([1], [2]) and shell.output(*ask, "Why?", "--schema", "schema.json") == inline
+
+
+def test_a_closed_pipe_is_quiet(shell, ask):
+    with shell.start(*ask, "Why?", *LONG_ANSWER) as process:
+        process.stdout.close()
+        process.stdin.close()
+        assert (process.stderr.read(), process.wait(PATIENCE)) == (b"", 128 + signal.SIGPIPE)
+
+
+def test_a_warm_ask_imports_nothing_heavy(shell, ask):
+    _, _, imports = shell.run("env", "PYTHONPROFILEIMPORTTIME=1", *ask, "Why?")
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "tokend.daemon.shell.ask" in loaded
+    assert not loaded & {"numpy", "msgspec", "subprocess", "platformdirs", "dataclasses", "importlib.metadata"}
+
+
+def test_a_model_with_no_chat_template_says_so(shell, tmp_path):
+    write_tiny_model(tmp_path / "base.gguf", "llama", metadata={"tokenizer.chat_template": None})
+    status, _, stderr = shell.run("tokend", "ask", "--model", tmp_path / "base.gguf", "Why?")
+    assert status == 2 and "chat template" in stderr
+
+
+class TestLines:
+    def test_each_line_gets_its_own_answer_in_order(self, shell, ask, answer):
+        lines = [f"{number} " * (number % 7) for number in range(300)]  # more than are read ahead; some blank
+        expected = [one_line(answer(user(f"{line}\n\nWhy?"))) if line else "\n" for line in lines]
+        assert shell.output(*ask, "--lines", "Why?", stdin="\r\n".join(lines).encode("utf-16")) == "".join(expected)
+
+    def test_a_line_that_is_too_long_keeps_its_place(self, shell, ask):
+        stdin = b"one\n" + b"a " * CONTEXT + b"\nthree\n"
+        status, stdout, stderr = shell.run(*ask, "--lines", "--choices", "x", stdin=stdin)
+        assert (status, stdout) == (1, "x\n\nx\n") and "line 2: " in stderr
+
+    def test_lines_before_an_undecodable_one_are_answered(self, shell, ask):
+        status, stdout, stderr = shell.run(*ask, "--lines", "--choices", "x", stdin=b"one\ntwo\ncaf\xe9\nfour\n")
+        assert (status, stdout) == (2, "x\nx\n") and "line 3 " in stderr
+
+    def test_answers_come_before_the_input_ends_and_ctrl_c_is_quiet(self, shell, ask):
+        with shell.start(*ask, "--lines", "--choices", "x") as process:
+            process.stdin.write(b"a\n")
+            process.stdin.flush()
+            assert process.stdout.readline() == b"x\n"
+            process.send_signal(signal.SIGINT)
+            assert (process.stderr.read(), process.wait(PATIENCE)) == (b"", 128 + signal.SIGINT)
+
+    def test_a_terminal_sees_progress(self, shell, ask):
+        screen, terminal = pty.openpty()
+        process = shell.start(*ask, "--lines", "--choices", "x", stderr=terminal)
+        assert process.communicate(b"a\nb\n", timeout=PATIENCE)[0] == b"x\nx\n"
+        assert b"lines answered: 2" in os.read(screen, 4096)
+        os.close(screen)
+        os.close(terminal)
+
+
+class TestSession:
+    def path(self, shell, name):
+        [folder] = shell.folder.rglob("conversations")
+        return folder / f"{name}.json"
+
+    def test_it_outlives_the_daemon(self, ask, answer, tmp_path):
+        system = {"role": "system", "content": "Be brief."}
+        first = {"role": "assistant", "content": answer(system, user("One"))}
+        with Shell(tmp_path) as shell:
+            shell.output(*ask, "--session", "talk", "--system", "Be brief.", "One")
+            shell.output("tokend", "stop")
+            assert shell.output(*ask, "--session", "talk", "Two") == printed(
+                answer(system, user("One"), first, user("Two"))
+            )
+            path = self.path(shell, "talk")
+        assert (stat.S_IMODE(path.stat().st_mode), stat.S_IMODE(path.parent.stat().st_mode)) == (0o600, 0o700)
+
+    def test_asks_at_once_lose_no_turn_and_a_failed_one_adds_none(self, shell, ask):
+        for process in [shell.start(*ask, "--session", "busy", word, stdin=subprocess.DEVNULL) for word in "abcd"]:
+            process.communicate(timeout=PATIENCE)
+        assert shell.run(*ask, "--session", "busy", stdin=b"a " * CONTEXT)[0] == 2
+        messages = json.loads(self.path(shell, "busy").read_text())["messages"]
+        assert [message["role"] for message in messages] == ["user", "assistant"] * 4
+        assert sorted(message["content"] for message in messages[::2]) == list("abcd")
+
+    def test_format_1_is_read_and_anything_else_is_left_alone(self, shell, ask, answer):
+        shell.output(*ask, "--session", "kept", "One")
+        path = self.path(shell, "kept")
+        path.write_text('{"format": 1, "messages": [{"role": "user", "content": "A"}]}')
+        assert shell.output(*ask, "--session", "kept", "B") == printed(answer(user("A"), user("B")))
+        for content, named in [('{"format": 2}', "format 2"), ('{"format": 1, "mess', "damaged")]:
+            path.write_text(content)
+            status, _, stderr = shell.run(*ask, "--session", "kept", "C")
+            assert status == 2 and named in stderr and path.read_text() == content

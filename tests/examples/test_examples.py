@@ -1,0 +1,49 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from programs import require
+from terminal import Shell
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+def test_the_coprocess_keeps_a_conversation(shell, smol):
+    require("jq")
+    turns = b"Answer in one word: what is the capital of France?\nAnd of Italy?"
+    answers = shell.output(EXAMPLES / "coprocess.sh", "--model", smol, "--threads", 1, stdin=turns)
+    assert answers.index("Paris") < answers.index("\n") < answers.index("Rome")
+
+
+def test_the_pipeline_gives_a_record_for_each_line(shell, smol):
+    require("jq")
+    text = b'Maria lives in Lisbon.\nOmar, who says "hello", lives in Cairo.\n'
+    records = shell.output(EXAMPLES / "pipeline.sh", "--model", smol, "--threads", 1, stdin=text)
+    assert [(record["line"], record["city"]) for record in map(json.loads, records.splitlines())] == [
+        (1, "Lisbon"),
+        (2, "Cairo"),
+    ]
+
+
+def test_the_node_client_streams_an_answer(shell, smol):
+    question = "What is the capital of France?"
+    assert "Paris" in shell.output(require("node"), EXAMPLES / "client.mjs", question, "--model", smol, "--threads", 1)
+
+
+def test_the_classifier_ranks_labels(shell, smol):
+    text = b"A wonderful film, I loved it.\nTerrible, boring and a waste of money.\n"
+    rows = shell.output(sys.executable, EXAMPLES / "classify.py", "positive", "negative", "--model", smol, stdin=text)
+    assert [row.split("\t")[0] for row in rows.splitlines()] == ["positive", "negative"]
+
+
+@pytest.mark.parametrize("example", [["coprocess.sh"], ["pipeline.sh"], ["client.mjs", "Why?"]], ids=lambda e: e[0])
+def test_a_missing_model_fails_with_its_name(shell, example):
+    require("node" if example[0].endswith(".mjs") else "jq")
+    status, _, stderr = shell.run(EXAMPLES / example[0], *example[1:], "--model", "gone.gguf", stdin=b"Why?\n")
+    assert status != 0 and "gone.gguf" in stderr
