@@ -1,0 +1,1 @@
+"""The `cuda` device: Triton kernels on torch tensors, replayed as CUDA graphs."""

@@ -1,0 +1,227 @@
+"""Attention over paged keys and values.
+
+Every context is cut at multiples of SPAN positions. Each span's softmax is taken alone, and the spans are merged in
+order. A small batch spreads the spans over programs and leaves their merging to a second kernel; in a large one a
+program merges its spans itself. The arithmetic is the same, and a key that a row cannot see changes none of its bits.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokend.kernels.gpu.batch import Batch
+from tokend.kernels.gpu.launch import Buffer, Launch, launch
+from tokend.kernels.gpu.ops.rope import PAGE_TOKENS, page_arguments
+from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Result, launch_by_rows, write
+from tokend.kernels.graph import Attention
+
+SPAN = tl.constexpr(256)
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
+
+_MAX_SPREAD_ROWS = 128
+_MAX_PARTIAL_ROWS = 8192
+_MAX_VALUE_COLUMNS = 128  # a wider head's sums would not fit the registers
+
+
+def _group(node: Attention) -> int:
+    return node.q.width // (node.cache.heads * node.cache.head_size)
+
+
+def _tile_queries(node: Attention) -> int:
+    return int(max(64 if node.cache.head_size <= 256 else 16, triton.next_power_of_2(_group(node))))
+
+
+def tile_tokens(node: Attention) -> int:
+    """How many tokens' queries for one cache head a program takes."""
+    return _tile_queries(node) // _group(node)
+
+
+def _spread(node: Attention, batch: Batch) -> int:
+    """The programs that share a tile's spans: enough for one each, or else one for all."""
+    spans = batch.shape.context // SPAN.value
+    if node.cache.window is not None:
+        spans = min(spans, triton.cdiv(node.cache.window + batch.tile_tokens, SPAN.value) + 1)
+    rows = batch.shape.rows
+    return spans if rows <= _MAX_SPREAD_ROWS and rows * spans <= _MAX_PARTIAL_ROWS else 1
+
+
+def attend(
+    node: Attention, queries: Buffer, sinks: Tensor | None, pages: Tensor, batch: Batch, result: Result
+) -> list[Launch]:
+    size, spread = node.cache.head_size, _spread(node, batch)
+    heads, columns = node.q.width // size, max(16, triton.next_power_of_2(size))
+    value_columns = min(columns, _MAX_VALUE_COLUMNS)
+    partial_heads = batch.shape.rows * spread * heads
+    shared = {
+        "peaks": Buffer(torch.float32, partial_heads),
+        "masses": Buffer(torch.float32, partial_heads),
+        "sums": Buffer(torch.float32, partial_heads * size),
+        "spread": spread,
+        "WINDOW": node.cache.window or 0,
+    }
+    spans = launch(
+        _attend,
+        (batch.tile_count, spread, node.cache.heads * triton.cdiv(size, value_columns)),
+        queries=queries,
+        **page_arguments(node, pages, batch),
+        **shared,
+        tiles=batch["tiles"],
+        scale=node.scale * LOG2_E.value,
+        GROUP=_group(node),
+        QUERIES=_tile_queries(node),
+        KEYS=64 if columns <= 128 else 32,
+        COLUMNS=columns,
+        VALUE_COLUMNS=value_columns,
+        num_warps=4,
+        num_stages=3 if columns <= 128 else 2,
+    )
+    merge = launch_by_rows(
+        _finish,
+        batch.shape.rows,
+        heads,
+        size,
+        **shared,
+        **result.arguments(),
+        sinks=sinks,
+        positions=batch["positions"],
+        live_rows=batch["live"],
+        SIZE=size,
+        STAGES=4 if result.width <= TILE_ELEMENTS else 1,
+    )
+    return [spans, merge]
+
+
+@triton.jit
+def _merge(peak, mass, total, other_peak, other_mass, other_total):
+    """Two partial softmaxes as one. Merging with an empty one changes nothing."""
+    merged = tl.maximum(peak, other_peak)
+    own, other = tl.exp2(peak - merged), tl.exp2(other_peak - merged)
+    return merged, mass * own + other_mass * other, total * own + other_total * other
+
+
+@triton.jit(do_not_specialize=["spread"])
+def _attend(
+    queries,
+    cache,
+    positions,
+    tables,
+    table_at,
+    peaks,
+    masses,
+    sums,
+    tiles,
+    scale,
+    spread,
+    PAGE_STRIDE: tl.constexpr,
+    CACHE_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    VALUE_COLUMNS: tl.constexpr,
+):
+    first_row = tl.load(tiles + 2 * tl.program_id(0))
+    tokens = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    start = tl.load(positions + first_row)
+    stop = start + tokens
+    oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW else 0
+    first_span = oldest // SPAN + tl.program_id(1)
+    if (tokens == 0) | (first_span * SPAN >= stop):
+        return
+
+    cache_head = tl.program_id(2) % CACHE_HEADS
+    value_block = tl.program_id(2) // CACHE_HEADS
+    query = tl.arange(0, QUERIES)[:, None]
+    token, head = query // GROUP, cache_head * GROUP + query % GROUP
+    row, position, live = (first_row + token).to(tl.int64), start + token, token < tokens
+    column = tl.arange(0, COLUMNS)[None, :]
+    value_column = value_block * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[None, :]
+    q = tl.load(queries + (row * (CACHE_HEADS * GROUP) + head) * SIZE + column, mask=live & (column < SIZE), other=0.0)
+    table = tables + tl.load(table_at + first_row)
+
+    all_peak = tl.full((QUERIES, 1), NO_SCORE, tl.float32)
+    all_mass = tl.full((QUERIES, 1), 0.0, tl.float32)
+    all_total = tl.full((QUERIES, VALUE_COLUMNS), 0.0, tl.float32)
+    for span in range(first_span, (stop - 1) // SPAN + 1, spread):
+        peak = tl.full((QUERIES, 1), NO_SCORE, tl.float32)
+        mass = tl.full((QUERIES, 1), 0.0, tl.float32)
+        total = tl.full((QUERIES, VALUE_COLUMNS), 0.0, tl.float32)
+        for block in range(tl.maximum(span * SPAN, oldest // KEYS * KEYS), tl.minimum((span + 1) * SPAN, stop), KEYS):
+            key = block + tl.arange(0, KEYS)
+            # Other slots may hold anything, and even a weight of 0 would let a NaN through.
+            written = ((key >= oldest) & (key < stop))[:, None]
+            page = tl.load(table + key[:, None] // PAGE_TOKENS, mask=written, other=0).to(tl.int64)
+            slots = cache + page * PAGE_STRIDE + (cache_head * PAGE_TOKENS + key[:, None] % PAGE_TOKENS) * SIZE
+            k = tl.load(slots + column, mask=written & (column < SIZE), other=0.0)
+            values = slots + CACHE_HEADS * PAGE_TOKENS * SIZE
+            v = tl.load(values + value_column, mask=written & (value_column < SIZE), other=0.0)
+
+            seen = key[None, :] <= position
+            if WINDOW:
+                seen &= key[None, :] > position - WINDOW
+            scores = tl.where(seen, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
+            fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+            peak = new_peak
+            mass = mass * fade + tl.sum(weights, axis=1, keep_dims=True)
+            total = tl.dot(weights.to(tl.float16), v, total * fade)
+        all_peak, all_mass, all_total = _merge(all_peak, all_mass, all_total, peak, mass, total)
+
+    at = (row * spread + first_span % spread) * (CACHE_HEADS * GROUP) + head
+    tl.store(sums + at * SIZE + value_column, all_total, mask=live & (value_column < SIZE))
+    if value_block == 0:
+        tl.store(peaks + at, all_peak, mask=live)
+        tl.store(masses + at, all_mass, mask=live)
+
+
+@triton.jit(do_not_specialize=["spread", "count"])
+def _finish(
+    peaks,
+    masses,
+    sums,
+    sinks,
+    positions,
+    live_rows,
+    out,
+    halves,
+    scales,
+    spread,
+    count,
+    WINDOW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    head = tl.arange(0, HEADS)[None, :, None]
+    element = tl.arange(0, COLUMNS)[None, None, :]
+    live = row < tl.load(live_rows)
+    position = tl.load(positions + row, mask=live, other=0)
+    first_span = tl.maximum(position - WINDOW + 1, 0) // SPAN if WINDOW else 0
+    partials = tl.where(live, tl.minimum(position // SPAN - first_span + 1, spread), 0)
+
+    peak = tl.full((ROWS, HEADS, 1), NO_SCORE, tl.float32)
+    mass = tl.full((ROWS, HEADS, 1), 0.0, tl.float32)
+    total = tl.full((ROWS, HEADS, COLUMNS), 0.0, tl.float32)
+    for index in tl.range(0, tl.max(partials), num_stages=STAGES):
+        at = (row.to(tl.int64) * spread + (first_span + index) % spread) * (WIDTH // SIZE) + head
+        present = (index < partials) & (head < WIDTH // SIZE)
+        span_peak = tl.where(present, tl.load(peaks + at, mask=present, other=0.0), NO_SCORE)
+        span_mass = tl.load(masses + at, mask=present, other=0.0)
+        span_total = tl.load(sums + at * SIZE + element, mask=present & (element < SIZE), other=0.0)
+        peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
+    if sinks is not None:
+        sink = tl.load(sinks + head, mask=head < WIDTH // SIZE, other=0.0) * LOG2_E
+        peak, mass, total = _merge(peak, mass, total, sink, 1.0, 0.0)
+    inside = (head < WIDTH // SIZE) & (element < SIZE)
+    y = tl.where(live, total / mass, 0.0)
+    write(y, out, halves, scales, WIDTH, row, head * SIZE + element, row < count, inside)

@@ -1,0 +1,206 @@
+"""The gated delta rule: a convolution of all tokens at once, then a scan of each lane, one token after another."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokend.kernels.gpu.batch import Batch
+from tokend.kernels.gpu.launch import Launch, Value, launch, operand
+from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, launch_by_rows, read
+from tokend.kernels.graph import DeltaNet
+
+
+def delta_net(
+    node: DeltaNet,
+    inputs: list[Value],
+    constants: list[Tensor | None],
+    state: tuple[Tensor, Tensor],
+    batch: Batch,
+) -> tuple[Value, list[Launch]]:
+    """`inputs` and `constants` are the node's, in its order. `state` is the histories and the matrices, by slot."""
+    block, rows = node.block, batch.shape.rows
+    qkv, alpha, beta = inputs
+    convolution, decay, alpha_bias = constants
+    histories, matrices = state
+    mixed, gates = Value.new(rows, block.channels), Value.new(rows, 2 * block.value_heads)
+    out = Value.new(rows, node.out.width)
+    slots = {"resumes": batch["resumes"], "saves": batch["saves"], "SLOT_STRIDE": matrices.stride(0)}
+
+    channels = min(block.channels, TILE_ELEMENTS // 4)
+    convolve = launch_by_rows(
+        _convolve,
+        rows,
+        1,
+        channels,
+        triton.cdiv(block.channels, channels),
+        **operand("x", qkv),
+        **slots,
+        taps=convolution,
+        histories=histories if block.taps > 1 else None,
+        offsets=batch["offsets"],
+        live_rows=batch["live"],
+        out=mixed.view,
+        CHANNELS=block.channels,
+        TAPS=block.taps,
+    )
+    open_gates = launch_by_rows(
+        _gates,
+        rows,
+        1,
+        block.value_heads,
+        **operand("alpha", alpha),
+        **operand("beta", beta),
+        decay=decay,
+        alpha_bias=alpha_bias,
+        out=gates.view,
+        VALUE_HEADS=block.value_heads,
+    )
+
+    keys = triton.next_power_of_2(block.key_size)
+    values = min(triton.next_power_of_2(block.value_size), TILE_ELEMENTS // keys)
+    heads = min(triton.next_power_of_2(block.value_heads), TILE_ELEMENTS // (keys * values))
+    scan = launch(
+        _scan,
+        (batch.shape.lanes, triton.cdiv(block.value_heads, heads), triton.cdiv(block.value_size, values)),
+        **slots,
+        mixed=mixed.view,
+        gates=gates.view,
+        matrices=matrices,
+        lanes=batch["lanes"],
+        out=out.view,
+        eps=float(node.eps),
+        KEY_HEADS=block.key_heads,
+        VALUE_HEADS=block.value_heads,
+        KEY_SIZE=block.key_size,
+        VALUE_SIZE=block.value_size,
+        HEADS=heads,
+        KEYS=keys,
+        VALUES=values,
+    )
+    return out, [convolve, open_gates, scan]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _convolve(
+    x,
+    taps,
+    histories,
+    offsets,
+    resumes,
+    saves,
+    live_rows,
+    out,
+    count,
+    X_STRIDE: tl.constexpr,
+    X_PARTS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = row < tl.load(live_rows)
+    mask = live & (channel < CHANNELS)
+    offset = tl.load(offsets + row, mask=live, other=0)
+    resume = tl.load(resumes + row, mask=live, other=0).to(tl.int64)
+    save = tl.load(saves + row, mask=live, other=0).to(tl.int64)
+
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for tap in tl.static_range(TAPS):
+        in_lane = offset >= TAPS - 1 - tap
+        value = read(x, X_STRIDE, X_PARTS, row - (TAPS - 1 - tap), channel, mask & in_lane)
+        if tap < TAPS - 1:
+            earlier = histories + resume * SLOT_STRIDE + (offset + tap) * CHANNELS + channel
+            value = tl.where(in_lane, value, tl.load(earlier, mask=mask & ~in_lane & (resume >= 0), other=0.0))
+        if tap > 0:
+            tl.store(histories + save * SLOT_STRIDE + (tap - 1) * CHANNELS + channel, value, mask=mask & (save >= 0))
+        total += value * tl.load(taps + channel * TAPS + tap, mask=channel < CHANNELS, other=0.0)
+    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), mask=mask)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gates(
+    alpha,
+    beta,
+    decay,
+    alpha_bias,
+    out,
+    count,
+    ALPHA_STRIDE: tl.constexpr,
+    ALPHA_PARTS: tl.constexpr,
+    BETA_STRIDE: tl.constexpr,
+    BETA_PARTS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """For each row: how much of each head's state lasts, and then how much of its correction is taken."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    head = tl.arange(0, COLUMNS)[None, :]
+    inside = head < VALUE_HEADS
+    mask = (row < count) & inside
+    time = read(alpha, ALPHA_STRIDE, ALPHA_PARTS, row, head, mask) + tl.load(alpha_bias + head, mask=inside, other=0.0)
+    softplus = tl.where(time > 20.0, time, tl.log(1.0 + tl.exp(time)))
+    out += row * (2 * VALUE_HEADS) + head
+    tl.store(out, tl.exp(tl.load(decay + head, mask=inside, other=0.0) * softplus), mask=mask)
+    tl.store(out + VALUE_HEADS, tl.sigmoid(read(beta, BETA_STRIDE, BETA_PARTS, row, head, mask)), mask=mask)
+
+
+@triton.jit
+def _scan(
+    mixed,
+    gates,
+    matrices,
+    lanes,
+    resumes,
+    saves,
+    out,
+    eps,
+    SLOT_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+):
+    first_row = tl.load(lanes + 2 * tl.program_id(0))
+    rows = tl.load(lanes + 2 * tl.program_id(0) + 1)
+    if rows == 0:
+        return
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
+    key = tl.arange(0, KEYS)[None, :, None]
+    value = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, None, :]
+    heads = head < VALUE_HEADS
+    keys, values = heads & (key < KEY_SIZE), heads & (value < VALUE_SIZE)
+    KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
+    VALUE_WIDTH: tl.constexpr = VALUE_HEADS * VALUE_SIZE
+    key_column, value_column = head % KEY_HEADS * KEY_SIZE + key, head * VALUE_SIZE + value
+
+    matrices += (head * KEY_SIZE + key) * VALUE_SIZE + value
+    resume = tl.load(resumes + first_row).to(tl.int64)
+    state = tl.full((HEADS, KEYS, VALUES), 0.0, tl.float32)
+    if resume >= 0:
+        state = tl.load(matrices + resume * SLOT_STRIDE, mask=keys & values, other=0.0)
+    for row in range(first_row, first_row + rows):
+        inputs = mixed + tl.cast(row, tl.int64) * (2 * KEY_WIDTH + VALUE_WIDTH)
+        q = tl.load(inputs + key_column, mask=keys, other=0.0)
+        k = tl.load(inputs + KEY_WIDTH + key_column, mask=keys, other=0.0)
+        v = tl.load(inputs + 2 * KEY_WIDTH + value_column, mask=values, other=0.0)
+        lasting = tl.load(gates + row * (2 * VALUE_HEADS) + head, mask=heads, other=0.0)
+        taken = tl.load(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, mask=heads, other=0.0)
+        save = tl.load(saves + row).to(tl.int64)
+
+        q *= tl.rsqrt((tl.sum(q * q, axis=1, keep_dims=True) + eps) * KEY_SIZE)
+        k *= tl.rsqrt(tl.sum(k * k, axis=1, keep_dims=True) + eps)
+        state *= lasting
+        state += k * (taken * (v - tl.sum(k * state, axis=1, keep_dims=True)))
+        y = tl.sum(q * state, axis=1, keep_dims=True)
+        tl.store(out + tl.cast(row, tl.int64) * VALUE_WIDTH + value_column, y, mask=values)
+        if save >= 0:
+            tl.store(matrices + save * SLOT_STRIDE, state, mask=keys & values)

@@ -1,0 +1,104 @@
+"""A program placed in scratch memory, which all of a shard's plans share, and replayed as CUDA graphs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+
+from torch import Tensor
+
+from tokend.kernels.gpu.device import Device
+from tokend.kernels.gpu.launch import Buffer, Launch, Value, View
+from tokend.kernels.gpu.lowering import Program
+
+_ALIGNMENT = 256
+_MAX_UNBROKEN_ROWS = 64  # such a batch takes about as long as one token, so it runs as a single graph
+
+
+class Placement:
+    """Offsets for a program's buffers. Two overlap only if no launch falls within the lives of both."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        launches = list(chain(*program.layers))
+        ends = [program.batch.buffer, *(value.view.buffer for value in (*program.takes, *program.gives))]
+        self.born = dict.fromkeys(ends[: 1 + len(program.takes)], -1)
+        self.last_used = dict(self.born)
+        for index, call in enumerate(launches):
+            for buffer in call.buffers():
+                self.born.setdefault(buffer, index)
+                self.last_used[buffer] = index
+        self.last_used |= dict.fromkeys(ends, len(launches))
+
+        self.spans: dict[Buffer, tuple[int, int]] = {}
+        live: list[Buffer] = []
+        for buffer, born in self.born.items():
+            live = [other for other in live if self.last_used[other] >= born]
+            size, start = buffer.size * buffer.dtype.itemsize, 0
+            for other_start, other_stop in sorted(self.spans[other] for other in live):
+                if start + size <= other_start:
+                    break
+                start = -(-other_stop // _ALIGNMENT) * _ALIGNMENT
+            self.spans[buffer] = start, start + size
+            live.append(buffer)
+        self.nbytes = max(stop for _, stop in self.spans.values())
+
+    def tensors(self, scratch: Tensor) -> dict[Buffer, Tensor]:
+        return {buffer: scratch[start:stop].view(buffer.dtype) for buffer, (start, stop) in self.spans.items()}
+
+
+def bind(call: Launch, tensors: Mapping[Buffer, Tensor]) -> Launch:
+    def resolve(argument: object) -> object:
+        if isinstance(argument, View):
+            return tensors[argument.buffer][argument.start :]
+        return tensors[argument] if isinstance(argument, Buffer) else argument
+
+    return Launch(call.kernel, call.grid, {name: resolve(argument) for name, argument in call.arguments.items()})
+
+
+def _run_all(launches: Sequence[Launch]) -> None:
+    for call in launches:
+        call.run()
+
+
+class Plan:
+    """Runs in segments, between which a step can be set aside."""
+
+    def __init__(self, placement: Placement, scratch: Tensor, device: Device) -> None:
+        self.program = placement.program
+        self._placement = placement
+        self._device = device
+        self._tensors = placement.tensors(scratch)
+        layers = [[bind(call, self._tensors) for call in layer] for layer in self.program.layers]
+        self.segments = layers if self.program.batch.shape.rows > _MAX_UNBROKEN_ROWS else [list(chain(*layers))]
+        self._compiled: set[int] = set()
+        self._replays: dict[int, Callable[[], None]] = {}
+
+    def run(self, segment: int) -> None:
+        """The first run compiles and loads the kernels, which a capture must not do. The second one captures."""
+        launches = self.segments[segment]
+        if segment not in self._compiled or not launches:
+            _run_all(launches)
+            self._compiled.add(segment)
+            return
+        if segment not in self._replays:
+            self._replays[segment] = self._device.record(partial(_run_all, launches))
+        self._replays[segment]()
+
+    def load(self, contents: Mapping[Buffer, Tensor]) -> None:
+        """Fill the start of each buffer, from any device."""
+        for buffer, tensor in contents.items():
+            self._tensors[buffer][: tensor.numel()].copy_(tensor.reshape(-1))
+
+    def save(self, segment: int) -> dict[Buffer, Tensor]:
+        """A copy of all that `segment` and those after it need, for other plans will use the same memory."""
+        cut = sum(map(len, self.segments[:segment]))
+        born, last_used = self._placement.born, self._placement.last_used
+        return {
+            buffer: data.clone() for buffer, data in self._tensors.items() if born[buffer] < cut <= last_used[buffer]
+        }
+
+    def rows(self, value: Value, count: int) -> Tensor:
+        return self.field(value.view, count * value.width).view(count, value.width)
+
+    def field(self, view: View, count: int) -> Tensor:
+        return self._tensors[view.buffer][view.start : view.start + count]

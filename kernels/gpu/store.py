@@ -1,0 +1,119 @@
+"""Pages and slots in GPU memory. Each pool is one tensor with a row per unit, so a unit is copied in one go."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokend.kernels.backend import Halves
+from tokend.kernels.gpu.device import Device
+from tokend.kernels.state import PAGE_TOKENS, KVCache, PageTables, Pool, Recurrent, StateLayout
+from tokend.kernels.weights import Floats
+
+_ALIGNMENT = 16  # elements
+_HEADROOM_BYTES = 3 << 29  # for graphs, the sampler, many rows of logits, and steps that are set aside
+_CHUNK_PAGES = 64
+_FIRST_SLOTS = 8
+_PAGES_PER_SLOT = 16
+
+
+def partition(layout: StateLayout, budget: int) -> dict[Pool, int]:
+    """GPU memory is taken whether or not it is used, so the pools divide the budget, for as many tokens as fit.
+
+    Beyond a few whole windows, window layers keep a quarter of those tokens. Recurrent layers keep checkpoints.
+    """
+    working_set = 4 * ((layout.window or 0) // PAGE_TOKENS + _CHUNK_PAGES)
+
+    def units(pages: int) -> dict[Pool, int]:
+        wanted = {
+            Pool.FULL: pages,
+            Pool.WINDOW: min(pages, working_set + pages // 4),
+            Pool.RECURRENT: min(2 + pages // 2, _FIRST_SLOTS + pages // _PAGES_PER_SLOT) if pages else 0,
+        }
+        return {pool: count if layout.unit_bytes(pool) else 0 for pool, count in wanted.items()}
+
+    def size(pages: int) -> int:
+        return sum(count * layout.unit_bytes(pool) for pool, count in units(pages).items())
+
+    return units(bisect_right(range(budget + 1), budget, key=size) - 1)
+
+
+class Pools:
+    def __init__(self, layout: StateLayout, units: Mapping[Pool, int], place: torch.device) -> None:
+        shapes: dict[Pool, dict[object, tuple[int, ...]]] = {pool: {} for pool in Pool}
+        for cache in layout.caches:
+            shapes[cache.pool][cache] = (2, cache.heads, PAGE_TOKENS, cache.head_size)
+        for block in layout.blocks:
+            shapes[Pool.RECURRENT] |= {(block, "history"): block.history_shape, block: block.matrix_shape}
+
+        self.whole: dict[Pool, Tensor] = {}
+        self._views: dict[object, Tensor] = {}
+        for pool, members in shapes.items():
+            sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in members.values()]
+            dtype = torch.float32 if pool is Pool.RECURRENT else torch.float16
+            self.whole[pool] = torch.empty(units.get(pool, 0), sum(sizes), dtype=dtype, device=place)
+            for (key, shape), columns in zip(members.items(), self.whole[pool].split(sizes, dim=1), strict=True):
+                self._views[key] = columns[:, : math.prod(shape)].unflatten(1, shape)
+
+    def pages(self, cache: KVCache) -> Tensor:
+        """[pages, keys and values, heads, PAGE_TOKENS, head size]."""
+        return self._views[cache]
+
+    def slots(self, block: Recurrent) -> tuple[Tensor, Tensor]:
+        """Histories and matrices, by slot."""
+        return self._views[block, "history"], self._views[block]
+
+
+class CudaStore:
+    """Every thread works on torch's default stream, so reads and writes are ordered with the steps."""
+
+    def __init__(self, layout: StateLayout, device: Device) -> None:
+        self.layout = layout
+        self.capacity = dict.fromkeys(Pool, 0)
+        self.pools = Pools(layout, self.capacity, device.place)
+        self._device = device
+
+    def default_budget(self) -> int:
+        free = self._device.free_bytes()
+        return free - min(free // 2, max(_HEADROOM_BYTES, free // 10))
+
+    def reserve(self, budget: int) -> Mapping[Pool, int]:
+        units = partition(self.layout, budget)
+        needed = sum(count * self.layout.unit_bytes(pool) for pool, count in units.items())
+        with self._device.allocating("the cache", needed, "lower --cache-bytes"):
+            self.pools = Pools(self.layout, units, self._device.place)
+        self.capacity = units
+        return units
+
+    def copy(self, pool: Pool, source: int, target: int) -> None:
+        self.pools.whole[pool][target] = self.pools.whole[pool][source]
+
+    def discard(self, pool: Pool, units: Sequence[int]) -> None:
+        """A part of a GPU's allocation cannot be given back."""
+
+    def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
+        page, slot = self._locate(cache, pages, start, stop)
+        keys, values = self.pools.pages(cache)[page, :, :, slot].transpose(0, 1).contiguous().cpu().numpy()
+        return keys, values
+
+    def write_kv(self, cache: KVCache, pages: PageTables, start: int, keys: Halves, values: Halves) -> None:
+        page, slot = self._locate(cache, pages, start, start + len(keys))
+        both = torch.from_numpy(np.stack([keys, values], axis=1))
+        self.pools.pages(cache)[page, :, :, slot] = both.to(self._device.place)
+
+    def read_recurrent(self, block: Recurrent, slot: int) -> tuple[Floats, Floats]:
+        history, matrices = (part[slot].to("cpu", copy=True).numpy() for part in self.pools.slots(block))
+        return history, matrices
+
+    def write_recurrent(self, block: Recurrent, slot: int, history: Floats, matrices: Floats) -> None:
+        for part, array in zip(self.pools.slots(block), (history, matrices), strict=True):
+            part[slot].copy_(torch.tensor(array))
+
+    def _locate(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        first = start - start % PAGE_TOKENS
+        table = torch.tensor([pages.page(cache.pool, at) for at in range(first, stop, PAGE_TOKENS)], dtype=torch.int64)
+        offsets = torch.arange(start - first, stop - first)
+        return table[offsets // PAGE_TOKENS].to(self._device.place), (offsets % PAGE_TOKENS).to(self._device.place)
