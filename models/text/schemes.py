@@ -42,14 +42,14 @@ class Scheme(ABC):
         """Stretches of the text that no token crosses."""
 
     @abstractmethod
-    def encode_word(self, word: str) -> list[int]: ...
-
-    @abstractmethod
     def _rank(self, left: str, right: str) -> float | None:
         """Lower ranks merge first, and None never."""
 
     @abstractmethod
     def _unspell(self, spelling: str) -> bytes: ...
+
+    def encode_word(self, word: str) -> list[int]:
+        return [token for symbol in self._merge(word) for token in self._tokens(symbol)]
 
     def piece(self, token: int) -> bytes:
         kind, spelling = self._vocabulary.kind(token), self._vocabulary.spellings[token]
@@ -62,6 +62,20 @@ class Scheme(ABC):
     def _plain_token(self, spelling: str) -> int | None:
         token = self._vocabulary.ids.get(spelling)
         return None if token is None or self._vocabulary.kind(token) in _NO_TEXT else token
+
+    def _tokens(self, symbol: str) -> Iterator[int]:
+        """The symbol's own token, or else those of its characters, or else those of their bytes."""
+        if (token := self._plain_token(symbol)) is not None:
+            yield token
+        elif len(symbol) > 1:
+            for character in symbol:
+                yield from self._tokens(character)
+        else:
+            for byte in self._unspell(symbol):
+                if (token := self._plain_token(f"<0x{byte:02X}>")) is None:
+                    _warn_of_lost_byte(byte)
+                else:
+                    yield token
 
     def _merge(self, word: str) -> Iterator[str]:
         """Join neighbours for as long as any can be joined: the lowest rank first, and the leftmost among equals."""
@@ -124,14 +138,7 @@ class ByteLevel(MergeList):
         shown = word.encode().decode("latin-1").translate(_SHOW_BYTES)
         if self._whole_words and (token := self._plain_token(shown)) is not None:
             return [token]
-        tokens = []
-        for symbol in self._merge(shown):
-            for part in [symbol] if self._plain_token(symbol) is not None else symbol:
-                if (token := self._plain_token(part)) is None:
-                    _warn_of_lost_byte(self._unspell(part)[0])
-                else:
-                    tokens.append(token)
-        return tokens
+        return super().encode_word(shown)
 
     def _unspell(self, spelling: str) -> bytes:
         try:
@@ -156,19 +163,6 @@ class CharacterLevel(Scheme):
             before = "".join(map(chr, set(points[:-1][points[1:] == ord(separator)].tolist())))
             joined.append(f"(?<=[\0{re.escape(before)}]){separator}")
         return re.compile(f"(?s).(?:[^{SPACE}\n]++|{'|'.join(joined)})*+")
-
-    def encode_word(self, word: str) -> list[int]:
-        tokens = []
-        for symbol in self._merge(word):
-            if (token := self._plain_token(symbol)) is not None:
-                tokens.append(token)
-                continue
-            for byte in symbol.replace(SPACE, " ").encode():
-                if (token := self._plain_token(f"<0x{byte:02X}>")) is None:
-                    _warn_of_lost_byte(byte)
-                else:
-                    tokens.append(token)
-        return tokens
 
     def _unspell(self, spelling: str) -> bytes:
         return _raw_bytes(spelling.replace(SPACE, " "))

@@ -49,7 +49,8 @@ class Tokenizer:
             elif len(word) <= _CACHED_WORD_CHARS:
                 tokens += self._encode_short_word(word)
             else:
-                _check_room(len(tokens) + len(word) // self._longest_spelling, limit, slack=limit or 0)
+                if len(word) > _COUNTED_PAST_LIMIT:  # too slow to merge only to be refused
+                    _check_room(len(tokens) + len(word) // self._longest_spelling, limit, slack=0)
                 if len(word) > MAX_WORD_CHARS:
                     raise TooLarge(f"The text has over {MAX_WORD_CHARS} characters in a row with no break. Split it.")
                 tokens += self._scheme.encode_word(word)
