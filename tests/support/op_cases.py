@@ -183,6 +183,11 @@ def quantizes_activations(name):
     return any(weight.type.block_weights > 1 for node in nodes for weight in node.weights())
 
 
+def tolerance(name):
+    """Activations in 8 bits are off by under 1% a product, and a key may round to the next float16."""
+    return 0.04 if quantizes_activations(name) else 1e-3 if name.startswith("attention") else 1e-5
+
+
 def run_contexts(backend, contexts, chunks=(10**6,), together=True):
     """Each context's (hidden rows, logits) at every position, from a backend whose pools are not yet reserved.
 

@@ -8,19 +8,13 @@ from op_cases import (
     case_contexts,
     case_graph,
     expected,
-    quantizes_activations,
     run_contexts,
+    tolerance,
 )
 
 from tokend.kernels.cpu.backend import CpuShard
-from tokend.kernels.cpu.library import instruction_sets
 
-pytestmark = pytest.mark.parametrize("name", CASES)
-
-
-@pytest.fixture(params=instruction_sets(), autouse=True)
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("TOKEND_ISA", request.param)
+pytestmark = [pytest.mark.parametrize("name", CASES), pytest.mark.usefixtures("instruction_set")]
 
 
 def run(name, threads, **options):
@@ -28,9 +22,7 @@ def run(name, threads, **options):
 
 
 def test_it_matches_the_reference(name):
-    # Activations in 8 bits are off by under 1% a product, and a key may round to the next float16.
-    tolerance = 0.04 if quantizes_activations(name) else 1e-3 if name.startswith("attention") else 1e-5
-    assert_close(run(name, 2), expected(name), tolerance)
+    assert_close(run(name, 2), expected(name), tolerance(name))
 
 
 def test_its_bits_depend_on_no_chunk_lane_or_thread(name):

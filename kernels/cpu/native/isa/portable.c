@@ -6,11 +6,11 @@ int tk_supports_portable(void) { return 1; }
 #define LANES 4
 #define WIDE_ZERO 0
 #define RUN_PLAN tk_run_portable
+#ifndef UNROLL
+#define UNROLL _Pragma("GCC unroll 1") /* a fallback is not worth a long build */
+#endif
 #include "vector_types.h"
 
-/* Unrolling would triple the time that this fallback adds to every build. */
-#undef UNROLL
-#define UNROLL _Pragma("GCC unroll 1")
 #define keep(vector) (void)(vector)
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));

@@ -21,4 +21,6 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif

@@ -1,0 +1,77 @@
+"""Inputs at the edges of what the kernels' number formats hold."""
+
+import gguf
+import numpy as np
+import pytest
+from op_cases import Maker, run_contexts
+from random_weights import random_weight
+
+from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.graph import Linear
+from tokend.kernels.weights import Weight, WeightType
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+QUANTIZED = [kind for kind in WeightType if kind.block_weights > 1]
+
+
+def shard_over(rows, layer):
+    """Token t is `rows[t]`, and the layer's result is the hidden row."""
+    make, table = Maker(), Weight("rows", WeightType.F32, np.array(rows, np.float32).view(np.uint8))
+    head = lambda _, x: make.project(x, len(rows))[0]  # noqa: E731
+    return CpuShard(
+        make.ops.record(lambda ops: ops.embed(table), lambda ops, x, _: layer(ops, x), head, 1), range(1), 2
+    )
+
+
+def products(weight, rows, chunk):
+    shard = shard_over(rows, lambda ops, x: ops.linear(x, Linear(weight))[0])
+    return run_contexts(shard, [list(range(len(rows)))], [chunk])[0][0]
+
+
+@pytest.mark.parametrize("chunk", [1, 100])
+@pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
+def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, chunk):
+    weight = random_weight(np.random.default_rng(0), kind, 16, 256)
+    ggml_type, middle = gguf.GGMLQuantizationType(kind), np.zeros(kind.block_bytes, bool)
+    middle[4 : kind.block_bytes - 4 * (kind in (WeightType.Q2_K, WeightType.Q3_K, WeightType.Q6_K))] = True
+    for row, byte in enumerate([0xFF, 0x7F, 0x80, 0x77, 0x00]):
+        weight.data[row].reshape(-1, kind.block_bytes)[:, middle] = byte
+    # These survive quantization unchanged, so that only float rounding is left.
+    rows = [np.tile(pair, 128) for pair in ([64, 63], [-64, -63], [127, 0], [0, -127], [127, -127], [0, 0])]
+    exact = np.array(rows, np.float64) @ gguf.dequantize(weight.data, ggml_type).T.astype(np.float64)
+    np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
+
+
+def test_equal_neighbours_that_both_round_up_do_not_overflow():
+    weight = Weight("largest", WeightType.Q8_0, gguf.quantize(np.ones((1, 32)), gguf.GGMLQuantizationType.Q8_0))
+    np.testing.assert_allclose(products(weight, [np.ones(32), -np.ones(32)], 2), [[32], [-32]], rtol=0.01)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", [WeightType.Q8_0, WeightType.Q4_K, WeightType.F16], ids=lambda kind: kind.name)
+def test_a_value_that_is_not_finite_spoils_its_own_row_alone(kind, poison):
+    rows = np.ones((9, 256))
+    for row in range(8):
+        rows[row, 9 * row] = poison
+    result = products(random_weight(np.random.default_rng(0), kind, 5, 256), rows, 9)
+    assert not np.isfinite(result[:8]).any() and np.isfinite(result[8]).all()
+
+
+def self_attention(ops, x):
+    return ops.attention(x, x, x, ops.kv_cache(1, x.width))
+
+
+def test_a_later_nan_does_not_reach_earlier_positions():
+    [(hidden, _)] = run_contexts(shard_over([np.ones(8), np.full(8, np.nan)], self_attention), [[0, 0, 0, 0, 1, 0]])
+    assert (hidden[:4] == 1).all() and np.isnan(hidden[4:]).all()
+
+
+def test_values_round_as_float16_does_and_saturate():
+    every_half = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (every_half[:-1] + every_half[1:]) / 2
+    rows = np.concatenate([every_half, -ties, [1e9], np.nextafter(ties, 1e9), [-1e9]], dtype=np.float32).reshape(
+        -1, 512
+    )
+    shard = shard_over(rows, lambda ops, x: ops.attention(ops.scale(x, 0.0), x, x, ops.kv_cache(1, 512, window=1)))
+    [(hidden, _)] = run_contexts(shard, [list(range(len(rows)))])
+    np.testing.assert_array_equal(hidden, rows.clip(-65504, 65504).astype(np.float16))

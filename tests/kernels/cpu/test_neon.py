@@ -1,0 +1,73 @@
+"""The NEON kernels, cross-compiled and run under qemu-user on a copy of each step's memory."""
+
+import ctypes
+import functools
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from native_build import FLAGS, NATIVE
+from op_cases import CASES, assert_close, assert_same_bits, case_contexts, case_graph, expected, run_contexts, tolerance
+from programs import require
+
+from tokend.kernels.cpu.backend import CpuShard
+
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm CPU runs these kernels itself, in test_ops.py"),
+    pytest.mark.xdist_group("neon"),
+]
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    program = tmp_path_factory.mktemp("neon") / "replay"
+    sources = [Path(__file__).with_name("replay.c"), NATIVE / "pool.c", NATIVE / "isa/neon.c"]
+    compiler = require("aarch64-linux-gnu-gcc")
+    subprocess.run([compiler, "-O3", *FLAGS, "-static", "-I", NATIVE, *sources, "-lm", "-o", program], check=True)
+    return [require("qemu-aarch64"), "-cpu", "max", program]
+
+
+def replay(emulator, shard, step, ops, next_op, end, *_):
+    """Stands in for the shard's `run_plan`."""
+    results = [step.arena.bytes, *(region.bytes for region in shard.state.regions.values())]
+    tables = [*step.tables.rows, step.tables.lanes, step.tables.tables]
+    objects = [ops, step.batch, *results, shard.weights.region.bytes, *shard.plan.referenced, *tables]
+    parts = [np.frombuffer(thing, np.uint8) for thing in objects]
+    offsets = np.cumsum([0, *(-(-part.size // 64) * 64 for part in parts)])
+    image, pointers = np.zeros(offsets[-1], np.uint8), []
+    for thing, part, offset in zip(objects, parts, offsets, strict=False):
+        image[offset : offset + part.size] = part
+        if isinstance(thing, ctypes.Structure | ctypes.Array):
+            words, originals = image[offset : offset + part.size].view(np.int64), part.view(np.int64)
+            for target, target_offset in zip(parts, offsets, strict=False):
+                distances = originals - target.ctypes.data
+                found = np.flatnonzero((distances >= 0) & (distances < target.size))
+                words[found] = distances[found] + target_offset
+                pointers += (offset + 8 * found).tolist()
+    header = np.array([image.size, len(pointers), offsets[0], offsets[1], next_op, end, *pointers], np.int64)
+    output = subprocess.run(emulator, input=header.tobytes() + image.tobytes(), stdout=subprocess.PIPE, check=True)
+    for result, offset in zip(results, offsets[2:], strict=False):
+        result[:] = np.frombuffer(output.stdout, np.uint8, result.size, offset)
+    return end
+
+
+def run(emulator, name, **options):
+    shard = CpuShard(case_graph(name), range(1), 1)
+    start = shard.start
+
+    def start_emulated(lanes):
+        step = start(lanes)
+        shard.run_plan = functools.partial(replay, emulator, shard, step)
+        return step
+
+    shard.start = start_emulated
+    return run_contexts(shard, case_contexts(name), **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_matches_the_reference_with_the_same_bits_in_any_chunks(emulator, name):
+    whole = run(emulator, name)
+    assert_close(whole, expected(name), tolerance(name))
+    assert_same_bits(run(emulator, name, chunks=[2, 3, 1, 1, 260]), whole)

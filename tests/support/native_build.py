@@ -1,0 +1,23 @@
+"""For tests that compile the kernels in another way. As a pytest plugin, it runs them from SANITIZED_KERNELS."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+NATIVE = Path(__file__).parents[2] / "kernels/cpu/native"
+FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wall", "-Werror"]
+
+
+def pytest_configure():
+    from tokend.kernels.cpu import library, machine
+
+    def allocate_exactly(region, size, purpose):
+        """AddressSanitizer guards the ends of heap blocks, but not of mappings."""
+        block = np.zeros(size + 64, np.uint8)
+        region.bytes = block[-block.ctypes.data % 64 :][:size]
+        region.address = region.bytes.ctypes.data
+
+    library.find_spec = lambda _: SimpleNamespace(origin=os.environ["SANITIZED_KERNELS"])
+    machine.Region.__init__ = allocate_exactly
