@@ -1,7 +1,14 @@
 """The metadata and tensor shapes that llama.cpp's converter gives a model of some architecture and sizes."""
 
+from pathlib import Path
+from typing import Any
+
 import gguf
 from msgspec import Struct
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+Keys = dict[str, Any]
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -30,10 +37,10 @@ class Blueprint(Struct, frozen=True):
     fused: bool = False  # projections of one input share a tensor
     biased: tuple[str, ...] = ()  # matrices with a bias, by the start of their names
     rope_factors: tuple[float, ...] = ()
-    extra: dict = {}  # more metadata, by key without the architecture; None leaves a key out
+    extra: Keys = {}  # more metadata, by key without the architecture; None leaves a key out
 
-    def metadata(self):
-        keys = {
+    def metadata(self) -> Keys:
+        keys: Keys = {
             "block_count": self.layers,
             "context_length": self.context,
             "embedding_length": self.width,
@@ -49,9 +56,9 @@ class Blueprint(Struct, frozen=True):
             keys |= {"expert_feed_forward_length": self.expert_inner}
         return {key: value for key, value in (keys | self.extra).items() if value is not None}
 
-    def shapes(self):
+    def shapes(self) -> Shapes:
         """By tensor name, in numpy's order."""
-        shapes = {"token_embd": (self.vocab, self.width), "output_norm": (self.width,)}
+        shapes: Shapes = {"token_embd": (self.vocab, self.width), "output_norm": (self.width,)}
         if not self.tied:
             shapes["output"] = (self.vocab, self.width)
         if self.rope_factors:
@@ -66,69 +73,69 @@ class Blueprint(Struct, frozen=True):
             layer = _LAYERS[self.architecture](self, index)
             shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
 
-        named = {}
+        named: Shapes = {}
         for name, shape in shapes.items():
             named[name if name.endswith((".scale", ".bias", "ssm_a")) else f"{name}.weight"] = shape
             if name.rpartition(".")[2].startswith(self.biased) and (len(shape) > 1 or self.architecture == "gpt2"):
                 named[f"{name}.bias"] = shape[:-1] or shape
         return named
 
-    def at(self, key, index):
+    def at(self, key: str, index: int) -> Any:
         value = self.metadata()[key]
         return value[index] if isinstance(value, list) else value
 
 
-def _norms(size, *names):
+def _norms(size: int, *names: str) -> Shapes:
     return dict.fromkeys(names, (size,))
 
 
-def _projections(b, fused_name, *stack, **rows):
+def _projections(b: Blueprint, fused_name: str, *stack: int, **rows: int) -> Shapes:
     if b.fused:
         return {fused_name: (*stack, sum(rows.values()), b.width)}
     return {name: (*stack, count, b.width) for name, count in rows.items()}
 
 
-def _attention(b, *, normed=False):
+def _attention(b: Blueprint, *, normed: bool = False) -> Shapes:
     q, kv = b.heads * b.head_size, b.kv_heads * b.head_size
     shapes = _projections(b, "attn_qkv", attn_q=q, attn_k=kv, attn_v=kv) | {"attn_output": (b.width, q)}
     return shapes | (_norms(b.head_size, "attn_q_norm", "attn_k_norm") if normed else {})
 
 
-def _mlp(b, inner, suffix=""):
+def _mlp(b: Blueprint, inner: int, suffix: str = "") -> Shapes:
     shapes = {"ffn_gate": (inner, b.width), "ffn_up": (inner, b.width), "ffn_down": (b.width, inner)}
     return {name + suffix: shape for name, shape in shapes.items()}
 
 
-def _experts(b):
+def _experts(b: Blueprint) -> Shapes:
     shapes = _projections(b, "ffn_gate_up_exps", b.experts, ffn_gate_exps=b.expert_inner, ffn_up_exps=b.expert_inner)
     return shapes | {"ffn_gate_inp": (b.experts, b.width), "ffn_down_exps": (b.experts, b.width, b.expert_inner)}
 
 
-def _llama(b, index):
+def _llama(b: Blueprint, index: int) -> Shapes:
     attention = _attention(b, normed=b.architecture.startswith("qwen3"))
     return _norms(b.width, "attn_norm", "ffn_norm") | attention | (_experts(b) if b.experts else _mlp(b, b.inner))
 
 
-def _gpt2(b, index):
+def _gpt2(b: Blueprint, index: int) -> Shapes:
     mlp = {"ffn_up": (b.inner, b.width), "ffn_down": (b.width, b.inner)}
     return _norms(b.width, "attn_norm", "ffn_norm") | _attention(b) | mlp
 
 
-def _gpt_oss(b, index):
+def _gpt_oss(b: Blueprint, index: int) -> Shapes:
     return (
         _norms(b.width, "attn_norm", "post_attention_norm") | _attention(b) | {"attn_sinks": (b.heads,)} | _experts(b)
     )
 
 
-def _gemma_norms(b):
+def _gemma_norms(b: Blueprint) -> Shapes:
     return _norms(b.width, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
 
 
-def _gemma3(b, index):
+def _gemma3(b: Blueprint, index: int) -> Shapes:
     return _gemma_norms(b) | _attention(b, normed=True) | _mlp(b, b.inner)
 
 
-def _gemma4(b, index):
+def _gemma4(b: Blueprint, index: int) -> Shapes:
     local = b.at("attention.sliding_window_pattern", index)
     size = b.extra["attention.key_length_swa"] if local else b.head_size
     q, kv = b.heads * size, b.at("attention.head_count_kv", index) * size
@@ -145,7 +152,7 @@ def _gemma4(b, index):
     return shapes | _mlp(b, b.at("feed_forward_length", index)) | {"layer_output_scale": (1,)}
 
 
-def _qwen35(b, index):
+def _qwen35(b: Blueprint, index: int) -> Shapes:
     shapes = _norms(b.width, "attn_norm", "post_attention_norm")
     if (index + 1) % b.extra["full_attention_interval"]:
         heads, values = b.extra["ssm.time_step_rank"], b.extra["ssm.inner_size"]
@@ -174,13 +181,19 @@ _LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3moe"], _llama) | {
 }
 
 
-def _byte_spellings():
+def is_quantized(name: str, shape: Shape) -> bool:
+    """As in real files, vectors, routers, convolutions and positions stay in float32."""
+    plain = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
+    return name.endswith(".weight") and len(shape) > 1 and not any(part in name for part in plain)
+
+
+def _byte_spellings() -> list[str]:
     """Byte-level BPE spells a printable byte as itself, and the others as characters from U+0100 up."""
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     return [chr(256 + hidden.index(byte)) if byte in hidden else chr(byte) for byte in range(256)]
 
 
-def _tokenizer(vocab):
+def _tokenizer(vocab: int) -> Keys:
     plain = _byte_spellings() + [merge.replace(" ", "") for merge in MERGES]
     padding = [f"[PAD{token}]" for token in range(VOCAB, vocab)]
     kinds = gguf.TokenType
@@ -198,10 +211,10 @@ def _tokenizer(vocab):
     }
 
 
-def start_file(path, blueprint, name, overrides=None):
+def start_file(path: Path, blueprint: Blueprint, name: str, overrides: Keys | None = None) -> gguf.GGUFWriter:
     """A writer that holds the metadata and a byte-level tokenizer. `overrides` go by whole key; None removes one."""
     architecture = blueprint.architecture
-    keys = {"general.architecture": architecture, "general.name": name}
+    keys: Keys = {"general.architecture": architecture, "general.name": name}
     keys |= {f"{architecture}.{key}": value for key, value in blueprint.metadata().items()}
     keys |= _tokenizer(blueprint.vocab) | (overrides or {})
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))

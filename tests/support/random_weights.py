@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from tokend.kernels.weights import Weight, WeightType
 
@@ -25,18 +26,20 @@ _OFFSET_RATIOS = {
 }
 
 
-def _blocks(rng, kind, count, scale):
+def _blocks(rng: np.random.Generator, kind: WeightType, count: int, scale: float) -> NDArray[np.uint8]:
     blocks = np.frombuffer(rng.bytes(count * kind.block_bytes), np.uint8).reshape(count, -1).copy()
     factors = rng.uniform(0.5, 1.5, (count, 1)) * scale
     if kind is WeightType.MXFP4:
         blocks[:, :1] = np.round(np.log2(factors)) + 128
         return blocks
-    for at, ratio in zip(_HALF_FIELDS.get(kind, (0,)), (1, _OFFSET_RATIOS.get(kind)), strict=False):
+    for at, ratio in zip(_HALF_FIELDS.get(kind, (0,)), (1, _OFFSET_RATIOS.get(kind, 0)), strict=False):
         blocks[:, at : at + 2] = (factors * ratio).astype("<f2").view(np.uint8)
     return blocks
 
 
-def random_weight(rng, kind, rows, columns, experts=None):
+def random_weight(
+    rng: np.random.Generator, kind: WeightType, rows: int, columns: int, experts: int | None = None
+) -> Weight:
     """Its product with unit-sized inputs is about unit-sized."""
     shape, spread = (rows,) if experts is None else (experts, rows), columns**-0.5
     ggml_type = gguf.GGMLQuantizationType(kind)

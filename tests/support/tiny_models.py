@@ -7,7 +7,7 @@ import zlib
 
 import gguf
 import numpy as np
-from blueprints import CONTROL, VOCAB, Blueprint, start_file
+from blueprints import CONTROL, VOCAB, Blueprint, is_quantized, start_file
 from msgspec.structs import replace
 
 __all__ = ["CONTROL", "FAMILIES", "VARIANTS", "VOCAB", "WINDOW", "write_tiny_model"]
@@ -124,12 +124,6 @@ def tiny_values(name, shape, seed):
     if len(shape) == 1 and "gate_inp_shexp" not in name:
         return (1 + 0.2 * noise) * (4 if name == "output_norm.weight" else 1)
     return noise * (1.5 if "attn_q" in name or "attn_k" in name else 1) / shape[-1] ** 0.5
-
-
-def is_quantized(name, shape):
-    """As in real files, vectors, routers, convolutions and positions stay in float32."""
-    plain = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
-    return name.endswith(".weight") and len(shape) > 1 and not any(part in name for part in plain)
 
 
 def write_tiny_model(path, variant, *, seed=0, kind="F16", metadata=None, tensors=None, **sizes):
