@@ -11,6 +11,7 @@ Each entry is a file, named by a digest of the model, the arithmetic and all the
 import hashlib
 import os
 import sys
+import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ from tokend.kernels.weights import Floats
 
 DEFAULT_CAP = 8 << 30
 _VERSION = 1
+_FINGERPRINT_WAIT_S = 1.0
 
 
 class _Entry(Struct, frozen=True):
@@ -84,6 +86,7 @@ class DiskCache:
         self._kind = repr((_VERSION, PAGE_TOKENS, origin.arithmetic, self._layout, origin.hidden_row)).encode()
         self._folder = CacheFolder(folder.expanduser(), hashlib.blake2b(self._kind, digest_size=8).hexdigest(), cap)
         self._sizes: dict[tuple[int, int, bool], int] = {}
+        self._hashing: threading.Thread | None = None
         self._complained = False
         with self._forgiving():
             self._folder.prepare()
@@ -93,7 +96,7 @@ class DiskCache:
 
         A hit on all of `tokens` comes with the hidden row.
         """
-        if len(tokens) < PAGE_TOKENS or held >= len(tokens) or not self._folder.in_use():
+        if len(tokens) < PAGE_TOKENS or held >= len(tokens) or not (self._folder.in_use() and self._identified()):
             return None
         with self._forgiving():
             entries = self._entries(tokens)
@@ -137,6 +140,14 @@ class DiskCache:
                 if not self._has(entry):
                     self._write(entry, checkpoint)
             self._folder.touch(names)
+
+    def _identified(self) -> bool:
+        """A large model that was never seen takes long to hash, and `find` must not hold up the engine for that."""
+        if self._hashing is None:
+            self._hashing = threading.Thread(target=self._forgiving()(self._origin.fingerprint.value), daemon=True)
+            self._hashing.start()
+            self._hashing.join(_FINGERPRINT_WAIT_S)
+        return not self._hashing.is_alive()
 
     def _hit(self, entries: _Entries, length: int, *, whole: bool) -> Hit | None:
         end = [entries.end(length)]

@@ -3,6 +3,8 @@ import random
 import resource
 import shutil
 import stat
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -113,6 +115,16 @@ def test_a_first_miss_does_not_wait_for_the_fingerprint(tiny_model, tmp_path):
     visit = Visit(tiny_model(), tmp_path)
     visit.origin.fingerprint = None
     assert visit.cache.find(noise(500)) is None
+
+
+def test_a_slow_fingerprint_gives_misses_until_it_is_known(tiny_model, tmp_path, monkeypatch):
+    Visit(tiny_model(), tmp_path).store(noise(70))
+    visit, hashed = Visit(tiny_model(), tmp_path), threading.Event()
+    value = visit.origin.fingerprint.value()
+    monkeypatch.setattr(visit.origin.fingerprint, "value", lambda: hashed.wait() and value)
+    assert visit.reuse(noise(70)) == 0
+    hashed.set()
+    assert any(visit.reuse(noise(70)) or time.sleep(0.01) for _ in range(3000))
 
 
 @pytest.mark.parametrize("variant", ["gpt-oss", "qwen35"])
