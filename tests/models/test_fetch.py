@@ -43,7 +43,7 @@ class HubHandler(BaseHTTPRequestHandler):
         if action == "resolve" and files:
             self.server.fetched.add("/".join(filter(None, rest)))
             body = files["/".join(filter(None, rest))].read_bytes()
-        elif action == "tree":
+        elif action == "tree" and files:
             body = json.dumps(
                 [
                     {

@@ -1,0 +1,145 @@
+import json
+import os
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from checkpoints import write_checkpoint
+from forward import forward, relative_errors
+from safetensors.torch import load_file, save_file
+
+from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
+from tokend.models.convert.converter import QUANTS, convert
+from tokend.models.gguf_file import open_gguf
+from tokend.models.text.tokenizer import Tokenizer
+
+TOKENS = np.random.default_rng(0).integers(0, 1000, 48).tolist()
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
+LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = STRETCHED | {"rope_type": "yarn"}
+CASES = {
+    "llama, sharded": {"shard_size": "100KB"},
+    "llama, biased and tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 32},
+    "llama, bfloat16": {"dtype": torch.bfloat16},
+    "llama 3": {"rope_parameters": LLAMA3},
+    "linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
+    "yarn": {"rope_parameters": YARN},
+    "yarn, tuned": {
+        "rope_parameters": YARN | {"beta_fast": 4.0, "truncate": False, "mscale": 3.0, "mscale_all_dim": 1.0}
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 16},
+    "qwen2": {"model_type": "qwen2", "dtype": torch.float16},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+    "gpt2": {"model_type": "gpt2"},
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_checkpoint(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def converted(folder, quant="F32"):
+    convert(folder, folder.with_name(f"{quant}.gguf"), quant)
+    return open_gguf(folder.with_name(f"{quant}.gguf"))
+
+
+def assert_refused(folder, error, named, quant="F16"):
+    with pytest.raises(error, match=named):
+        converted(folder, quant)
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_converted_model_gives_the_logits_of_transformers(tmp_path, case):
+    model = write_checkpoint(tmp_path / "model", **CASES[case])
+    with torch.no_grad():
+        expected = type(model).from_pretrained(tmp_path / "model", dtype=torch.float32)(torch.tensor([TOKENS])).logits
+    logits = forward(converted(tmp_path / "model").path, TOKENS, "reference")
+    assert relative_errors(logits, expected[0].numpy()).max() < 0.01
+
+
+def test_older_configs_name_the_rope_differently(tmp_path):
+    write_checkpoint(tmp_path / "model", rope_parameters=YARN)
+    newer = converted(tmp_path / "model").metadata
+    scaling = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    edit_json(tmp_path / "model/config.json", rope_parameters=None, rope_scaling=scaling, rope_theta=500)
+    assert converted(tmp_path / "model").metadata == newer
+
+
+def test_each_quant_is_the_gguf_packages_and_spares_sensitive_tensors(folder):
+    exact = converted(folder)
+    for quant in QUANTS:
+        file, kind = converted(folder, quant.lower()), gguf.GGMLQuantizationType[quant]
+        expected = gguf.quantize(exact.floats("blk.1.ffn_down.weight"), kind)
+        assert file.weight("blk.1.ffn_down.weight").data.tobytes() == expected.tobytes()
+        assert file.tensors["output.weight"].type_name == (quant if quant in ("F32", "F16", "BF16") else "Q8_0")
+        assert file.tensors["output_norm.weight"].type_name == "F32"
+
+
+def test_rows_that_are_not_whole_blocks_stay_f16(tmp_path, capsys):
+    write_checkpoint(tmp_path / "model", intermediate_size=80)
+    assert converted(tmp_path / "model", "Q4_0").tensors["blk.0.ffn_down.weight"].type_name == "F16"
+    assert "blk.0.ffn_down.weight stays F16" in capsys.readouterr().err
+
+
+def test_the_tokenizer_and_templates_come_along(folder):
+    (folder / "chat_template.jinja").unlink()
+    templates = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, chat_template=templates)
+    file = converted(folder)
+    tokenizer = Tokenizer(file)
+    assert (tokenizer.size, tokenizer.bos, tokenizer.end_tokens, tokenizer.piece(1023)) == (
+        1024,
+        1000,
+        {1001, 1000, 7},
+        b"",
+    )
+    assert [file.metadata[f"tokenizer.chat_template{name}"] for name in ("", ".tool_use")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "error", "named"),
+    [
+        ("config", {"model_type": "mamba"}, Unsupported, "mamba"),
+        ("config", {"hidden_act": "relu"}, Unsupported, "relu"),
+        ("config", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, Unsupported, "dynamic"),
+        ("config", {"quantization_config": {"quant_method": "awq"}}, Unsupported, "awq"),
+        ("config", {"model_type": "qwen2", "use_sliding_window": True}, Unsupported, "use_sliding_window"),
+        ("config", {"num_hidden_layers": 1}, Unsupported, r"layers\.1"),
+        ("config", {"num_hidden_layers": 3}, BadModel, r"model: .*blk\.2"),
+        ("config", {"hidden_size": "wide"}, BadModel, "config.json.*hidden_size"),
+        ("config", {"intermediate_size": 32}, BadModel, "ffn_"),
+        ("config", {"vocab_size": 2**30}, BadModel, "embeddings"),
+        ("tokenizer", {"model": {"type": "Unigram", "vocab": [["a", 0]]}}, Unsupported, "Unigram"),
+        ("tokenizer", {"normalizer": {"type": "Lowercase"}}, Unsupported, "Lowercase"),
+        ("tokenizer", {"pre_tokenizer": {"type": "ByteLevel", "use_regex": False}}, Unsupported, "unknown pre-tok"),
+        ("tokenizer", {"added_tokens": [{"id": 5000, "content": "x"}]}, BadModel, "does not fit"),
+    ],
+)
+def test_what_cannot_be_converted_is_named_and_leaves_nothing(folder, file, changes, error, named):
+    edit_json(folder / f"{file}.json", **changes)
+    assert_refused(folder, error, named)
+
+
+def test_damaged_or_missing_files_are_named(folder):
+    weights = folder / "model.safetensors"
+    tensors = {name: values.clone() for name, values in load_file(weights).items()}
+    tensors["lm_head.weight"][3, 3] = 1e6
+    save_file(tensors, weights)
+    assert_refused(folder, BadModel, r"output\.weight.*too large for F16")
+    assert_refused(folder, BadRequest, "Q4_K_M.*Q8_0", quant="Q4_K_M")
+    with pytest.raises(IOFailure, match="absent"):
+        convert(folder, folder / "absent/a.gguf")
+    (folder / "tokenizer.json").unlink()
+    assert_refused(folder, BadModel, r"tokenizer\.json")
+    os.truncate(weights, weights.stat().st_size - 1)
+    assert_refused(folder, BadModel, r"model\.safetensors is damaged")
+    weights.unlink()
+    assert_refused(folder, BadModel, r"model\.safetensors is missing")
