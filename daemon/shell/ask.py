@@ -2,14 +2,14 @@
 
 import argparse
 import contextlib
+import sys
 
 from tokend.daemon.shell import console
+from tokend.daemon.shell.answers import Printer, answer_in, shortfall
 from tokend.daemon.shell.background import open_connection
 from tokend.daemon.shell.channel import Channel, Json
-from tokend.daemon.shell.questions import Question, answer_in, shortfall
+from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import BadRequest, ShuttingDown
-
-_REASONING_TAGS = ("<think>", "[THINK]")
 
 
 def ask(arguments: argparse.Namespace) -> int:
@@ -39,34 +39,15 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
 
 
 def _print_answer(arguments: argparse.Namespace, command: Json) -> str:
+    # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
+    whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
     while True:
         # A daemon that has begun to leave refuses the command whole, so the next one can take it.
         with contextlib.suppress(ShuttingDown), contextlib.closing(Channel(open_connection(arguments))) as channel:
-            printer = _Printer(always_reasons=channel.ready["model"]["family"] == "gpt-oss")
+            printer = Printer(channel.ready["model"], whole)
             done = channel.wait(channel.send(command), printer.add)
             break
     printer.finish(done)
     if problem := shortfall(done):
         console.remark(problem)
-    return answer_in(done)
-
-
-class _Printer:
-    """Streams the answer, unless reasoning comes first: only the finished reply tells the two apart."""
-
-    def __init__(self, always_reasons: bool) -> None:
-        self._always_reasons = always_reasons
-        self._held: str | None = ""  # None once it streams
-
-    def add(self, text: str) -> None:
-        if self._held is not None:
-            self._held += text
-            start = self._held.lstrip()
-            if self._always_reasons or any(tag.startswith(start[: len(tag)]) for tag in _REASONING_TAGS):
-                return
-            text, self._held = self._held, None
-        console.write(text)
-
-    def finish(self, done: Json) -> None:
-        answer = done["text"] if self._held is None else answer_in(done)
-        console.write(("" if self._held is None else answer) + ("" if answer.endswith("\n") else "\n"))
+    return answer_in(done, channel.ready["model"])

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator
 
 from tokend.daemon.shell import console
+from tokend.daemon.shell.answers import answer_in, shortfall
 from tokend.daemon.shell.channel import Channel
-from tokend.daemon.shell.questions import Question, answer_in, shortfall
+from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
 _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batch full behind one slow answer
@@ -26,7 +27,7 @@ def answer_lines(channel: Channel, question: Question) -> int:
             if id is not None:
                 try:
                     done = channel.wait(id)
-                    answer, problem = answer_in(done), shortfall(done)
+                    answer, problem = answer_in(done, channel.ready["model"]), shortfall(done)
                 except _FAULTS_OF_ONE_LINE as error:
                     problem, status = error.message, 1
             progress.erase()

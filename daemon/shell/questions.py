@@ -1,4 +1,4 @@
-"""Turns `ask`'s options and its input into commands, and their answers back into words."""
+"""Turns `ask`'s options and its input into commands."""
 
 import argparse
 import json
@@ -36,24 +36,6 @@ class Question:
 
     def command(self, messages: list[Json]) -> Json:
         return {**self._command, "messages": messages}
-
-
-def answer_in(done: Json) -> str:
-    """Without any reasoning that led to it."""
-    return str(done.get("content", done["text"]))
-
-
-def shortfall(done: Json) -> str | None:
-    """What to tell the user if the answer is not whole."""
-    match done["finish"]:
-        case "eos" | "stop":
-            return None
-        case "length":
-            return f"the answer was cut short at {len(done['tokens'])} tokens; raise --max-tokens"
-        case "context":
-            return "the answer was cut short because the model's context is full; send less text"
-        case finish:
-            return f"the answer was cut short: {finish}"
 
 
 def _schema(value: str) -> object:

@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import random
 import re
 import signal
+import socket
 import stat
 import subprocess
 
@@ -14,7 +16,6 @@ from tiny_models import write_tiny_model
 from wire import PATIENCE, Daemon
 
 CONTEXT = 4096
-LONG_ANSWER = ("--schema", '{"type": "string", "minLength": 4000}', "--max-tokens", 4000)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def test_bad_input_is_refused_in_one_line(shell, ask, arguments, stdin, named):
 
 
 def test_only_an_answer_that_was_cut_short_says_so(shell, ask):
-    status, _, stderr = shell.run(*ask, "Why?", *LONG_ANSWER, "--max-tokens", 3)
+    status, _, stderr = shell.run(*ask, "Why?", "--choices", "a label of many tokens", "--max-tokens", 3)
     assert status == 0 and "cut short at 3 tokens" in stderr
     status, stdout, stderr = shell.run(*ask, "--choices", "yes, no", "Why?")
     assert (status, stderr) == (0, "") and stdout in ("yes\n", "no\n")
@@ -115,8 +116,17 @@ def test_a_schema_comes_inline_or_from_a_file(shell, ask):
     assert json.loads(inline) in ([1], [2]) and shell.output(*ask, "Why?", "--schema", "schema.json") == inline
 
 
+def test_text_is_written_as_it_comes(shell, ask):
+    """Each write is a packet of its own on this kind of socket."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with ours, theirs:
+        shell.start(*ask, "Why?", stdout=theirs).communicate(timeout=PATIENCE)
+        assert shell.output(*ask, "Why?").startswith(ours.recv(100).decode())
+        assert ours.recv(100, socket.MSG_DONTWAIT)
+
+
 def test_a_closed_pipe_is_quiet(shell, ask):
-    with shell.start(*ask, "Why?", *LONG_ANSWER) as process:
+    with shell.start(*ask, "Why?") as process:
         process.stdout.close()
         process.stdin.close()
         assert (process.stderr.read(), process.wait(PATIENCE)) == (b"", 128 + signal.SIGPIPE)
@@ -137,9 +147,14 @@ def test_a_model_with_no_chat_template_says_so(shell, tmp_path):
 
 class TestLines:
     def test_each_line_gets_its_own_answer_in_order(self, shell, ask, answer):
-        lines = [f"{number} " * (number % 7) for number in range(300)]  # more than are read ahead; some blank
-        expected = [one_line(answer(user(f"{line}\n\nWhy?"))) if line else "\n" for line in lines]
-        assert shell.output(*ask, "--lines", "Why?", stdin="\r\n".join(lines).encode("utf-16")) == "".join(expected)
+        expected = {line: one_line(answer(user(f"{line}\n\nWhy?"))) for line in ("a", "b" * 99, "c c", "d")} | {
+            "": "\n"
+        }
+        assert len(set(expected.values())) > 2
+        lines = [*random.Random(0).choices(list(expected), k=300), "a"]  # more than are read ahead
+        assert shell.output(*ask, "--lines", "Why?", stdin="\r\n".join(lines).encode("utf-16")) == "".join(
+            map(expected.get, lines)
+        )
 
     def test_a_line_that_is_too_long_keeps_its_place(self, shell, ask):
         stdin = b"one\n" + b"a " * CONTEXT + b"\nthree\n"
