@@ -147,7 +147,8 @@ class Decoders:
         self._costs.observe(rows, seconds)
 
     def _drafter(self, options: DecodeOptions, frontier: Frontier) -> Drafter:
-        guesses = None if self._draft_model is None else ModelGuesses(self._draft_model, self._costs, frontier)
+        model = self._draft_model
+        guesses = None if model is None else ModelGuesses(model, self._costs, frontier, options.max_tokens)
         return Drafter(frontier, options.prediction, self._costs, guesses)
 
     @cached_property

@@ -35,13 +35,8 @@ class Copies:
         self._tokens = array("i", [*prediction, _BOUNDARY]) + context
         self._index = SuffixIndex(self._tokens)
         self._odds = [[Odds(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
-        self._predicted = len(prediction)
         self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
         self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
-
-    @property
-    def in_prediction(self) -> bool:
-        return self._place is not None and self._place.position < self._predicted
 
     def guesses(self) -> Iterator[tuple[int, float]]:
         """The coming tokens, each with its chance if those before it are right."""

@@ -18,10 +18,9 @@ from tokend.models.text.vocabulary import Vocabulary
 SEATS = 4
 SEAT_TOKENS = 2048
 MAX_GUESSES = 6  # in one draft
+CHUNK_TOKENS = 64  # the most that one tick spends on catching up
 
 _SLOTS = MAX_GUESSES + 2  # a seat's recurrent states: one that stands, one for each guess, and one to write
-_LOOK_BACK = 256  # a seat that is full, or far behind, starts again from so many of the last tokens
-_CHUNK_TOKENS = 64  # the most that one tick spends on catching up
 
 
 def open_draft_model(path: Path, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
@@ -92,8 +91,11 @@ class Seat:
         if not self.shared_with(context):
             self._restart(0)
 
-    def backlog(self, context: Sequence[int], draft: Sequence[int]) -> list[int]:
-        """Forget what does not lead up to the end of `context` and `draft`; return the tokens that remain to run."""
+    def backlog(self, context: Sequence[int], draft: Sequence[int], look_back: int) -> list[int]:
+        """Forget what does not lead up to the end of `context` and `draft`; return the tokens that remain to run.
+
+        A seat that is full, or far behind, starts again from the last `look_back` tokens.
+        """
 
         def wanted(start: int, stop: int) -> list[int]:
             start, stop = self._origin + start, self._origin + stop
@@ -103,14 +105,14 @@ class Seat:
         agreed = certain + _common_length(self._tokens[certain:], wanted(certain, len(self._tokens)))
         length = end - self._origin
         self._truncate(min(agreed, length - 1))
-        if not 0 < length <= self._capacity or length - len(self._tokens) > _LOOK_BACK + _CHUNK_TOKENS:
-            self._restart(end - min(_LOOK_BACK, (self._capacity + 1) // 2))
+        if not 0 < length <= self._capacity or length - len(self._tokens) > look_back + CHUNK_TOKENS:
+            self._restart(end - min(look_back, (self._capacity + 1) // 2))
         self._certain = max(0, min(len(self._tokens), len(context) - self._origin))
         return wanted(len(self._tokens), end - self._origin)
 
     def run(self, backlog: Sequence[int]) -> Logits | None:
         """The logits after the backlog, or None if it takes more than one tick."""
-        began, tokens = time.perf_counter(), backlog[:_CHUNK_TOKENS]
+        began, tokens = time.perf_counter(), backlog[:CHUNK_TOKENS]
         last, caught_up = len(tokens) - 1, len(tokens) == len(backlog)
         resume = self._saved[-1][1] if self._saved else None
         saves = [(last, self._spare_slot())] if self._slots else []

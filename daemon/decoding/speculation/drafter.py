@@ -7,7 +7,7 @@ from tokend.daemon.decoding.speculation.copies import Copies
 from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 
-_PREDICTION_TRIAL = 4  # tokens of a prediction that are drafted whatever they cost
+_PREDICTION_TRIAL = 4  # with a prediction, so many tokens are drafted whatever they cost
 
 
 class Tick:
@@ -39,23 +39,20 @@ class Drafter:
         self._frontier, self._prediction, self._costs, self._model = frontier, prediction, costs, model
         self._copies: Copies | None = None  # made late: a decode of one token never needs it
         self._followed = len(frontier.context)
-        self._tried = 0
+        self._untried = _PREDICTION_TRIAL if prediction else 0
 
     def draft(self, room: int, beside: int) -> list[int]:
-        copies = self._follow_context()
-        on_trial = copies.in_prediction and self._tried < _PREDICTION_TRIAL
-        tick, copied = Tick(self._costs, beside + 1), copies.guesses()
+        tick, copied = Tick(self._costs, beside + 1), self._follow_context().guesses()
         draft: list[int] = []
         while len(draft) < room:
             copy = next(copied, None)
-            insist = on_trial and copy is not None and len(draft) < _PREDICTION_TRIAL
-            token = self._next_token(draft, tick, copy, insist)
+            token = self._next_token(draft, tick, copy, insist=copy is not None and len(draft) < self._untried)
             if token is None:
                 break
             if copy is not None and token != copy[0]:
                 copied = iter(())
             draft.append(token)
-        self._tried += len(draft) * on_trial
+        self._untried -= len(draft)
         return draft
 
     def close(self) -> None:

@@ -5,22 +5,26 @@ from collections.abc import Sequence
 
 from tokend.daemon.decoding.frontier import Frontier
 from tokend.daemon.decoding.speculation.costs import StepCosts
-from tokend.daemon.decoding.speculation.draft_model import MAX_GUESSES, DraftModel, Seat
+from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Seat
 from tokend.daemon.decoding.speculation.odds import Odds
 
 _TRIAL_GUESSES = 6  # made whatever they cost, to measure them
+_READING_SHARE = 0.04  # of the longest that a decode could take, for the draft model to read its prompt
+_LEAST_LOOK_BACK = 32
+_FIRST_PRICE = 0.3
 _PRIOR = 0.65
 _CONFIDENCE_STEPS = (-1.5, -0.7, -0.2)  # the draft model's own log-probability of its guess
 _PRIORS_BY_CONFIDENCE = (0.35, 0.55, 0.75, 0.93)
 
 
 class ModelGuesses:
-    def __init__(self, model: DraftModel, costs: StepCosts, frontier: Frontier) -> None:
+    def __init__(self, model: DraftModel, costs: StepCosts, frontier: Frontier, max_tokens: int) -> None:
         self.odds = Odds(_PRIOR)
         self._model, self._costs, self._frontier = model, costs, frontier
         self._by_confidence = [Odds(prior) for prior in _PRIORS_BY_CONFIDENCE]
         self._seat: Seat | None = None
         self._unjudged: list[tuple[int, list[int], Odds]] = []  # the context's length, and a draft ending in a guess
+        self._reading_budget = _READING_SHARE * max_tokens
         self._made = 0
         self._forgone = 0.0
 
@@ -32,7 +36,7 @@ class ModelGuesses:
     def price(self) -> float:
         """Of a guess, in one-row steps of the main model."""
         ours, theirs = self._model.step_seconds, self._costs.unit_seconds
-        return ours / theirs if ours and theirs else 0.0
+        return ours / theirs if ours and theirs else _FIRST_PRICE
 
     def judge(self) -> None:
         """Learn from the last draft's guesses, as far as the context has followed them."""
@@ -50,7 +54,7 @@ class ModelGuesses:
         self._seat = self._seat or self._model.take_seat(context)
         if self._seat is None or len(self._unjudged) >= MAX_GUESSES:
             return None
-        backlog = self._seat.backlog(context, draft)
+        backlog = self._seat.backlog(context, draft, self._look_back())
         if not self._worth_catching_up(len(backlog)) or (logits := self._seat.run(backlog)) is None:
             return None
         self._made += 1
@@ -67,6 +71,10 @@ class ModelGuesses:
         if self._seat is not None:
             self._model.give_back(self._seat)
             self._seat = None
+
+    def _look_back(self) -> int:
+        token_price = self.price * self._costs.relative(CHUNK_TOKENS) / CHUNK_TOKENS
+        return max(_LEAST_LOOK_BACK, int(self._reading_budget / token_price))
 
     def _worth_catching_up(self, tokens: int) -> bool:
         """Not between one long copy and the next: only once doing without has cost as much as catching up would."""

@@ -3,11 +3,12 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from decoding_driver import Run, noise, tokenizer_of
+from decoding_driver import Run, babbling, noise, tokenizer_of
+from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.options import ConstraintSpec
-from tokend.daemon.decoding.speculation.draft_model import SEATS, open_draft_model
+from tokend.daemon.decoding.speculation.draft_model import SEATS, Seat, open_draft_model
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
@@ -53,7 +54,7 @@ def test_a_seat_gives_a_cold_runs_logits_whatever_was_rejected(tiny_model, famil
             for _ in range(6):
                 draft = rng.choices(range(256), k=rng.randrange(10))
                 for depth in range(len(draft) + 1):
-                    while (logits := seat.run(seat.backlog(context, draft[:depth]))) is None:
+                    while (logits := seat.run(seat.backlog(context, draft[:depth], look_back=500))) is None:
                         pass
                     assert np.array_equal(logits.read(0), cold(context + draft[:depth]))
                 context += [*draft[: rng.randint(0, len(draft))], rng.randrange(256)]
@@ -89,6 +90,17 @@ def test_a_context_beyond_the_draft_models_own_length_is_drafted_from_its_end(ti
         drafted = Run(decoders, cold_model(path), noise(100), **options).finish()
         assert drafted.tokens == Run(decoders, cold_model(path), noise(100), speculate=False, **options).finish().tokens
     assert drafted.accepted >= 30  # at this temperature the shared noise decides
+
+
+@pytest.mark.parametrize("price, least, most", [(0.4, 32, 32), (0.02, 300, 700), (0.001, 1000, 1030)])
+def test_a_cheaper_draft_model_reads_more_of_a_long_prompt(tiny_model, monkeypatch, price, least, most):
+    monkeypatch.setattr(ModelGuesses, "price", price)
+    backlogs, run = [], Seat.run
+    monkeypatch.setattr(Seat, "run", lambda seat, backlog: backlogs.append(len(backlog)) or run(seat, backlog))
+    path = tiny_model(context=4096)
+    with draft_model_of(path) as draft_model:
+        Run(decoders_with(draft_model, path), babbling(VOCAB), noise(3000), **SAMPLED).finish()
+    assert least <= max(backlogs) <= most
 
 
 def test_decodes_take_turns_at_the_seats(tiny_model):
