@@ -26,7 +26,7 @@ def split_blocks(kind: WeightType, data: Tensor) -> Blocks:
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Of each `run` bytes: the lowest `bits` of all of them, then the next `bits`, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.unflatten(1, (-1, 1, run)) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
+    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
 
 
 def _half(data: Tensor, at: int) -> Tensor:

@@ -44,7 +44,7 @@ class Result(Struct, frozen=True):
         }
 
 
-def launch_by_rows(kernel: Any, count: int, heads: int, size: int, blocks: int = 1, **arguments: object) -> Launch:
+def launch_by_rows(kernel: Any, count: int, heads: int, size: int, blocks: int = 1, /, **arguments: object) -> Launch:
     """For kernels that work on tiles of [rows, heads, size].
 
     The tile depends on the rows' width alone, and so does the order of a sum along one.
