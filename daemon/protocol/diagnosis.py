@@ -96,6 +96,8 @@ def _explain_syntax(text: str, failure: Exception) -> BadJson:
         return BadJson(f"the line looks like a part of pretty-printed JSON; {_ONE_A_LINE}")
     if "truncated" in reason:
         return BadJson(f"the line ends before its JSON does; if it is pretty-printed over several lines, {_ONE_A_LINE}")
+    if "}\r{" in text:
+        return BadJson("the lines end in CR alone; end them with LF or CRLF")
     if "trailing characters" in reason:
         return BadJson(f"more follows the end of the JSON value {reason[reason.index('(') :]}; {_ONE_A_LINE}")
     return BadJson(f"the line is not JSON: {reason}; send one object a line, such as {_EXAMPLE}")

@@ -122,7 +122,6 @@ class Error(CommandEvent, tag="error", kw_only=True):
     message: str
     needed: int | None = None
     available: int | None = None
-    state: str | None = None  # the session's, with `stale_state`
 
 
 Event = Ready | Progress | Token | Done | Error

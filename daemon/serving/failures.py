@@ -14,17 +14,8 @@ def error_event(failure: BaseException, id: int | str | None = None, line: int |
     message = error.message.encode(errors="backslashreplace").decode()
     if len(message) > _MESSAGE_CHARS:
         message = f"{message[: _MESSAGE_CHARS // 2]} ... {message[-_MESSAGE_CHARS // 2 :]}"
-    sizes = {name: int(size) for name, size in error.details.items() if name in ("needed", "available")}
-    state = error.details.get("state")
-    return Error(
-        id=id,
-        line=line,
-        code=error.code,
-        message=message,
-        needed=sizes.get("needed"),
-        available=sizes.get("available"),
-        state=None if state is None else str(state),
-    )
+    needed, available = (int(error.details[name]) if name in error.details else None for name in ("needed", "available"))
+    return Error(id=id, line=line, code=error.code, message=message, needed=needed, available=available)
 
 
 def _for_users(failure: BaseException) -> TokendError:

@@ -15,7 +15,7 @@ from tokend.daemon.protocol import limits
 from tokend.daemon.serving.daemon_io import DaemonIO, Log
 from tokend.daemon.serving.failures import error_event
 from tokend.daemon.serving.options import ServeOptions
-from tokend.kernels.errors import IOFailure, TooLarge
+from tokend.kernels.errors import IOFailure
 
 if TYPE_CHECKING:
     import socket
@@ -30,7 +30,7 @@ READER_GONE = 128 + signal.SIGPIPE
 
 _BOTH_WAYS = 2  # socket.SHUT_RDWR; stdio does without the time that importing `socket` takes
 _PARTING_SECONDS = 0.3  # for last words, to a reader that may never take them
-_STALLED_SECONDS = 5.0  # after which a socket client that reads nothing no longer holds up a shutdown
+_STALLED_SECONDS = 5.0  # after which a socket client, or stderr, that takes nothing no longer holds up a shutdown
 _HINT = """tokend: reading commands from the terminal, one JSON object a line. Once "ready" appears, try:
     {"op":"generate","messages":[{"role":"user","content":"What is the capital of France?"}]}
 Ctrl-D ends it. For plain text in and out, use: tokend ask "your question\""""
@@ -149,6 +149,7 @@ class Server:
                     connection.hang_up()
                     with contextlib.suppress(OSError):
                         client.shutdown(_BOTH_WAYS)  # wakes the threads that are blocked on it
+        self._log.flush(_STALLED_SECONDS)
         self._exit(COMMAND_FAILED if self._service and self._service.any_error else 0)
 
     def _review(self, service: Service, idle_exit: float | None) -> float | None:
@@ -176,14 +177,13 @@ class Server:
         return 1.0 if self._listener else None
 
     def _accept(self, service: Service) -> None:
-        while self._listener and (client := self._listener.accept()):
-            io = DaemonIO(client.fileno(), client.fileno())
-            if len(self._connections) < limits.CLIENTS:
-                self._connect(io, service, client)
-            else:
-                io.send(error_event(TooLarge(f"{limits.CLIENTS} clients are connected already; close one first")))
-                io.outbox.flush()
-                client.close()
+        while self._listener and self._accepting and (client := self._listener.accept()):
+            self._connect(DaemonIO(client.fileno(), client.fileno()), service, client)
+
+    @property
+    def _accepting(self) -> bool:
+        """While it is not, new clients wait in the socket's queue."""
+        return self._service is not None and not self._service.stopping and len(self._connections) < limits.CLIENTS
 
     def _connect(self, io: DaemonIO, service: Service, client: socket.socket | None) -> None:
         from tokend.daemon.serving.connection import Connection
@@ -200,7 +200,7 @@ class Server:
             if self._stdio.can_hang_up:
                 poll.register(self._stdio.writing, 0)
         else:
-            if self._service and not self._service.stopping:
+            if self._accepting:
                 poll.register(self._listener.socket, select.POLLIN)
             for connection in self._connections:
                 if not connection.io.outbox.lost:

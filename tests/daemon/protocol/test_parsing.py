@@ -137,6 +137,7 @@ def test_an_unreadable_id_is_refused_and_not_echoed(id):
         *[((PLAIN + "\r\n").encode(name) * 2, "UTF-16") for name in ("utf-16", "utf-16-le", "utf-16-be")],
         (b'{"op":"prefill","text":"caf\xe9"}', "UTF-8"),
         (b'{"op":"stats"}{"op":"stats"}', "one line"),
+        (b'{"op":"stats"}\r{"op":"stats"}\r', "CR alone"),
         (b'[{"op":"stats"}]', "jq -c '.[]'"),
         (b"What is the capital of France?", '{"op":"generate"'),
         (b"{'op': 'stats'}", "not JSON"),
