@@ -28,8 +28,9 @@ class Gemma4(Gemma3):
         if size:
             # (norm(project(x) / sqrt(width)) + row * sqrt(size)) / sqrt(2), with the constants moved into the norm.
             (projected,) = ops.linear(x, w.linear("per_layer_model_proj", self.metadata.layers * size))
+            table = w.weight("per_layer_token_embd", columns=projected.width)
             gain = w.floats("per_layer_proj_norm", size) * 0.5**0.5
-            looked_up = ops.scale(ops.embed(w.weight("per_layer_token_embd")), (size / 2) ** 0.5)
+            looked_up = ops.scale(ops.embed(table), (size / 2) ** 0.5)
             self._layer_inputs = ops.add(ops.rms_norm(projected, gain, self.eps * self.width, size=size), looked_up)
         return x
 

@@ -11,7 +11,7 @@ class Gpt2(Adapter):
     eps_key = "attention.layer_norm_epsilon"
 
     def embed(self, ops: Ops) -> Rows:
-        positions = self.tensors.weight("position_embd", self.context)
+        positions = self.tensors.weight("position_embd", self.context, self.width)
         return ops.add(super().embed(ops), ops.embed(positions, by_position=True))
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:

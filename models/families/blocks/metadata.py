@@ -7,7 +7,7 @@ from tokend.kernels.errors import BadModel, Unsupported
 
 MAX_LAYERS = 1024
 _MAX_COUNT = 2**31 - 1
-_MAX_NUMBER = 1e30
+_LEAST_NUMBER, _MAX_NUMBER = 1e-15, 1e15  # such that products of a few still fit float32
 
 # Keys that change the maths of some architectures, with the value that changes nothing (None: there is none).
 # Any other value is refused unless the adapter has read the key.
@@ -66,10 +66,11 @@ class Metadata:
         return value
 
     def number(self, key: str, default: float | None = None, *, above: float | None = None) -> float:
-        """Finite, and not negative."""
         value = self._get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _MAX_NUMBER:
-            raise self.invalid(key, "a finite number that is not negative")
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise self.invalid(key, "a number")
+        if value != 0 and not _LEAST_NUMBER <= value <= _MAX_NUMBER:
+            raise self.invalid(key, f"a number from {_LEAST_NUMBER:g} to {_MAX_NUMBER:g}")
         if above is not None and value <= above:
             raise self.invalid(key, f"a number above {above:g}")
         return float(value)

@@ -29,8 +29,6 @@ def read_rope(
 
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
     factor = metadata.number(factor_key, 0.0) or 1.0
-    if factor < 1e-6:
-        raise metadata.invalid(factor_key, "a factor such as 4")
     magnitude = metadata.number("rope.scaling.attn_factor", 1.0, above=0)
     if kind == "linear":
         frequencies /= factor
@@ -59,7 +57,7 @@ def _yarn_ramp(metadata: Metadata, pairs: int, base: float) -> _Doubles:
     trained = metadata.count("rope.scaling.original_context_length", 0, least=0) or metadata.count("context_length")
 
     def pair_that_turns(key: str, default: float) -> float:
-        turns = metadata.number(key, default, above=1e-6)
+        turns = metadata.number(key, default, above=0)
         return pairs * math.log(trained / (2 * math.pi * turns), base)
 
     low, high = pair_that_turns("rope.scaling.yarn_beta_fast", 32), pair_that_turns("rope.scaling.yarn_beta_slow", 1)

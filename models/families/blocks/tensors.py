@@ -22,10 +22,11 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return self._full(name) in self._file.tensors
 
-    def weight(self, name: str, rows: int | None = None) -> Weight:
+    def weight(self, name: str, rows: int | None = None, columns: int | None = None) -> Weight:
         weight = self._file.weight(self._take(self._full(name)))
-        if rows is not None and weight.rows != rows:
-            raise BadModel(f"{weight.name} has {weight.rows} rows, where the metadata makes it {rows}")
+        for unit, found, needed in ("rows", weight.rows, rows), ("columns", weight.columns, columns):
+            if needed is not None and found != needed:
+                raise BadModel(f"{weight.name} has {found} {unit}, where the metadata makes it {needed}")
         return weight
 
     def floats(self, name: str, *shape: int) -> Floats:

@@ -1,0 +1,235 @@
+"""What `load_model` accepts, and that whatever it refuses is refused by name."""
+
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+from forward import forward, relative_errors
+from msgspec.structs import replace
+from tiny_models import FAMILIES, VARIANTS, VOCAB, WINDOW, write_tiny_model
+
+from tokend.kernels.errors import BadModel, Unsupported
+from tokend.kernels.graph import Attention
+from tokend.models.gguf_file import GGUFFile, open_gguf
+from tokend.models.load import load_model
+
+TOKENS = list(range(40, 80))
+
+
+def load(path):
+    return load_model(open_gguf(path))
+
+
+def edited(path, *, metadata=(), tensors=()):
+    """An open file with some entries changed, or removed by None: far quicker than writing each case."""
+    file = open_gguf(path)
+    for entries, changes in [(file.metadata, dict(metadata)), (file.tensors, dict(tensors))]:
+        for key, value in changes.items():
+            entries[key] = value
+            if value is None:
+                del entries[key]
+    return file
+
+
+def refusal(file: GGUFFile, error=BadModel):
+    with pytest.raises(error) as raised:
+        load_model(file)
+    assert raised.value.message.count(str(file.path)) == 1
+    return raised.value.message
+
+
+def test_a_model_describes_itself(tiny_model):
+    model = load(tiny_model("gemma3"))
+    assert (model.name, model.family, model.context, model.graph.vocab) == ("tiny-gemma3", "gemma3", 4096, VOCAB)
+    assert [cache.window for cache in model.graph.state.caches] == [WINDOW] * 5 + [None]
+    assert load_model(edited(tiny_model("qwen2"), metadata={"general.name": None})).name == "qwen2"
+
+
+def test_a_tied_output_is_the_very_embedding_table(tiny_model):
+    graph = load(tiny_model("qwen2")).graph
+    assert graph.head[-1].linear.weight is graph.embed[0].table
+
+
+def test_sharing_layers_read_the_last_cache_of_their_kind(tiny_model):
+    graph = load(tiny_model("gemma4")).graph
+    attentions = [node for node in graph.nodes() if isinstance(node, Attention)]
+    assert [(node.cache.index, node.k is None) for node in attentions] == [(0, False), (1, False), (0, True), (1, True)]
+
+
+def test_loading_imports_nothing_heavy(tiny_model):
+    program = (
+        "import sys; from tokend.models.gguf_file import open_gguf; from tokend.models.load import load_model\n"
+        "for path in sys.argv[1:]: load_model(open_gguf(path))\n"
+        "assert not {'torch', 'gguf'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-P", "-c", program, *map(tiny_model, FAMILIES)], check=True)
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "blocks", "gpt_oss", "../load", "__init__", ""])
+def test_an_unknown_architecture_is_named(tiny_model, architecture):
+    message = refusal(edited(tiny_model(), metadata={"general.architecture": architecture}), Unsupported)
+    assert repr(architecture) in message and "qwen35moe" in message
+
+
+@pytest.mark.parametrize(
+    ("variant", "key", "value"),
+    [
+        ("llama", "llama.rope.scaling.type", "longrope"),
+        ("llama", "llama.attention.causal", False),
+        ("llama", "llama.attention.max_alibi_bias", 8.0),
+        ("llama", "llama.attention.value_length", 16),
+        ("llama", "llama.final_logit_softcapping", 30.0),
+        ("llama", "prism.hadamard.version", 1),
+        ("mixtral", "llama.rope.scaling.yarn_log_multiplier", 0.1),
+        ("qwen3moe", "qwen3moe.expert_gating_func", 2),
+        ("qwen3moe", "qwen3moe.expert_weights_norm", False),
+        ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
+        ("qwen35", "qwen35.attention.sliding_window", 64),
+    ],
+)
+def test_maths_that_would_be_ignored_is_refused(tiny_model, variant, key, value):
+    assert key in refusal(edited(tiny_model(variant), metadata={key: value}), Unsupported)
+
+
+def test_keys_that_change_nothing_are_accepted(tiny_model):
+    keys = {"attention.causal": True, "expert_gating_func": 1, "rope.scaling.finetuned": True, "a_new_note": "hello"}
+    assert load_model(edited(tiny_model(), metadata={f"llama.{key}": value for key, value in keys.items()})).graph
+
+
+def test_an_unknown_weight_type_is_named(tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", "llama", kind="TQ2_0", width=256, inner=256, heads=8)
+    assert "TQ2_0" in refusal(open_gguf(path), Unsupported)
+
+
+def test_a_tokenizer_of_another_size_is_refused(tiny_model):
+    assert "tokenizer.ggml.tokens" in refusal(edited(tiny_model(), metadata={"tokenizer.ggml.tokens": ["a"] * 300}))
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("name", ["blk.0.surprise.weight", "blk.9.attn_q.weight", "blk.0.attn_output.scale"])
+def test_an_unused_tensor_is_named(tiny_model, variant, name):
+    file = open_gguf(tiny_model(variant))
+    file.tensors[name] = file.tensors["output_norm.weight"]
+    assert name in refusal(file)
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_a_missing_tensor_is_named(tiny_model, variant):
+    optional = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "layer_output_scale.weight", "ffn_down_exps.scale")
+    for name in open_gguf(tiny_model(variant)).tensors:
+        if name.endswith(optional) or name == "output.weight" or (variant.startswith("gemma4") and "attn_v" in name):
+            continue
+        message = refusal(edited(tiny_model(variant), tensors={name: None}))
+        # Without a fused tensor, the first of its parts is what is missed.
+        fused = VARIANTS[variant].fused and any(part in name for part in ("qkv", "beta_alpha", "gate_up"))
+        assert (name[:10] if fused else name) in message and "missing" in message
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_a_tensor_of_another_shape_is_refused(tiny_model, variant):
+    for name, tensor in open_gguf(tiny_model(variant)).tensors.items():
+        for axis in [axis for axis, size in enumerate(tensor.shape) if size > 1]:
+            shape = tuple(size - (index == axis) for index, size in enumerate(tensor.shape))
+            smaller = replace(tensor, shape=shape, nbytes=tensor.nbytes // tensor.shape[axis] * shape[axis])
+            message = refusal(edited(tiny_model(variant), tensors={name: smaller}))
+            assert name.removesuffix(".weight") in message or name in ("token_embd.weight", "output.weight"), message
+
+
+NONSENSE = [
+    None,
+    0,
+    -1,
+    1,
+    3,
+    2**31 - 1,
+    2**64 - 1,
+    1e-45,
+    1e-15,
+    0.5,
+    1e15,
+    3e38,
+    np.nan,
+    np.inf,
+    True,
+    "8",
+    [],
+    [0],
+    ["a"] * 4,
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_nonsense_metadata_is_refused_or_gives_a_sound_graph(tiny_model, variant):
+    file, prefix = open_gguf(tiny_model(variant)), f"{VARIANTS[variant].architecture}."
+    more = ["nextn_predict_layers", "attention.sliding_window_pattern", "rope.freq_base", "rope.scaling.yarn_beta_fast"]
+    original = dict(file.metadata)
+    for key in [key for key in original if key.startswith(prefix)] + [prefix + key for key in more]:
+        for value in NONSENSE:
+            file.metadata = {name: v for name, v in (original | {key: value}).items() if v is not None}
+            try:
+                graph = load_model(file).graph
+            except (BadModel, Unsupported) as error:
+                assert str(file.path) in error.message
+                continue
+            for node in graph.nodes():
+                if isinstance(node, Attention) and node.rope:
+                    assert np.isfinite(node.rope.frequencies).all(), (key, value)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("block_count", 2**31),
+        ("context_length", 0),
+        ("embedding_length", 65),
+        ("attention.head_count", "4"),
+        ("attention.head_count_kv", [2, 2, 2]),
+        ("attention.head_count_kv", 3),
+        ("attention.layer_norm_rms_epsilon", np.nan),
+        ("attention.layer_norm_rms_epsilon", None),
+        ("rope.dimension_count", 34),
+        ("rope.freq_base", -1.0),
+    ],
+)
+def test_a_bad_value_is_named(tiny_model, key, value):
+    assert f"llama.{key} is " in refusal(edited(tiny_model(), metadata={f"llama.{key}": value}))
+
+
+def arrays(path):
+    return {tensor.name: tensor.data.astype(np.float32) for tensor in gguf.GGUFReader(path).tensors}
+
+
+def test_layers_that_predict_further_tokens_are_left_out(tiny_model, tmp_path):
+    path = tiny_model("qwen35")
+    spare = {name.replace("blk.3", "blk.4"): array for name, array in arrays(path).items() if "blk.3" in name}
+    spare["blk.4.nextn.eh_proj.weight"] = np.ones((64, 128))
+    keys = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": [True] * 3 + [False] * 2}
+    metadata = {f"qwen35.{key}": value for key, value in keys.items()}
+    longer = write_tiny_model(tmp_path / "m.gguf", "qwen35", metadata=metadata, tensors=spare)
+    assert np.array_equal(forward(longer, TOKENS), forward(path, TOKENS))
+
+
+def test_sharing_layers_may_carry_keys_and_values_of_their_own(tiny_model, tmp_path):
+    path = tiny_model("gemma4")
+    names = ["attn_k.weight", "attn_v.weight", "attn_k_norm.weight"]
+    idle = {f"blk.3.{name}": arrays(path)[f"blk.1.{name}"] for name in names}
+    larger = write_tiny_model(tmp_path / "m.gguf", "gemma4", tensors=idle)
+    assert np.array_equal(forward(larger, TOKENS), forward(path, TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("variant", "sizes"),
+    [
+        ("qwen3", {"head_size": 512, "layers": 1}),
+        ("qwen35moe", {"experts": 256, "experts_used": 8, "expert_inner": 32}),
+        ("gemma3", {"vocab": 262144, "layers": 1, "width": 32, "extra": {}}),
+    ],
+    ids=["head size", "experts", "vocabulary"],
+)
+def test_the_largest_real_sizes_run(tmp_path, variant, sizes):
+    path = write_tiny_model(tmp_path / "m.gguf", variant, **sizes)
+    tokens = [*TOKENS[:10], sizes.get("vocab", VOCAB) - 1]
+    assert np.median(relative_errors(forward(path, tokens, "cpu"), forward(path, tokens))) < 0.002
