@@ -49,8 +49,8 @@ class Tokenizer:
             elif len(word) <= _CACHED_WORD_CHARS:
                 tokens += self._encode_short_word(word)
             else:
-                if len(word) > _COUNTED_PAST_LIMIT:  # too slow to merge only to be refused
-                    _check_room(len(tokens) + len(word) // self._longest_spelling, limit, slack=0)
+                if limit is not None and len(word) > _COUNTED_PAST_LIMIT:  # too slow to merge only to be refused
+                    _check_room(len(tokens) + self._fewest_tokens(word), limit, slack=0)
                 if len(word) > MAX_WORD_CHARS:
                     raise TooLarge(f"The text has over {MAX_WORD_CHARS} characters in a row with no break. Split it.")
                 tokens += self._scheme.encode_word(word)
@@ -87,9 +87,10 @@ class Tokenizer:
                     yield from self._scheme.words(" " + part if starts_text and self._scheme.space_prefix else part)
                 starts_text = isinstance(part, int)
 
-    @cached_property
-    def _longest_spelling(self) -> int:
-        return max(1, max(map(len, self.vocabulary.spellings)))
+    def _fewest_tokens(self, word: str) -> int:
+        """No token of a word is longer than the longest that can be written with the word's bytes."""
+        alphabet = "".join({*word, " "}).encode()  # a word may hold spaces in SentencePiece's spelling
+        return len(word) // max([1, *(len(piece) for piece in self.pieces if not piece.strip(alphabet))])
 
     def _wanted_bos(self) -> int | None:
         wanted = self.vocabulary.setting("add_bos_token", bool)

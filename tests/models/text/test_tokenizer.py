@@ -146,11 +146,13 @@ def test_an_unknown_or_damaged_tokenizer_is_refused_by_name(tmp_path, overrides,
         Tokenizer(vocabulary_file(tmp_path, byte_level(), **overrides))
 
 
-@pytest.mark.parametrize("text", ["1 " * 5_000_000, "x" * 10_000_000], ids=["words", "one-word"])
-def test_a_text_far_past_the_limit_is_refused_early(tiny, text):
+@pytest.mark.parametrize(
+    ("text", "most"), [("1 " * 5_000_000, 100_000), ("the" * 5_000_000, 5_000_000)], ids=["words", "one-word"]
+)
+def test_a_text_far_past_the_limit_is_refused_early_with_a_lower_bound(tiny, text, most):
     with pytest.raises(ContextOverflow) as caught:
         tiny.encode(text, limit=100)
-    assert 100 < caught.value.details["needed"] < len(text) // 10 and caught.value.details["available"] == 100
+    assert 100 < caught.value.details["needed"] <= most and caught.value.details["available"] == 100
 
 
 @pytest.mark.parametrize("text", ["1 " * 2000, "x" * 4000], ids=["words", "one-word"])
