@@ -27,7 +27,6 @@ from tokend.daemon.storage.state import Origin
 from tokend.kernels.backend import Backend
 from tokend.kernels.errors import BadRequest, ContextOverflow, StaleState
 from tokend.kernels.sampling import Draw, Logits, Sampling
-from tokend.kernels.state import PageTables
 from tokend.kernels.weights import Floats
 
 SCORED_AT_ONCE = 64  # continuations
@@ -166,13 +165,13 @@ class Actions:
         if not strand.tokens:
             return
         if self._disk and (hit := self._disk.files.find(strand.tokens, self._tree.find(strand.tokens).position)):
-            loading = Loading(strand.job, strand.tokens[: hit.length], hit.window_start, partial=True)
+            loading = Loading(strand.job, strand.tokens, hit.length, hit.window_start, partial=True)
             yield [loading]
-            if loading.cursor.fresh:
-                load = partial(self._disk.files.load, hit, *self._target(loading), loading.cursor.position)
+            if target := loading.target():
+                load = partial(self._disk.files.load, hit, *target, loading.cursor.position)
                 if loaded := (yield from _offload(load)):
                     self._counters.disk_hits += 1
-                    _commit_load(loading, loaded.hidden)
+                    loading.filled(loaded.hidden)
         yield [strand]
 
     def _rebuild(self, job: Job, op: str) -> Script[Floats]:
@@ -239,11 +238,11 @@ class Actions:
             if snapshot.hidden is None:
                 yield from self._reach(Strand(job, tokens, len(tokens)))
             else:
-                loading = Loading(job, tokens, snapshot.window_start, partial=False)
+                loading = Loading(job, tokens, len(tokens), snapshot.window_start, partial=False)
                 yield [loading]
-                if loading.cursor.fresh:
-                    yield from _offload(partial(snapshot.fill, *self._target(loading)))
-                    _commit_load(loading, snapshot.hidden)
+                if target := loading.target():
+                    yield from _offload(partial(snapshot.fill, *target))
+                    loading.filled(snapshot.hidden)
             job.session.set(tokens, snapshot.context.conversation)
 
     def _rewind(self, job: Job, position: int) -> None:
@@ -251,9 +250,6 @@ class Actions:
         if not 0 <= position <= len(session.tokens):
             raise BadRequest(f"`position` is {position}, but the session holds {len(session.tokens)} tokens")
         session.set(session.tokens[:position], None, session.run)
-
-    def _target(self, loading: Loading) -> tuple[PageTables, int | None]:
-        return loading.cursor.tables(), loading.cursor.fresh[0].unit if self._tree.recurrent else None
 
     def _require_room(self, needed: int, what: str) -> None:
         if needed > self._context:
@@ -270,7 +266,3 @@ class Actions:
                 f"`{op}` needs a context, and the session {job.request.session!r} is empty; `prefill` it first "
                 "(a `generate` that names no `session` leaves nothing behind)"
             )
-
-
-def _commit_load(loading: Loading, hidden: Floats | None) -> None:
-    loading.cursor.commit(len(loading.tokens), [] if hidden is None else [hidden])

@@ -31,7 +31,7 @@ class DiskWriter:
     def __init__(self, files: DiskCache, cache: Cache, inbox: Inbox) -> None:
         self.busy = False
         self.files, self._cache = files, cache
-        self._worker = Workers(inbox, 1)
+        self._worker = Workers(inbox, 1, urgent=False)
         self._backlog: deque[Tokens] = deque(maxlen=BACKLOG)
 
     def offer(self, tokens: Tokens) -> None:

@@ -41,7 +41,7 @@ class Dispatcher:
         self.halted_from = sys.maxsize  # likewise, behind an error
         self._inbox, self._actions, self._roster, self._registry, self._meter = inbox, actions, roster, registry, meter
         self._fail_fast = fail_fast
-        self._workers = Workers(inbox, FILE_WORKERS)
+        self._workers = Workers(inbox, FILE_WORKERS, urgent=True)
 
     def arrive(self, job: Job) -> None:
         request = job.request
@@ -123,7 +123,7 @@ class Dispatcher:
                 self.stop(job)
             elif callable(wait):
                 running.offloaded = True
-                self._workers.run(wait, partial(self._resume, job), job.priority)
+                self._workers.run(wait, partial(self._resume, job))
             else:
                 self._release(running)
                 running.strands.update(wait)

@@ -14,6 +14,7 @@ from tokend.kernels.backend import Interrupt
 
 Letter = Callable[[], None]  # runs on the engine's thread
 _AT_ONCE = -1  # more urgent than any step
+_NO_HURRY = len(Priority)
 
 
 class Inbox:
@@ -27,7 +28,7 @@ class Inbox:
         self._closed = False
         self._interrupt = Interrupt()
         self._running: Priority | None = None  # of the step under way
-        self._urgency: int = len(Priority)  # the letters interrupt a step that is less urgent than this
+        self._urgency: int = _NO_HURRY  # the letters interrupt a step that is less urgent than this
         self._deadlines: list[tuple[float, int, Request]] = []
         self._alarm = threading.Condition(self._lock)
         self._watcher: threading.Thread | None = None
@@ -56,7 +57,7 @@ class Inbox:
         with self._lock:
             del self.jobs[job.request]
 
-    def post(self, letter: Letter, urgency: int = len(Priority)) -> None:
+    def post(self, letter: Letter, urgency: int = _NO_HURRY) -> None:
         with self._lock:
             self._letters.append(letter)
             self._urgency = min(self._urgency, urgency)
@@ -66,7 +67,7 @@ class Inbox:
     def deliver(self) -> None:
         if self._letters:
             with self._lock:
-                letters, self._letters, self._urgency = self._letters, deque(), len(Priority)
+                letters, self._letters, self._urgency = self._letters, deque(), _NO_HURRY
             for letter in letters:
                 letter()
 
@@ -119,11 +120,12 @@ class Inbox:
 class Workers:
     """Threads for calls that block on a disk. They exist only while there is work."""
 
-    def __init__(self, inbox: Inbox, count: int) -> None:
+    def __init__(self, inbox: Inbox, count: int, *, urgent: bool) -> None:
         self._inbox = inbox
+        self._urgency = _AT_ONCE if urgent else _NO_HURRY
         self._turns = threading.Semaphore(count)
 
-    def run(self, call: Callable[[], object], then: Callable[[object], None], urgency: int = len(Priority)) -> None:
+    def run(self, call: Callable[[], object], then: Callable[[object], None]) -> None:
         """`then` gets the result, or the exception, on the engine's thread."""
 
         def work() -> None:
@@ -132,7 +134,7 @@ class Workers:
                     result = call()
                 except Exception as error:
                     result = error
-            self._inbox.post(partial(then, result), urgency)
+            self._inbox.post(partial(then, result), self._urgency)
 
         threading.Thread(target=work, name="files", daemon=True).start()
 

@@ -76,10 +76,19 @@ class Cache:
             self, match.blocks(), Claim.INTERACTIVE if priority is Priority.INTERACTIVE else Claim.SESSION
         )
         self._idle[priority][holding] = None
-        for checkpoint in checkpoints.outdated(match.pages, len(tokens)):
+        self.thin(match.pages, len(tokens))
+        return holding
+
+    def thin(self, path: Sequence[Page], end: int) -> None:
+        for checkpoint in checkpoints.outdated(path, end):
             if checkpoint.claim is Claim.NONE:
                 self.unlink(checkpoint)
-        return holding
+
+    def demote(self, window: WindowPage) -> None:
+        """It lies too far back for an edit to be likely there, so it will be the first to go."""
+        if window.claim is Claim.NONE:
+            self._unqueue(window)
+            self._stale[window] = None
 
     def forget(self, holding: Holding) -> None:
         self.holders[holding.claim].discard(holding)
@@ -100,7 +109,7 @@ class Cache:
                 self._unqueue(block)
             self._reclassify(block, claim)
 
-    def unclaim(self, block: Block, claim: Claim, *, stale: bool = False) -> None:
+    def unclaim(self, block: Block, claim: Claim) -> None:
         block.claims[claim] -= 1
         if block.claims[block.claim]:
             return
@@ -111,7 +120,7 @@ class Cache:
         if block.home is None:
             self._free(block)
             return
-        (self._stale if stale else self._unclaimed[block.pool])[block] = None
+        self._unclaimed[block.pool][block] = None
         if isinstance(block, Page) and not block.children:
             self._tips[block] = None
             if len(self._tips) > self._most_tips:

@@ -75,8 +75,7 @@ class Cursor:
             checkpoint.hidden = row
             self._set_checkpoint(self._link_checkpoint(checkpoint) if checkpoint.position in keep else checkpoint)
         for _ in range(self._tree.window_start(end) // PAGE_TOKENS - self._window_skip() if self._windows else 0):
-            stale = len(self._tokens) - (self._window_skip() * PAGE_TOKENS) > self._history()
-            self._cache.unclaim(self._windows.pop(0), Claim.RUNNING, stale=stale)
+            self._leave_window()
 
     def retreat(self) -> None:
         """Gives back whatever was prepared beyond the position."""
@@ -102,8 +101,14 @@ class Cursor:
             self._cache.unclaim(block, Claim.RUNNING)
         self._cache.holders[Claim.RUNNING].remove(self)
 
-    def _history(self) -> int:
-        return checkpoints.RECENT + (self._tree.window or 0)
+    def thin(self) -> None:
+        self._cache.thin(self._pages, len(self._tokens))
+
+    def _leave_window(self) -> None:
+        old = self._window_skip() - checkpoints.RECENT // PAGE_TOKENS
+        self._cache.unclaim(self._windows.pop(0), Claim.RUNNING)
+        if old >= 0 and (window := self._pages[old].window):
+            self._cache.demote(window)
 
     def _window_skip(self) -> int:
         return len(self._pages) - len(self._windows)

@@ -12,7 +12,10 @@ NOTHING: Units = (0, 0, 0)
 
 
 def total(*amounts: Units) -> Units:
-    return [sum(counts) for counts in zip(*amounts, strict=True)]
+    full = window = slots = 0
+    for more_full, more_window, more_slots in amounts:
+        full, window, slots = full + more_full, window + more_window, slots + more_slots
+    return [full, window, slots]
 
 
 def pages_for(tokens: int) -> int:

@@ -30,6 +30,9 @@ class Grant(Struct, frozen=True):
 
 def share_tokens(demands: Sequence[Demand], budget: int, scored_rows: int) -> list[Grant]:
     """By priority: decodes, then prefills that are nearly done, then the others in turn."""
+    if len(demands) <= budget and all(each.decoding and each.priority is demands[0].priority for each in demands):
+        rows = min(1 + MOST_DRAFTS, budget // len(demands))  # the usual tick, which must cost next to nothing
+        return [Grant(index, rows) for index in range(len(demands))]
     order = sorted(range(len(demands)), key=lambda index: _rank(demands[index]))
     grants = _serve(demands, order, budget, scored_rows, None)
     if len(grants) < len(demands):

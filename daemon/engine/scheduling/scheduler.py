@@ -8,8 +8,8 @@ import numpy as np
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.engine.inbox import Inbox
 from tokend.daemon.engine.memory.cache import Cache
-from tokend.daemon.engine.memory.pools import NOTHING, total
-from tokend.daemon.engine.scheduling.planner import PATIENCE, Grant, share_tokens
+from tokend.daemon.engine.memory.pools import NOTHING, Units, total
+from tokend.daemon.engine.scheduling.planner import PATIENCE, share_tokens
 from tokend.daemon.engine.scheduling.roster import Roster
 from tokend.daemon.engine.scheduling.strands import Decoding, Strand
 from tokend.daemon.engine.scheduling.tick import Entry, Tick, validate
@@ -85,16 +85,18 @@ class Scheduler:
         return [s for s in self.roster.active if not (s.ended or s.in_flight or s.job.congested())]
 
     def _plan(self, strands: Sequence[Strand]) -> tuple[list[Entry], Strand | None]:
-        """Also gives the most senior strand for which not even one token fits."""
+        """Also gives the most senior strand for which not one token would fit, even in a tick of its own."""
         grants = share_tokens([strand.demand() for strand in strands], self._budget, self._scored_rows)
         plan: list[Entry] = []
-        stalled, taken = [], self._cache.pinned()
+        stalled: list[Strand] = []
+        pinned = taken = self._cache.pinned()
         rows = sum(strands[grant.index].decoding for grant in grants)
         for grant in grants:
             strand = strands[grant.index]
-            count, frugal = self._fit(strand, grant, taken)
+            count, frugal = self._fit(strand, grant.tokens, taken)
             if not count:
-                stalled.append(strand)
+                if not self._fit(strand, 1, pinned)[0]:
+                    stalled.append(strand)
                 continue
             try:
                 entry = Entry(strand, *strand.lane(count, rows - 1, frugal=frugal))
@@ -106,11 +108,12 @@ class Scheduler:
             rows += len(entry.tokens) - 1 if strand.decoding else 0
         return plan, min(stalled, key=lambda strand: strand.seniority, default=None)
 
-    def _fit(self, strand: Strand, grant: Grant, taken: Sequence[int]) -> tuple[int, bool]:
+    def _fit(self, strand: Strand, granted: int, taken: Units) -> tuple[int, bool]:
         """How many of the granted tokens memory allows, and whether only without spare checkpoints."""
         cursor, kept = strand.cursor, self.roster.kept_from(strand)
+        # Alone, it would wait for ever for the protected share, so it may have that as a last resort.
         for protected in (kept, NOTHING) if self.roster.is_alone(strand) else (kept,):
-            count, frugal, base = grant.tokens, False, total(taken, protected)
+            count, frugal, base = granted, False, total(taken, protected)
             while count:
                 need = cursor.need(cursor.position + count, len(strand.stops(count, frugal=frugal)))
                 if not self._cache.pools.lacking(total(base, need)):

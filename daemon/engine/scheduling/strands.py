@@ -10,12 +10,13 @@ from tokend.daemon.engine.jobs import Job
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.cursor import Cursor
+from tokend.daemon.engine.memory.pools import pages_for
 from tokend.daemon.engine.memory.tree import Match, Tokens
 from tokend.daemon.engine.scheduling.planner import Demand
 from tokend.kernels.backend import Lane
 from tokend.kernels.errors import TokendError
 from tokend.kernels.sampling import Draw, Logits, Pick
-from tokend.kernels.state import PAGE_TOKENS
+from tokend.kernels.state import PAGE_TOKENS, PageTables
 from tokend.kernels.weights import Floats
 
 PROGRESS_TOKENS = 256
@@ -192,7 +193,10 @@ class Decoding(Strand):
             return
         kept = self.accept(picks)
         end = lane.start + kept
-        self.cursor.commit(end, list(hidden[:kept]), self._landmarks(lane.start, end) if self._recurrent else ())
+        landmarks = self._landmarks(lane.start, end)
+        self.cursor.commit(end, list(hidden[:kept]), landmarks)
+        if landmarks:
+            self.cursor.thin()
         self._moved(lane.start)
 
     def accept(self, picks: Sequence[Pick]) -> int:
@@ -236,16 +240,26 @@ class Scoring(Strand):
 
 
 class Loading(Strand):
-    """Gets pages for state that its job will read from a file, unless the cache turns out to have it."""
+    """Gets pages for the state of the first `length` tokens, which its job will read from a file.
 
-    def __init__(self, job: Job, tokens: Tokens, window_start: int, *, partial: bool) -> None:
+    If the cache turns out to have that state, there is nothing to fill.
+    """
+
+    def __init__(self, job: Job, tokens: Tokens, length: int, window_start: int, *, partial: bool) -> None:
         super().__init__(job, tokens, 0)
-        self._window_start = window_start
+        self._length, self._window_start = length, window_start
         self._partial = partial  # the file can leave out leading pages that the cache has
 
     @property
     def finished(self) -> bool:
         return True
+
+    @property
+    def reusable(self) -> int:
+        return self._length
+
+    def is_met_by(self, match: Match) -> bool:
+        return match.position == self._length
 
     def can_follow(self, leader: Strand) -> bool:
         return isinstance(leader, Loading)
@@ -254,12 +268,20 @@ class Loading(Strand):
         if self.is_met_by(match):
             self._pin(cache, match)
             return
-        path, known = cache.tree.walk(self.tokens.tobytes()) if self._partial else ([], 0)
+        path, known = cache.tree.walk(self.tokens[: self._length].tobytes()) if self._partial else ([], 0)
         pages = path[: known // PAGE_TOKENS]
         self._pin(cache, Match(len(pages) * PAGE_TOKENS, pages, [], None, known))
-        full, window, _ = cache.pools.footprint(len(self.tokens))
-        cache.make_room((full - 1 - len(pages), window, 1))
-        self.cursor.prepare_load(len(self.tokens), self._window_start)
+        missing = pages_for(self._length) - len(pages)
+        windows = pages_for(self._length) - self._window_start // PAGE_TOKENS if cache.tree.window else 0
+        cache.make_room((missing, windows, 1))
+        self.cursor.prepare_load(self._length, self._window_start)
+
+    def target(self) -> tuple[PageTables, int] | None:
+        """The pages and the slot to fill, if any."""
+        return (self.cursor.tables(), self.cursor.fresh[0].unit) if self.cursor.fresh else None
+
+    def filled(self, hidden: Floats | None) -> None:
+        self.cursor.commit(self._length, [] if hidden is None else [hidden])
 
 
 def checked_scores(logits: Logits, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:

@@ -1,0 +1,75 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.scheduling.planner import PATIENCE, Demand, share_tokens
+
+INTERACTIVE, NORMAL, BACKGROUND = Priority
+
+
+def shares(*demands, budget=256, rows=1000):
+    granted = {grant.index: grant.tokens for grant in share_tokens(demands, budget, rows)}
+    return [granted.get(index, 0) for index in range(len(demands))]
+
+
+def decoding(priority=NORMAL, waited=0):
+    return Demand(priority, 1, decoding=True, waited=waited)
+
+
+def test_a_prefill_alone_gets_the_whole_budget_at_any_priority():
+    assert [shares(Demand(priority, 1000)) for priority in Priority] == [[256]] * 3
+
+
+def test_decodes_come_first_and_prefill_takes_the_rest():
+    assert shares(Demand(NORMAL, 1000), decoding(), decoding()) == [254, 1, 1]
+
+
+def test_long_prefills_take_turns():
+    assert shares(Demand(NORMAL, 1000), Demand(NORMAL, 1000, waited=1)) == [0, 256]
+
+
+def test_one_that_is_nearly_done_finishes_in_a_short_tick():
+    assert shares(Demand(NORMAL, 1000, waited=3), Demand(NORMAL, 10)) == [32, 10]
+
+
+def test_background_work_shares_sixteen_tokens_beside_an_interactive_decode():
+    assert shares(decoding(BACKGROUND), Demand(BACKGROUND, 99), Demand(BACKGROUND, 99), decoding(INTERACTIVE)) == [
+        *(1, 15, 0),
+        49,
+    ]
+
+
+def test_background_work_yields_to_a_first_token_but_not_for_good():
+    assert shares(Demand(BACKGROUND, 999, waited=PATIENCE - 1), Demand(INTERACTIVE, 999)) == [0, 256]
+    assert shares(Demand(BACKGROUND, 999, waited=PATIENCE), Demand(INTERACTIVE, 999)) == [16, 240]
+
+
+def test_drafts_share_what_is_left():
+    assert shares(*[decoding()] * 64) == [4] * 64
+
+
+def test_scoring_is_bounded_by_rows_of_logits():
+    assert shares(Demand(NORMAL, 30, scored=True), Demand(NORMAL, 30, scored=True), rows=40) == [30, 10]
+
+
+DEMANDS = st.lists(
+    st.builds(decoding, st.sampled_from(Priority))
+    | st.builds(Demand, st.sampled_from(Priority), st.integers(1, 3000), most=st.sampled_from([None, 256])),
+    min_size=1,
+    max_size=30,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(DEMANDS, st.sampled_from([8, 64, 256, 2048]))
+def test_every_plan_keeps_its_limits_and_no_one_starves(demands, budget):
+    waited = [0] * len(demands)
+    for _ in range(2 * (PATIENCE + len(demands))):
+        now = [Demand(d.priority, d.remaining, d.decoding, w, d.most) for d, w in zip(demands, waited, strict=True)]
+        granted = list(zip(demands, shares(*now, budget=budget), strict=True))
+        assert 0 < sum(tokens for _, tokens in granted) <= budget
+        assert all(d.decoding or tokens <= min(d.remaining, d.most or budget) for d, tokens in granted)
+        if any(demand.priority is INTERACTIVE for demand in demands):
+            assert sum(tokens for demand, tokens in granted if demand.priority is BACKGROUND) <= 16
+        waited = [0 if tokens else w + 1 for w, (_, tokens) in zip(waited, granted, strict=True)]
+        assert max(waited) <= PATIENCE + len(demands)

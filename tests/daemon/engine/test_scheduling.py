@@ -1,0 +1,207 @@
+"""Ticks: who runs when, what interrupts a step, and what a fault or a slow reader does to the others."""
+
+import json
+import threading
+import time
+
+import numpy as np
+import pytest
+from engine_rig import KINDS_OF_STATE, PATIENCE, Rig, decode, generate, noise, prefill
+from tiny_models import VOCAB, write_tiny_model
+
+from tokend.daemon.decoding.options import DecodeOptions
+from tokend.daemon.engine.requests import Decode, Generate, Inspect, Priority, ReadLogits, Score
+from tokend.daemon.engine.settings import MAX_RUNNING
+from tokend.kernels.sampling import Sampling
+
+INTERACTIVE, BACKGROUND = {"priority": Priority.INTERACTIVE}, {"priority": Priority.BACKGROUND}
+
+
+@pytest.fixture
+def rig(tiny_model):
+    return Rig(tiny_model())
+
+
+def lengths(rig):
+    return [[len(lane.tokens) for lane in lanes] for lanes in rig.backend.batches]
+
+
+def mid_step(rig, act):
+    """Runs one turn, in whose step `act` is called. Returns its result."""
+    results = []
+    rig.backend.before_run = lambda _: results.append(act())
+    rig.engine.turn()
+    return results[0]
+
+
+def test_sessions_decode_in_one_batch(rig):
+    prompts = [noise(seed, 5 + seed) for seed in range(8)]
+    calls = [rig.send(generate(prompt, 6, speculate=False), None) for prompt in prompts]
+    rig.wait(*calls)
+    assert lengths(rig)[1:] == [[1] * 8] * 5
+    assert all(rig.cold.would_draw(prompt, call.tokens) for prompt, call in zip(prompts, calls, strict=True))
+
+
+def test_progress_comes_at_least_every_256_tokens_whatever_the_chunk(tiny_model):
+    rig = Rig(tiny_model(), chunk_tokens=2048)
+    rig.call(prefill(noise(1, 10)))
+    call = rig.wait(rig.send(prefill(noise(2, 600), append=True, progress=True)))
+    assert call.progressed == [(256, 600), (512, 600), (600, 600)]
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_a_cancel_stops_a_prefill_in_mid_step_and_keeps_the_work(tiny_model, family):
+    rig, before, long = Rig(tiny_model(family)), noise(1, 40), noise(2, 900)
+    rig.call(prefill(before))
+    call = rig.send(prefill(long))
+    rig.engine.turn()
+    assert mid_step(rig, lambda: rig.engine.cancel(call.request))
+    outcome = rig.wait(call).outcome
+    assert (outcome.cut_short, outcome.computed, rig.engine.stats().counters.dropped_ticks) == ("cancelled", 256, 1)
+    assert not rig.engine.cancel(call.request)
+    assert rig.assert_exact("s", before) == 0
+    assert rig.call(prefill(long)).cached == 256
+    rig.assert_exact("s", long)
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_a_cancelled_decode_keeps_what_it_sent_and_the_step_goes_on_for_the_others(tiny_model, family):
+    rig, prompt, long = Rig(tiny_model(family)), noise(1, 40), noise(2, 500)
+    call = rig.send(generate(prompt, 999))
+    rig.until(lambda: len(call.tokens) > 3)
+    other = rig.send(prefill(long), "other")
+    mid_step(rig, lambda: rig.engine.cancel(call.request))
+    following = rig.send(ReadLogits(1, True))
+    rig.wait(call, other, following)
+    assert call.outcome.decoded.finish == "cancelled" and rig.engine.stats().counters.dropped_ticks == 0
+    assert following.outcome.logits.tobytes() == rig.cold.bits(prompt + call.tokens)
+    assert following.outcome.replayed == rig.assert_exact("other", long) == 0
+
+
+def test_a_deadline_ends_running_and_queued_requests_in_mid_step(rig):
+    soon = time.monotonic() + 1
+    running, queued = rig.send(prefill(noise(1, 900)), deadline=soon), rig.send(decode(5), deadline=soon)
+    rig.backend.before_run = lambda _: time.sleep(max(0, soon - time.monotonic()) + 0.2)
+    rig.wait(running, queued)
+    assert (running.outcome.cut_short, queued.outcome.decoded.finish) == ("deadline", "deadline")
+    assert not running.outcome.context.tokens
+
+
+def test_supersede_cancels_its_own_session_alone(rig):
+    stale = [rig.send(prefill(noise(1, 900))), rig.send(decode(5))]
+    other = rig.send(prefill(noise(2, 600)), "other")
+    fresh = mid_step(rig, lambda: rig.send(prefill([1, 2]), supersede=True))
+    rig.wait(*stale, other, fresh)
+    assert [call.outcome.cut_short for call in (*stale, other, fresh)] == ["cancelled", "cancelled", None, None]
+
+
+def test_an_ordinary_arrival_does_not_interrupt(rig):
+    first = rig.send(prefill(noise(1, 600)))
+    second = mid_step(rig, lambda: rig.send(prefill([1]), "other"))
+    rig.wait(first, second)
+    assert rig.engine.stats().counters.interrupted_ticks == 0
+
+
+def test_a_step_is_set_aside_for_a_short_urgent_request_and_loses_nothing(rig):
+    long = noise(1, 512)
+    background = rig.send(prefill(long, progress=True), "index", **BACKGROUND)
+    urgent = mid_step(rig, lambda: rig.send(generate([1, 2, 3], 2), **INTERACTIVE))
+    rig.until(lambda: urgent.endings)
+    assert lengths(rig)[:3] == [[256], [3], [1]] and background.progressed in ([], [(256, 512)])
+    rig.wait(background)
+    assert rig.tokens_run() == 512 + 4 and rig.assert_exact("index", long) == 0
+
+
+def test_background_prefill_creeps_on_beside_a_long_interactive_decode(rig):
+    long = noise(1, 300)
+    background = rig.send(prefill(long, progress=True), "index", **BACKGROUND)
+    urgent = mid_step(rig, lambda: rig.send(generate([1, 2, 3], 60, speculate=False), **INTERACTIVE))
+    rig.until(lambda: background.endings)
+    assert not urgent.endings
+    assert np.diff([0, *(done for done, _ in background.progressed)]).max() == 16
+    rig.assert_exact("index", long)
+
+
+def test_work_that_an_urgent_request_waits_for_becomes_urgent(rig):
+    rig.send(generate([1], 999), "bulk")
+    rig.send(prefill(noise(1, 500)), **BACKGROUND)
+    rig.wait(rig.send(decode(1), **INTERACTIVE))
+    assert len(rig.backend.batches) <= 4
+
+
+def test_a_flood_runs_a_bounded_number_at_once_and_urgent_work_passes_it(rig):
+    calls = [rig.send(generate([seed % 256, seed // 256], 4), None) for seed in range(3 * MAX_RUNNING)]
+    rig.engine.turn()
+    assert (rig.engine.stats().running, rig.engine.stats().queued) == (MAX_RUNNING, 2 * MAX_RUNNING)
+    rig.wait(rig.send(generate([9], 1), None, **INTERACTIVE))
+    assert not calls[-1].tokens
+    rig.wait(*calls)
+
+
+def test_a_slow_reader_pauses_only_its_own_requests_and_gives_up_its_memory(tiny_model):
+    rig, prompt = Rig(tiny_model(), room=320), noise(1, 200)
+    slow = rig.send(generate(prompt, 40))
+    rig.until(lambda: slow.tokens)
+    unstarted = rig.send(Inspect(), "unstarted")
+    slow.slow = unstarted.slow = True
+    sent = len(slow.tokens)
+    rig.call(generate(noise(2, 250), 10), "other")
+    assert len(slow.tokens) == sent and not unstarted.endings and not rig.engine.turn()
+    rig.engine.cancel(unstarted.request)
+    assert rig.wait(unstarted).outcome.cut_short == "cancelled"
+    slow.slow = False
+    rig.engine.wake()
+    assert len(rig.wait(slow).tokens) == 40 and rig.cold.would_draw(prompt, slow.tokens)
+
+
+def test_logits_that_are_not_finite_end_one_request_and_roll_it_back(tmp_path):
+    table = np.random.default_rng(0).normal(size=(VOCAB, 64)).astype(np.float32)
+    table[200] = np.nan
+    rig = Rig(write_tiny_model(tmp_path / "nan.gguf", "llama", tensors={"token_embd.weight": table}))
+    rig.call(prefill([1, 2, 3]))
+    poisoned = rig.send(Decode(DecodeOptions(Sampling(bias={200: 1000.0}), 9)))
+    bystander = rig.send(Generate(prefill([4]), Decode(DecodeOptions(Sampling(bias={5: 1000.0}), 9))), None)
+    rig.wait(poisoned, bystander)
+    assert "not finite" in poisoned.error.message and bystander.tokens == [5] * 9
+    assert rig.assert_exact("s", [1, 2, 3]) == 0
+    assert "not finite" in rig.refusal(Score([[200, 1]])).message
+    rig.call(prefill([200]))
+    assert "not finite" in rig.refusal(ReadLogits(1, False)).message
+
+
+def test_a_lane_that_fails_its_whole_batch_is_found(rig):
+    calls = [rig.send(prefill(tokens), str(tokens)) for tokens in ([1, 2], [VOCAB], [3])]
+    rig.wait(*calls)
+    assert [call.error and call.error.code for call in calls] == [None, "internal", None]
+    rig.assert_exact("[3]", [3])
+
+
+def test_an_idle_engine_sleeps_until_it_has_work(rig):
+    turns, turn, slept = [], rig.engine.turn, threading.Semaphore(0)
+
+    def counted():
+        turns.append(turn())
+        if not turns[-1]:
+            slept.release()
+        return turns[-1]
+
+    rig.engine.turn = counted
+    thread = threading.Thread(target=rig.engine.run)
+    call = rig.send(generate([1], 3), deadline=time.monotonic() + 1e15)
+    thread.start()
+    assert slept.acquire(timeout=PATIENCE) and call.outcome
+    assert not slept.acquire(timeout=0.3)
+    rig.engine.drain()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+def test_the_trace_shows_each_tick_and_request(tiny_model, tmp_path):
+    rig = Rig(tiny_model(), trace=tmp_path / "trace.json")
+    rig.call(generate(noise(1, 300), 3, speculate=False))
+    rig.drain()
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert [event["args"]["tokens"] for event in events if event["name"] == "tick"] == [256, 44, 1, 1]
+    assert [event["ph"] for event in events if event["name"] == "Generate"] == ["b", "e"]
+    stats = rig.engine.stats()
+    assert (stats.ticks.count, stats.counters.computed_tokens, stats.counters.decoded_tokens) == (4, 300, 3)

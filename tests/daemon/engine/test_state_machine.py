@@ -1,0 +1,240 @@
+"""Every command in any order, under tight budgets, against a model that keeps only token lists."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from engine_rig import KINDS_OF_STATE, Rig, decode, noise, prefill
+from hypothesis import HealthCheck, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from tokend.daemon.engine import requests
+from tokend.daemon.engine.requests import Priority
+from tokend.kernels.state import Pool
+
+# For a longer hunt: MACHINE_SEED=7 MACHINE_EXAMPLES=500 pytest tests/daemon/engine/test_state_machine.py
+SEED = int(os.environ.get("MACHINE_SEED", 0))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 30))
+
+# A few texts that part from one another at awkward places.
+TEXTS = [noise(0, cut) + noise(1 + cut, 330 - cut) for cut in (0, 31, 32, 100, 257, 330)]
+SESSIONS = st.sampled_from("abc")
+NAMES = st.sampled_from(["x", "y", Path("x.snap")])
+TOKENS = st.builds(
+    lambda text, length: text[:length],
+    st.sampled_from(TEXTS),
+    st.sampled_from([1, 32, 33, 64, 101, 256, 257, 330]) | st.integers(0, 330),
+)
+TAILS = st.builds(noise, st.integers(0, 2), st.integers(1, 40))
+MANNERS = st.fixed_dictionaries(
+    {"priority": st.sampled_from(Priority), "supersede": st.sampled_from([False] * 7 + [True])}
+)
+TURNS = st.integers(0, 3)
+
+
+class Machine(RuleBasedStateMachine):
+    """Commands overlap. Replaying them in the order sent, on lists, must explain every answer."""
+
+    path = None
+
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.rig = None
+        self.sent = []
+
+    @initialize(
+        room=st.sampled_from([352, 500, 900, 4000]),
+        chunk=st.sampled_from([24, 100, 256]),
+        disk=st.booleans(),
+        fixed_pools=st.booleans(),
+    )
+    def start(self, room, chunk, disk, fixed_pools):
+        capacity = {Pool.FULL: 12, Pool.WINDOW: 3, Pool.RECURRENT: 2} if fixed_pools else None
+        cache_dir = Path(self.folder.name, "cache") if disk else None
+        self.rig = Rig(self.path, room=room, chunk_tokens=chunk, capacity=capacity, cache_dir=cache_dir, ctx=352)
+
+    def send(self, action, session, manner, turns, *details):
+        self.sent.append((self.rig.send(action, session, **manner), *details))
+        self.turn(turns)
+
+    def locate(self, name):
+        return Path(self.folder.name, name) if isinstance(name, Path) else name
+
+    @rule(turns=TURNS)
+    def turn(self, turns):
+        for _ in range(turns):
+            self.rig.engine.turn()
+            self.rig.engine.check()
+
+    @rule(session=SESSIONS, tokens=TOKENS, manner=MANNERS, turns=TURNS)
+    def set(self, session, tokens, manner, turns):
+        self.send(prefill(tokens, progress=True), session, manner, turns, tokens, False)
+
+    @rule(session=SESSIONS, tokens=TAILS, manner=MANNERS, turns=TURNS)
+    def append(self, session, tokens, manner, turns):
+        self.send(prefill(tokens, append=True), session, manner, turns, tokens, True)
+
+    @rule(session=SESSIONS, count=st.integers(0, 70), manner=MANNERS, turns=TURNS)
+    def decode(self, session, count, manner, turns):
+        self.send(decode(count, prediction=TEXTS[0][:20]), session, manner, turns)
+
+    @rule(session=SESSIONS | st.none(), tokens=TOKENS, count=st.integers(1, 40), manner=MANNERS, turns=TURNS)
+    def generate(self, session, tokens, count, manner, turns):
+        """Predicts what an earlier decode of the same prompt gave, with a flaw, so that some drafts are kept."""
+        earlier = [call.tokens for call, *details in self.sent if details == [tokens, False] and call.tokens]
+        prediction = [token ^ (i == 9) for i, token in enumerate(earlier[0])] if earlier else []
+        action = requests.Generate(prefill(tokens), decode(count, prediction=[min(t, 255) for t in prediction]))
+        self.send(action, session, manner, turns, tokens, False)
+
+    @rule(session=SESSIONS, name=NAMES, manner=MANNERS, turns=TURNS)
+    def snapshot(self, session, name, manner, turns):
+        self.send(requests.Snapshot(self.locate(name)), session, manner, turns)
+
+    @rule(session=SESSIONS, name=NAMES, manner=MANNERS, turns=TURNS)
+    def restore(self, session, name, manner, turns):
+        self.send(requests.Restore(self.locate(name)), session, manner, turns)
+
+    @rule(session=SESSIONS, position=st.sampled_from([0, 1, 31, 32, 99, 256, 300]), manner=MANNERS, turns=TURNS)
+    def rewind(self, session, position, manner, turns):
+        self.send(requests.Rewind(position), session, manner, turns)
+
+    @rule(session=SESSIONS, manner=MANNERS, turns=TURNS)
+    def logits(self, session, manner, turns):
+        self.send(requests.ReadLogits(2, True), session, manner, turns)
+
+    @rule(session=SESSIONS, continuations=st.lists(TAILS, min_size=1, max_size=4), manner=MANNERS, turns=TURNS)
+    def score(self, session, continuations, manner, turns):
+        self.send(requests.Score(continuations), session, manner, turns)
+
+    @rule(session=SESSIONS, turns=TURNS)
+    def drop_session(self, session, turns):
+        self.send(requests.DropSession(), session, {}, turns)
+
+    @rule(name=st.sampled_from("xy"), turns=TURNS)
+    def drop_snapshot(self, name, turns):
+        self.send(requests.DropSnapshot(name), None, {}, turns)
+
+    @rule(session=SESSIONS, tokens=TOKENS)
+    def miss_a_deadline(self, session, tokens):
+        self.send(prefill(tokens), session, {"deadline": time.monotonic()}, 0, tokens, False)
+
+    @rule(which=st.integers(0, 5), mid_step=st.booleans(), turns=TURNS)
+    def cancel(self, which, mid_step, turns):
+        if unfinished := [call for call, *_ in self.sent if not call.endings]:
+            request = unfinished[which % len(unfinished)].request
+            if mid_step:
+                self.rig.backend.before_run = lambda _: self.rig.engine.cancel(request)
+            else:
+                assert self.rig.engine.cancel(request)
+        self.turn(turns)
+
+    @rule(tokens=TOKENS, count=st.integers(1, 12), turns=TURNS)
+    def interrupt(self, tokens, count, turns):
+        action, manner = requests.Generate(prefill(tokens), decode(count)), {"priority": Priority.INTERACTIVE}
+        self.rig.backend.before_run = lambda _: self.send(action, None, manner, 0, tokens, False)
+        self.turn(turns)
+
+    @rule(which=st.integers(0, 5), turns=TURNS)
+    def read_slowly(self, which, turns):
+        if unfinished := [call for call, *_ in self.sent if not call.endings]:
+            unfinished[which % len(unfinished)].slow ^= True
+            self.rig.engine.wake()
+        self.turn(turns)
+
+    @invariant()
+    def memory_is_within_its_budget(self):
+        memory = self.rig.engine.stats().memory
+        assert memory.pinned + memory.evictable == memory.used <= memory.budget
+
+    def teardown(self):
+        with self.folder:
+            if self.rig:
+                self.finish()
+
+    def finish(self):
+        rig = self.rig
+        rig.backend.before_run = None
+        for call, *_ in self.sent:
+            call.slow = False
+        rig.engine.wake()
+        rig.until(lambda: all(call.endings for call in rig.calls))
+        sessions, snapshots = {}, {}
+        for call, *details in self.sent:
+            self.explain(call, details, sessions, snapshots)
+        for name in rig.engine.stats().snapshots:
+            assert rig.call(requests.Restore(name), "check").replayed == 0
+            assert rig.assert_exact("check", snapshots[name]) == 0
+        for name in rig.engine.stats().snapshots:
+            rig.call(requests.DropSnapshot(name), None)
+        for name, tokens in sessions.items():
+            if tokens:
+                rig.assert_exact(name, tokens)
+        rig.drain()
+        assert rig.engine.stats().memory.pinned == 0
+
+    def explain(self, call, details, sessions, snapshots):
+        action, name, outcome, cold = call.request.action, call.request.session, call.outcome, self.rig.cold
+        tokens = sessions.get(name, [])
+        if details:
+            tokens = tokens * details[1] + details[0]
+        if call.error:
+            assert call.error.code in self.excuses(action, name, tokens, sessions, snapshots), call.error
+            return
+        if outcome.cut_short and not call.tokens:
+            return
+        if details:
+            assert outcome.cached + outcome.computed == len(details[0])
+        match action:
+            case requests.Decode() | requests.Generate():
+                assert outcome.decoded.tokens == call.tokens
+                assert not call.tokens or cold.would_draw(tokens, call.tokens)
+                tokens = tokens + call.tokens
+            case requests.Snapshot():
+                snapshots[action.target] = tokens
+            case requests.Restore():
+                tokens = snapshots[action.source]
+                assert outcome.replayed == 0
+            case requests.Rewind():
+                tokens = tokens[: action.position]
+            case requests.ReadLogits():
+                assert outcome.logits.tobytes() == cold.bits(tokens)
+            case requests.Score():
+                assert outcome.scores == [cold.scores(tokens, each) for each in action.continuations]
+            case requests.DropSession():
+                tokens = []
+            case requests.DropSnapshot():
+                del snapshots[action.name]
+        assert list(outcome.context.tokens) == tokens
+        if name:
+            sessions[name] = tokens
+
+    def excuses(self, action, name, tokens, sessions, snapshots):
+        """The errors that a command may end in."""
+        if any(isinstance(call.request.action, requests.Snapshot) for call, *_ in self.sent):
+            yield "out_of_memory"
+        if not tokens or (isinstance(action, requests.Rewind) and action.position > len(tokens)):
+            yield "bad_request"
+        if len(tokens) + max(map(len, getattr(action, "continuations", [()]))) > self.rig.engine.context:
+            yield "context_overflow"
+        match action:
+            case requests.Restore(source=key) | requests.DropSnapshot(name=key) if key not in snapshots:
+                yield "not_found"
+            case requests.DropSession() if not sessions.get(name):
+                yield "not_found"
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_any_commands_give_a_cold_runs_answers_and_leak_nothing(tiny_model, family):
+    machine = seed(SEED)(type("Machine", (Machine,), {"path": tiny_model(family)}))
+    quick = settings(
+        max_examples=EXAMPLES,
+        stateful_step_count=40,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(machine, settings=quick)
