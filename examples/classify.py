@@ -15,8 +15,8 @@ BATCH = 16
 
 
 def submit(client: Client, session: str, text: str, labels: list[str]) -> tuple[Reply, Reply]:
-    """The instruction comes first, so that it is computed once for all lines."""
-    prompt = f"Each text below is labelled {' or '.join(labels)}.\n\nText: {text}\nLabel:"
+    """The labels come first, so that they are computed once for all lines."""
+    prompt = f'Categories: {", ".join(labels)}.\n\n"{text}"\n\nThe category of this text is'
     prefill = client.submit(Prefill(session=session, text=prompt))
     return prefill, client.submit(Score(session=session, continuations=[f" {label}" for label in labels]))
 

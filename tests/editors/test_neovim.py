@@ -95,13 +95,13 @@ def nvim(tmp_path):
 
 
 def test_ghost_text_follows_typing_and_tab_accepts_it(nvim, smol):
-    code = ["# é", "def add(a, b):", '    """Return the sum of a and b."""']
+    code = ["# é", *["def add(a, b):", "    return a + b", ""] * 3, "def add(a, b):"]
     nvim.set_up(smol, code, max_lines=1)
     nvim.type("Go    ret")
     nvim.request("    ret")
     eventually(lambda: nvim.suggestion() == "urn a + b")
     [[_, row, column, mark]] = nvim.get(GHOST_MARKS)
-    assert (row, column, mark["virt_text"][0]) == (3, 7, ["urn a + b", "TokendGhost"])
+    assert (row, column, mark["virt_text"][0]) == (len(code), 7, ["urn a + b", "TokendGhost"])
     assert nvim.lines() == [*code, "    ret"]
 
     asked = len(nvim.logged("commands", op="generate"))
@@ -113,21 +113,14 @@ def test_ghost_text_follows_typing_and_tab_accepts_it(nvim, smol):
 
 
 def test_a_block_is_shown_and_accepted_whole_and_ends_with_its_indentation(nvim, smol):
-    code = [
-        "def show(point):",
-        "    print(point.x)",
-        "    print(point.y)",
-        "    print(point.z)",
-        "",
-        "def show(vector):",
-    ]
+    code = [*["def f():", "    print(1)", "    print(2)", "    print(3)", "f()"] * 3, "def f():"]
     nvim.set_up(smol, code)
-    nvim.type("Go    print(vec")
-    nvim.request("print(vec")
-    eventually(lambda: nvim.suggestion() == "tor.x)\n    print(vector.y)\n    print(vector.z)")
+    nvim.type("Go    pri")
+    nvim.request("    pri")
+    eventually(lambda: nvim.suggestion() == "nt(1)\n    print(2)\n    print(3)")
     assert len(nvim.get(GHOST_MARKS)[0][3]["virt_lines"]) == 2
     nvim.type("<Tab>!")
-    eventually(lambda: nvim.lines()[6:] == ["    print(vector.x)", "    print(vector.y)", "    print(vector.z)!"])
+    eventually(lambda: nvim.lines() == [*code, "    print(1)", "    print(2)", "    print(3)!"])
 
 
 @pytest.mark.parametrize("key", ["<Esc>", "<C-c>"])

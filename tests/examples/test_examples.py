@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from programs import require
 from terminal import Shell
+from wire import pipe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -14,11 +15,21 @@ def shell(tmp_path):
     return Shell(tmp_path)
 
 
-def test_the_coprocess_keeps_a_conversation(shell, smol):
+@pytest.fixture
+def model(tiny_model):
+    return tiny_model("llama", context=4096)
+
+
+def replies(model, *turns):
+    chat = {"op": "generate", "session": "chat", "append": True}
+    _, finals = pipe(model, [{**chat, "messages": [{"role": "user", "content": turn}]} for turn in turns])
+    return "".join(done["text"] + "\n" for done in finals)
+
+
+def test_the_coprocess_keeps_a_conversation(shell, model):
     require("jq")
-    turns = b"Answer in one word: what is the capital of France?\nAnd of Italy?"
-    answers = shell.output(EXAMPLES / "coprocess.sh", "--model", smol, "--threads", 1, stdin=turns)
-    assert answers.index("Paris") < answers.index("\n") < answers.index("Rome")
+    answers = shell.output(EXAMPLES / "coprocess.sh", "--model", model, "--threads", 1, stdin=b'Say "a\\b".\nWhy?')
+    assert answers == replies(model, 'Say "a\\b".', "Why?")
 
 
 def test_the_pipeline_gives_a_record_for_each_line(shell, smol):
@@ -31,9 +42,9 @@ def test_the_pipeline_gives_a_record_for_each_line(shell, smol):
     ]
 
 
-def test_the_node_client_streams_an_answer(shell, smol):
-    question = "What is the capital of France?"
-    assert "Paris" in shell.output(require("node"), EXAMPLES / "client.mjs", question, "--model", smol, "--threads", 1)
+def test_the_node_client_streams_an_answer(shell, model):
+    answer = shell.output(require("node"), EXAMPLES / "client.mjs", "Why?", "--model", model, "--threads", 1)
+    assert answer == replies(model, "Why?")
 
 
 def test_the_classifier_ranks_labels(shell, smol):
