@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterator
 
@@ -32,6 +33,8 @@ def read_text() -> str:
     for chunk in _decoded_chunks():
         text.write(chunk)
         _check_length(text.tell(), "the text on stdin")
+    if not text.tell() and stat.S_ISREG(os.fstat(0).st_mode):  # unlike an empty pipe, it was surely meant to hold text
+        remark("the file on stdin is empty")
     return text.getvalue().rstrip("\n")
 
 

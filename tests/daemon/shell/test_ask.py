@@ -94,6 +94,11 @@ def test_bad_input_is_refused_in_one_line(shell, ask, arguments, stdin, named):
     assert (status, stdout) == (2, "") and named in stderr and stderr.count("\n") == 1
 
 
+def test_an_empty_file_is_pointed_out(shell, ask):
+    (shell.folder / "empty.txt").touch()
+    assert "file on stdin is empty" in shell.run("sh", "-c", '"$@" < empty.txt', "sh", *ask, "Why?")[2]
+
+
 def test_only_an_answer_that_was_cut_short_says_so(shell, ask):
     status, _, stderr = shell.run(*ask, "Why?", "--choices", "a label of many tokens", "--max-tokens", 3)
     assert status == 0 and "cut short at 3 tokens" in stderr
