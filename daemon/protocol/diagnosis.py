@@ -113,7 +113,8 @@ def _unusable_values(value: object, path: str) -> Iterator[TokendError]:
         )
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _unusable_values(item, f"{path}[{index}]")
+            if type(item) is not int:  # a list of tokens may be long
+                yield from _unusable_values(item, f"{path}[{index}]")
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _unusable_values(key, path)

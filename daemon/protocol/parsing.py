@@ -69,7 +69,7 @@ def _refuse_undecodable(data: bytes, failure: Exception) -> Parsed:
 def _count_values(data: bytes) -> int:
     """Measures a line before it is parsed, since 64 MiB of `{},` would become gigabytes of objects."""
     too_many = f"the line holds more than {limits.LINE_VALUES:,} JSON values; send less at once"
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
     if unescaped.count(b'"') > 2 * limits.LINE_VALUES:
         raise TooLarge(too_many)
     skeleton = b"".join(unescaped.split(b'"')[::2])

@@ -44,6 +44,8 @@ class Connection:
             return len(self._pending) > len(self._shutdowns)
 
     def congested(self) -> bool:
+        if self.io.outbox.unsent <= limits.CONGESTED_BYTES:
+            return False  # asked of each running command at each tick, so the usual answer takes no lock
         with self._changed:
             congested = self.io.outbox.unsent > limits.CONGESTED_BYTES
             self._paused_engine |= congested

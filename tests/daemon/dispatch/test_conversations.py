@@ -63,6 +63,16 @@ def test_a_stop_string_is_no_part_of_the_reply(daemon):
     assert appended["state"] == state_of(daemon, [FIRST, said("yes"), SECOND])
 
 
+def test_a_cancelled_reply_joins_as_far_as_it_was_sent(daemon):
+    id = daemon.send("generate", session="default", messages=[FIRST], regex="q{3900}", max_tokens=3900, speculate=False)
+    daemon.wait_for("token", id)
+    daemon.call("cancel", target=id)
+    sent = daemon.wait(id)["text"]
+    assert sent and daemon.wait(id)["content"] == sent
+    appended = daemon.call("prefill", messages=[SECOND], append=True)
+    assert appended["state"] == state_of(daemon, [FIRST, said(sent), SECOND])
+
+
 def test_tools_and_template_arguments_carry_over_until_replaced(daemon):
     given = {"tools": [TOOL], "template_args": {"mood": "calm"}}
     daemon.call("prefill", messages=[FIRST], **given)
