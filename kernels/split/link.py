@@ -16,7 +16,10 @@ from tokend.kernels.split.messages import Frame, Goodbye, Heartbeat, decode, enc
 HEARTBEAT_S = 3.0
 SILENCE_S = 30.0
 _GOODBYE_S = 0.5
-_MAX_FRAME_BYTES = 1 << 32
+# A receiver must know a tensor's size, and each tensor costs a handshake. So a frame opens with a block of fixed size,
+# which has its length and, for most frames, all of its bytes.
+_BLOCK_BYTES = 4096
+_LENGTH_BYTES = 4
 
 
 class Link:
@@ -40,14 +43,15 @@ class Link:
 
     def send(self, frame: Frame) -> None:
         """Never fails: a lost peer is reported by `on_end`."""
-        data = torch.frombuffer(bytearray(encode(frame)), dtype=torch.uint8)
+        body = encode(frame)
+        data = memoryview(bytearray(len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_BLOCK_BYTES))
         with self._sending, suppress(RuntimeError):
             if self._closing.is_set():
                 return
             if isinstance(frame, Goodbye):
                 self._closing.set()
-            for tensor in (torch.tensor([len(data)]), data):
-                _wait(dist.isend(tensor, self.peer))
+            self._transfer(dist.isend, data[:_BLOCK_BYTES])
+            self._transfer(dist.isend, data[_BLOCK_BYTES:])
 
     def close(self) -> None:
         self.send(Goodbye())
@@ -73,20 +77,18 @@ class Link:
         self._on_end(IOFailure(f"rank {self.peer} {cause}", rank=self.peer))
 
     def _receive(self) -> Frame:
-        size = torch.zeros(1, dtype=torch.int64)
-        _wait(dist.irecv(size, self.peer))
-        if not 0 < int(size) <= _MAX_FRAME_BYTES:
-            raise msgspec.DecodeError(f"it claims {int(size)} bytes")
-        data = torch.empty(int(size), dtype=torch.uint8)
-        _wait(dist.irecv(data, self.peer))
-        frame: Frame = decode(data.numpy().data, Frame)
+        block = memoryview(bytearray(_BLOCK_BYTES))
+        self._transfer(dist.irecv, block)
+        end = _LENGTH_BYTES + int.from_bytes(block[:_LENGTH_BYTES], "little")
+        data = memoryview(bytearray(block).ljust(end))
+        self._transfer(dist.irecv, data[_BLOCK_BYTES:])
+        frame: Frame = decode(data[_LENGTH_BYTES:end], Frame)
         return frame
+
+    def _transfer(self, begin: Callable[[torch.Tensor, int], dist.Work | None], data: memoryview) -> None:
+        if data and (work := begin(torch.frombuffer(data, dtype=torch.uint8), self.peer)):
+            work.wait(timedelta(seconds=SILENCE_S))
 
     def _beat(self) -> None:
         while not self._closing.wait(HEARTBEAT_S):
             self.send(Heartbeat())
-
-
-def _wait(work: dist.Work | None) -> None:
-    assert work is not None
-    work.wait(timedelta(seconds=SILENCE_S))
