@@ -63,7 +63,8 @@ class Gemma4(Gemma3):
 
     def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:
         dense, w = super().feed_forward(ops, x, index), self.tensors.layer(index)
-        if not self._routed:
+        # A dense model's configuration may count experts all the same.
+        if not (self._routed and ("ffn_gate_inp" in w or "ffn_down_exps" in w)):
             return dense
         router_gain = w.floats("ffn_gate_inp.scale", self.width) * self.width**-0.5
         (scores,) = ops.linear(ops.rms_norm(x, router_gain, self.eps), self.router(w))

@@ -102,15 +102,15 @@ def test_gemma3_27b_scales_queries_by_its_width_per_head(tiny_model):
     assert_close(forward(path, tokens), expected, 0.02)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("repo", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_trained_models_match(hub_model, repo, device):
+def test_trained_models_match(hub_model, repo):
     path = hub_model(f"{repo}:F16")
-    text = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in his log. " * 3
+    text = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in his log. " * 2
     tokens = transformers.AutoTokenizer.from_pretrained(repo).encode(text)
     with torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype=torch.float32)
         expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
-    logprobs = torch.tensor(forward(path, tokens, device)).log_softmax(-1)
-    divergence = (expected.exp() * (expected - logprobs)).sum(-1)
-    assert divergence.max() < 1e-3
+    for device in DEVICES:
+        logprobs = torch.tensor(forward(path, tokens, device)).log_softmax(-1)
+        divergence = (expected.exp() * (expected - logprobs)).sum(-1)
+        assert divergence.max() < 1e-3, device

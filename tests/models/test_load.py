@@ -94,8 +94,13 @@ def test_maths_that_would_be_ignored_is_refused(tiny_model, variant, key, value)
 
 
 def test_keys_that_change_nothing_are_accepted(tiny_model):
-    keys = {"attention.causal": True, "expert_gating_func": 1, "rope.scaling.finetuned": True, "a_new_note": "hello"}
+    keys = {"attention.causal": True, "expert_group_count": 0, "rope.scaling.finetuned": True, "a_new_note": "hello"}
     assert load_model(edited(tiny_model(), metadata={f"llama.{key}": value for key, value in keys.items()})).graph
+
+
+def test_a_dense_gemma4_may_count_experts(tiny_model):
+    counted = load_model(edited(tiny_model("gemma4"), metadata={"gemma4.expert_count": 8}))
+    assert len(list(counted.graph.nodes())) == len(list(load(tiny_model("gemma4")).graph.nodes()))
 
 
 def test_an_unknown_weight_type_is_named(tmp_path):

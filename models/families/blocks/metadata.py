@@ -9,36 +9,36 @@ MAX_LAYERS = 1024
 _MAX_COUNT = 2**31 - 1
 _LEAST_NUMBER, _MAX_NUMBER = 1e-15, 1e15  # such that products of a few still fit float32
 
-# Keys that change the maths of some architectures, with the value that changes nothing (None: there is none).
+# Keys that change the maths of some architectures, with the values that change nothing; in GGUF, 0 often means unset.
 # Any other value is refused unless the adapter has read the key.
-_NEUTRAL: Mapping[str, object] = {
-    "attention.causal": True,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attention.output_scale": 1,
-    "attention.rope_pattern": None,
-    "attention.scale": 0,
-    "attention.shared_kv_layers": 0,
-    "attention.sliding_window": 0,
-    "attention.temperature_scale": 0,
-    "attention.value_scale": 1,
-    "attn_logit_softcapping": 0,
-    "embedding_scale": 1,
-    "expert_count": 0,
-    "expert_gating_func": 1,  # softmax
-    "expert_group_count": 1,
-    "expert_weights_norm": True,
-    "expert_weights_scale": 1,
-    "final_logit_softcapping": 0,
-    "final_logit_sigmoid_capping": 0,
-    "logit_scale": 1,
-    "num_loops": 1,
-    "residual_scale": 1,
-    "rope.scaling.alpha": 0,
-    "rope.scaling.yarn_log_multiplier": 0,
-    "router_logit_softcapping": 0,
-    "swiglu_clamp": 0,
-    "swiglu_clamp_exp": 0,
+_NEUTRAL: Mapping[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (0, 1),
+    "attention.rope_pattern": (),
+    "attention.scale": (0,),
+    "attention.shared_kv_layers": (0,),
+    "attention.sliding_window": (0,),
+    "attention.temperature_scale": (0,),
+    "attention.value_scale": (0, 1),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1, 3),  # a softmax, before or after the choice
+    "expert_group_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "final_logit_sigmoid_capping": (0,),
+    "final_logit_softcapping": (0,),
+    "logit_scale": (0, 1),
+    "num_loops": (0, 1),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+    "swiglu_clamp": (0,),
+    "swiglu_clamp_exp": (0,),
 }
 
 
@@ -100,7 +100,7 @@ class Metadata:
 
     def refuse_unread(self) -> None:
         for key, neutral in _NEUTRAL.items():
-            if key in self and key not in self._read and self._get(key, None) != neutral:
+            if key in self and key not in self._read and self._get(key, None) not in neutral:
                 raise self.unsupported(key, "this architecture's adapter would ignore it")
 
     def _quote(self, key: str) -> str:

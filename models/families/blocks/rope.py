@@ -42,7 +42,8 @@ def read_rope(
 def read_window_rope(metadata: Metadata, head_size: int) -> Rope:
     """For window layers with a base of their own. They never see far, so no scaling applies."""
     base = metadata.number("rope.freq_base_swa", DEFAULT_BASE, above=1)
-    return Rope(_frequencies(metadata, "rope.dimension_count_swa", head_size, base).astype(np.float32), False)
+    width_key = "rope.dimension_count_swa" if "rope.dimension_count_swa" in metadata else "rope.dimension_count"
+    return Rope(_frequencies(metadata, width_key, head_size, base).astype(np.float32), interleaved=False)
 
 
 def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float) -> _Doubles:
