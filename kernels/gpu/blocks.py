@@ -26,7 +26,7 @@ def split_blocks(kind: WeightType, data: Tensor) -> Blocks:
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Of each `run` bytes: the lowest `bits` of all of them, then the next `bits`, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.reshape(len(data), -1, 1, run) >> shifts[:, None] & (1 << bits) - 1).flatten(1)
+    return torch.flatten(data.reshape(len(data), -1, 1, run) >> shifts[:, None] & (1 << bits) - 1, 1)
 
 
 def _half(data: Tensor, at: int) -> Tensor:
@@ -74,7 +74,7 @@ def _q3_k(data: Tensor) -> Blocks:
 
 
 def _with_six_bit_scales(data: Tensor, codes: Tensor) -> Blocks:
-    scales, offsets, rest = data[:, 4:16].split(4, dim=1)
+    scales, offsets, rest = data[:, 4:8], data[:, 8:12], data[:, 12:16]
     sub_scales = torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], dim=1)
     sub_offsets = torch.cat([offsets & 63, rest >> 4 | offsets >> 6 << 4], dim=1)
     return Blocks(codes, _half(data, 0), -_half(data, 2), sub_scales, sub_offsets)

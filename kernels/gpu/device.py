@@ -76,7 +76,7 @@ class Device:
         if INTERPRETED:
             return work
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream(self.place)):
+        with torch.cuda.stream(torch.cuda.Stream(self.place)):  # type: ignore[no-untyped-call]
             # Worker threads go on copying pages meanwhile, which the default mode would forbid.
             graph.capture_begin(capture_error_mode="thread_local")
             try:

@@ -29,13 +29,13 @@ class Launch(Struct, frozen=True):
             if isinstance(argument, Buffer | View):
                 yield argument.buffer if isinstance(argument, View) else argument
 
-    def run(self, compile_only: bool = False) -> Any:
-        # Left to fuse multiplies and adds, the compiler could round one formula differently in two kernels.
-        return self.kernel.run(grid=self.grid, warmup=compile_only, enable_fp_fusion=False, **self.arguments)
+    def run(self) -> None:
+        self.kernel[self.grid](**self.arguments)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: object) -> Launch:
-    return Launch(kernel, grid, arguments)
+    # Left to fuse multiplies and adds, the compiler could round one formula differently in two kernels.
+    return Launch(kernel, grid, arguments | {"enable_fp_fusion": False})
 
 
 class Value(Struct, frozen=True):

@@ -119,9 +119,9 @@ def pack(weights: Sequence[Weight], words: Tensor) -> None:
 
 def _place(planes: Sequence[Tensor], words: Tensor, rows: int, first: int) -> None:
     """Each plane is [experts * some rows, tiles, words of a tile's row]."""
-    targets = words.split([plane[0].numel() * rows for plane in planes], dim=1)
+    targets = torch.split(words, [plane[0].numel() * rows for plane in planes], dim=1)
     for plane, target in zip(planes, targets, strict=True):
-        source = plane.unflatten(0, (len(words), -1)).transpose(1, 2)
+        source = torch.unflatten(plane, 0, (len(words), -1)).transpose(1, 2)
         _, tiles, count, width = source.shape
         target.unflatten(1, (tiles, rows, width))[:, :, first : first + count] = source
 
@@ -166,7 +166,7 @@ def _planes(weight: Weight, layout: Layout, data: Tensor) -> list[Tensor]:
 def _code_plane(codes: Tensor, bits: int) -> Tensor:
     """From [rows, groups, columns of a group]."""
     per_half = 16 // bits
-    codes = pad(codes, (0, 0, 0, -codes.shape[1] % per_half)).unflatten(1, (-1, per_half))
+    codes = torch.unflatten(pad(codes, (0, 0, 0, -codes.shape[1] % per_half)), 1, (-1, per_half))
     shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=codes.device)
     return (codes.short() << shifts[:, None]).sum(2, dtype=torch.int16).view(torch.int32)
 

@@ -55,7 +55,7 @@ class Pools:
             sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in members.values()]
             dtype = torch.float32 if pool is Pool.RECURRENT else torch.float16
             self.whole[pool] = torch.empty(units.get(pool, 0), sum(sizes), dtype=dtype, device=place)
-            for (key, shape), columns in zip(members.items(), self.whole[pool].split(sizes, dim=1), strict=True):
+            for (key, shape), columns in zip(members.items(), torch.split(self.whole[pool], sizes, 1), strict=True):
                 self._views[key] = columns[:, : math.prod(shape)].unflatten(1, shape)
 
     def pages(self, cache: KVCache) -> Tensor:

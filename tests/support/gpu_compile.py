@@ -122,6 +122,13 @@ def sampler_launches():
     return launches
 
 
+def variant(call):
+    arguments = call.arguments
+    form = arguments["LAYOUT"].form if "LAYOUT" in arguments else None
+    absent = [name for name, argument in arguments.items() if argument is None]
+    return call.kernel.__name__, form, *absent, *map(arguments.get, ("TOKENS", "SIZE", "ACTIVATION"))
+
+
 def pretend_to_have(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
@@ -132,7 +139,7 @@ def pretend_to_have(capability):
 
 
 def describe(call):
-    kernel = call.run(compile_only=True)
+    kernel = call.kernel.warmup(grid=call.grid, **call.arguments)
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -157,5 +164,7 @@ def describe(call):
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     pretend_to_have(capability)
-    for call in (*model_launches(SHARED_BYTES[capability]), *sampler_launches()):
+    # The same kernel with other strides is not worth the time that it takes to compile.
+    launches = (*model_launches(SHARED_BYTES[capability]), *sampler_launches())
+    for call in {variant(call): call for call in launches}.values():
         print(json.dumps(describe(call)), flush=True)

@@ -27,6 +27,7 @@ IQ4_HIGH = tl.constexpr(int.from_bytes(_IQ4_BYTES[8:], "little", signed=True))
 _WANTED_PROGRAMS = 512
 _MAX_PARTS = 8
 _MIN_PART_STEPS = 4
+_SPARE_SHARED_BYTES = 8192
 _EMBED_ROWS = 32
 
 
@@ -87,7 +88,7 @@ def multiply(
         ROWS=rows,
         TOKENS=tokens,
         num_warps=rows // 16,
-        num_stages=max(1, min(4 if tokens < 64 else 3, (shared_bytes - 8192) // stage_bytes)),
+        num_stages=max(2, min(4 if tokens < 64 else 3, (shared_bytes - _SPARE_SHARED_BYTES) // stage_bytes)),
     )
 
 

@@ -1,9 +1,60 @@
+import numpy as np
 import pytest
-from op_cases import CASES, assert_close, case_contexts, case_graph, expected, run_contexts
+from op_cases import CASES, Maker, assert_close, assert_same_bits, case_contexts, case_graph, expected, run_contexts
 
 from tokend.kernels.gpu.backend import CudaShard
+from tokend.kernels.gpu.device import INTERPRETED
+from tokend.kernels.graph import Activation
+from tokend.kernels.reference.backend import ReferenceShard
+from tokend.kernels.weights import WeightType
+
+TOLERANCE = 4e-3  # products take float16 operands
+
+
+def run_case(name, **options):
+    return run_contexts(CudaShard(case_graph(name), range(1), 0), case_contexts(name), **options)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(name):
-    assert_close(run_contexts(CudaShard(case_graph(name), range(1), 0), case_contexts(name)), expected(name), 4e-3)
+    if INTERPRETED and name == "experts-many":
+        contexts = [case_contexts(name)[0][:2]]  # the interpreter takes a fifth of a second for each expert chosen
+        wanted = [(hidden[:2], logits[:2]) for hidden, logits in expected(name)]
+        assert_close(run_contexts(CudaShard(case_graph(name), range(1), 0), contexts), wanted, TOLERANCE)
+    else:
+        assert_close(run_case(name), expected(name), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "name, chunks",
+    [("attention-window-sinks", (150, 103, 1, 5, 31)), ("attention-long-window", (509, 91)), ("delta-net-odd", (1, 4))],
+)
+def test_state_carries_from_chunk_to_chunk(name, chunks):
+    """The short chunks spread their spans over programs, where a whole context merges them in one."""
+    assert_close(run_case(name, chunks=chunks), expected(name), TOLERANCE)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only a GPU promises the same bits")
+@pytest.mark.parametrize("name", CASES)
+def test_bits_do_not_depend_on_the_batch(name):
+    whole = run_case(name)
+    assert_same_bits(run_case(name, chunks=(1,), together=False), whole)
+    assert_same_bits(run_case(name, chunks=(7, 33, 1, 130)), whole)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+@pytest.mark.parametrize("kind", [WeightType.BF16, WeightType.Q8_0])
+def test_activations_may_lie_outside_float16s_range(kind, size):
+    make = Maker()
+    table, gate, up, down = make.linear(9, 32), *(make.linear(32, 32, kind) for _ in range(3))
+    graph = make.ops.record(
+        lambda ops: ops.scale(ops.embed(table.weight), size),
+        lambda ops, x, _: ops.linear(ops.gated(x, gate, up, Activation.GELU), down)[0],
+        lambda ops, x: ops.linear(x, table)[0],
+        1,
+    )
+    ours, theirs = (
+        [np.array(part, np.float64) for part in run_contexts(shard, [[1, 5, 8]])[0]]
+        for shard in (CudaShard(graph, range(1), 0), ReferenceShard(graph, range(1)))
+    )
+    assert_close([ours], [theirs], TOLERANCE)
