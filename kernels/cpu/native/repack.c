@@ -36,6 +36,7 @@ INLINE void interleave_row(WeightType type, const uint8_t *restrict source, uint
         uint32_t word;
         memcpy(&word, source + at, 4);
         if ((type == Q5_0 || type == Q5_1) && at == short_end) word = spread_fifth_bits(word);
+        if (type == Q8_0) word ^= Q8_0_ZERO * 0x01010101u;
         memcpy(block + PANEL_ROWS * at + row * 4, &word, 4);
     }
 }

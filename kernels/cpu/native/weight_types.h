@@ -6,7 +6,7 @@
 #pragma once
 #include <stdint.h>
 
-enum { PANEL_ROWS = 16 };
+enum { PANEL_ROWS = 16, Q8_0_ZERO = 128 /* added to Q8_0's codes, so that AVX2 reads them in place */ };
 
 /* name, GGML's number, weights and bytes in a block, and its short fields: where, how many, and their size */
 #define FLOAT_TYPES(X)             \

@@ -28,6 +28,8 @@ INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Words load_shorts(const void *from) { return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE Words load_bytes(const uint8_t *from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)from)); }
 
 INLINE Words look_up(const uint8_t table[16], Words indexes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)), (__m256i)indexes);

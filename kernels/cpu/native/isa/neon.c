@@ -30,6 +30,13 @@ INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, Floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
+INLINE Words load_shorts(const void *from) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
+
+INLINE Words load_bytes(const uint8_t *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, 4);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
+}
 
 INLINE Words look_up(const uint8_t table[16], Words indexes) {
     return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);

@@ -21,10 +21,16 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats maximum(Floats a, Floats b) { return (Floats)blend(a > b, (Words)a, (Words)b); }
 INLINE Floats minimum(Floats a, Floats b) { return (Floats)blend(a < b, (Words)a, (Words)b); }
 
-INLINE Floats load_halves(const void *from) {
+INLINE Words load_bytes(const uint8_t *from) { return (Words){from[0], from[1], from[2], from[3]}; }
+
+INLINE Words load_shorts(const void *from) {
     Halves halves;
     memcpy(&halves, from, sizeof halves);
-    Words bits = __builtin_convertvector(halves, Words), magnitude = bits & 0x7FFF;
+    return __builtin_convertvector(halves, Words);
+}
+
+INLINE Floats load_halves(const void *from) {
+    Words bits = load_shorts(from), magnitude = bits & 0x7FFF;
     Words normal = (magnitude << 13) + blend((Ints)magnitude >= 0x7C00, (Words){0} + (224 << 23), (Words){0} + (112 << 23));
     Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
     return (Floats)(blend((Ints)magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16);

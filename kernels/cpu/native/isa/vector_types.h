@@ -4,6 +4,7 @@
    fused(a, b, c)                 a * b + c
    maximum(a, b), minimum(a, b)   NaN if b is
    load_halves, store_halves      float16 in memory
+   load_shorts, load_bytes        a lane from each unsigned 16-bit or 8-bit number in memory
    look_up(table, indexes)        a byte of a 16-byte table for each byte
    store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
    dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;

@@ -27,29 +27,28 @@ INLINE Words splat_quad(const Quants *x, int quad) {
     return bytes + (Words){0};
 }
 
-/* sums[t][first + v] += slices[v] . x[t][index], for `vectors` slices and `tokens` tokens. */
-INLINE void add_slice(Form form, int tokens, int vectors, const Slice *slices, const void *const x[], int64_t index,
-                      PanelSums sums[], int first) {
-    const int groups = form == HALVED ? 2 : 1, quads = QUADS / groups;
+/* sums[t][v] += a slice . x[t][index], for `tokens` tokens, and `vectors` vectors from `first`. */
+INLINE void add_slice(Form form, int tokens, int first, int vectors, const void *codes, const Factors *factors,
+                      const void *const x[], int64_t index, PanelSums sums[]) {
+    const int groups = form == HALVED ? 2 : 1, quads = QUADS / groups, end = first + vectors;
     UNROLL for (int group = 0; group < groups; group++) {
         Ints dots[TILE_TOKENS][PANEL_VECTORS];
-        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++)
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = first; v < end; v++)
             dots[t][v] = (Ints){0} + (form == WIDE && WIDE_ZERO ? ((const Quants *)x[t])[index].wide_start : 0);
-        UNROLL for (int i = 0; i < quads; i++) UNROLL for (int t = 0; t < tokens; t++) {
-            Words quad = splat_quad((const Quants *)x[t] + index, group * quads + i);
-            UNROLL for (int v = 0; v < vectors; v++) {
-                Words codes = slices[v].codes[group * quads + i];
-                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
+        UNROLL for (int i = group * quads; i < (group + 1) * quads; i++) UNROLL for (int t = 0; t < tokens; t++) {
+            const Words quad = splat_quad((const Quants *)x[t] + index, i);
+            UNROLL for (int v = first; v < end; v++) {
+                const Words four = (Words)load((const char *)codes + (i * PANEL_VECTORS + v) * sizeof(Words));
+                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], four, quad) : dot_narrow(dots[t][v], four, quad);
                 keep(dots[t][v]);
             }
         }
-        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < vectors; v++) {
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = first; v < end; v++) {
             const Quants *in = (const Quants *)x[t] + index;
-            Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
-            Floats sum = fused(dot, slices[v].groups[group].scale * in->scale, sums[t][first + v]);
-            if (form != WIDE)
-                sum = fused(slices[v].groups[group].offset, splat(form == HALVED ? in->half_sums[group] : in->sum), sum);
-            sums[t][first + v] = sum;
+            const Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
+            const Floats total = splat(form == HALVED ? in->half_sums[group] : in->sum);
+            const Floats sum = fused(dot, factors[group].scales[v] * in->scale, sums[t][v]);
+            sums[t][v] = form == WIDE ? sum : fused(factors[group].offsets[v], total, sum);
         }
     }
 }
@@ -64,21 +63,20 @@ INLINE void stream_panel(WeightType type, const uint8_t *panel, int64_t columns,
                 __builtin_prefetch(panel + STREAM_AHEAD + s * (bytes / slices) + line);
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 Slice slice;
-                unpack(type, (Fields){panel, v * LANES}, s, &slice);
-                add_slice(form_of(type), 1, 1, &slice, &x, index + s, sums, v);
+                unpack(type, panel, s, v, &slice);
+                add_slice(form_of(type), 1, v, 1, slice.codes, slice.groups, &x, index + s, sums);
             }
         }
     memcpy(out, sums, sizeof sums);
 }
 
-INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS],
-                          Lookahead *lookahead) {
+INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *lookahead) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
     Lookahead ahead = *lookahead;
     for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes)
         UNROLL for (int s = 0; s < slices; s++) {
             look_ahead(&ahead);
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, (Fields){blocks, v * LANES}, s, &out[index + s][v]);
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, blocks, s, v, &out[index + s]);
         }
     *lookahead = ahead;
 }
@@ -87,7 +85,7 @@ INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count,
     static void stream_##name(const uint8_t *panel, int64_t columns, const void *x, PanelSums out) {             \
         stream_panel(name, panel, columns, x, out);                                                              \
     }                                                                                                            \
-    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS], Lookahead *ahead) { \
+    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead) { \
         unpack_blocks(name, blocks, count, out, ahead);                                                          \
     }
 QUANTIZED_TYPES(X)
@@ -96,7 +94,7 @@ QUANTIZED_TYPES(X)
 #define X(name, ...) [name] = {stream_##name, unpack_##name},
 static const struct {
     void (*stream)(const uint8_t *panel, int64_t columns, const void *x, PanelSums out);
-    void (*unpack)(const uint8_t *blocks, int64_t count, Slice out[][PANEL_VECTORS], Lookahead *ahead);
+    void (*unpack)(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
 } QUANTIZED_KERNELS[] = {QUANTIZED_TYPES(X)};
 #undef X
 
@@ -104,14 +102,26 @@ static const struct {
 typedef void Tile(const void *weights, int64_t start, int64_t count, const void *const x[], PanelSums sums[],
                   Lookahead *ahead);
 
-INLINE void quantized_tile(Form form, int tokens, const void *weights, int64_t start, int64_t count,
+/* Whether tiles read the type's blocks as they lie, or as Slices. */
+INLINE int is_read_in_place(WeightType type) { return !is_quantized(type) || (type == Q8_0 && WIDE_ZERO == Q8_0_ZERO); }
+
+/* Serves every type that is read as `type` is. */
+INLINE void quantized_tile(WeightType type, int tokens, const void *weights, int64_t start, int64_t count,
                            const void *const x[], PanelSums sums[], Lookahead *lookahead) {
     const void *rows[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + start / SLICE_COLUMNS;
     Lookahead ahead = *lookahead;
     for (int64_t index = 0; index < count / SLICE_COLUMNS; index++) {
         look_ahead(&ahead);
-        add_slice(form, tokens, PANEL_VECTORS, (const Slice *)weights + index * PANEL_VECTORS, rows, index, sums, 0);
+        if (is_read_in_place(type)) {
+            const Fields f = {(const uint8_t *)weights + index * panel_bytes(type, SLICE_COLUMNS), 0};
+            Factors factors;
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) factors.scales[v] = half((Fields){f.block, v * LANES}, 0);
+            add_slice(WIDE, tokens, 0, PANEL_VECTORS, field(f, 2, 4), &factors, rows, index, sums);
+        } else {
+            const Slice *slice = (const Slice *)weights + index;
+            add_slice(form_of(type), tokens, 0, PANEL_VECTORS, slice->codes, slice->groups, rows, index, sums);
+        }
     }
     *lookahead = ahead;
 }
@@ -141,16 +151,18 @@ INLINE void float_tile(WeightType type, int tokens, const void *weights, int64_t
 #define TILES(body, kind)                                                      \
     TILE(body, kind, 1) TILE(body, kind, 2) TILE(body, kind, 3) TILE(body, kind, 4) \
     static Tile *const kind##_TILES[TILE_TOKENS] = {tile_##kind##_1, tile_##kind##_2, tile_##kind##_3, tile_##kind##_4};
-TILES(quantized_tile, WIDE)
-TILES(quantized_tile, NARROW)
-TILES(quantized_tile, HALVED)
+TILES(quantized_tile, Q8_0)
+TILES(quantized_tile, IQ4_NL)
+TILES(quantized_tile, Q4_0)
+TILES(quantized_tile, Q6_K)
 TILES(float_tile, F32)
 TILES(float_tile, F16)
 TILES(float_tile, BF16)
 
 static Tile *const *tiles_for(WeightType type) {
     if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
-    return form_of(type) == WIDE ? WIDE_TILES : form_of(type) == NARROW ? NARROW_TILES : HALVED_TILES;
+    if (is_read_in_place(type)) return Q8_0_TILES;
+    return form_of(type) == WIDE ? IQ4_NL_TILES : form_of(type) == NARROW ? Q4_0_TILES : Q6_K_TILES;
 }
 
 /* sums[t] = panel . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
@@ -160,9 +172,9 @@ static void multiply_panel(WeightType type, const uint8_t *panel, int64_t column
         QUANTIZED_KERNELS[type].stream(panel, columns, x[0], sums[0]);
         return;
     }
-    Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS][PANEL_VECTORS];
+    Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
     Tile *const *tiles = tiles_for(type);
-    const int passes = CEIL_DIV(tokens, TILE_TOKENS) + is_quantized(type);
+    const int passes = CEIL_DIV(tokens, TILE_TOKENS) + !is_read_in_place(type);
     const int64_t chunk_bytes = panel_bytes(type, MIN(CHUNK_COLUMNS, columns));
     const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
     memset(sums, 0, tokens * sizeof(PanelSums));
@@ -171,8 +183,8 @@ static void multiply_panel(WeightType type, const uint8_t *panel, int64_t column
         const uint8_t *blocks = panel + panel_bytes(type, start);
         const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
         Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
-        if (is_quantized(type)) QUANTIZED_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
-        const void *weights = is_quantized(type) ? (const void *)unpacked : blocks;
+        if (!is_read_in_place(type)) QUANTIZED_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
+        const void *weights = is_read_in_place(type) ? (const void *)blocks : unpacked;
         for (int t = 0; t < tokens; t += TILE_TOKENS) {
             if (ahead.next >= enough) ahead.lines_per_slice = 0;
             tiles[MIN(TILE_TOKENS, tokens - t) - 1](weights, start, count, x + t, sums + t, &ahead);
@@ -190,15 +202,15 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             out[start] = load_column(type, panel, start, vector * LANES)[lane];
             continue;
         }
-        Slice unpacked[256 / SLICE_COLUMNS][PANEL_VECTORS];
+        Slice unpacked[256 / SLICE_COLUMNS];
         QUANTIZED_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked, &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
-            const Slice *slice = &unpacked[i / SLICE_COLUMNS][vector];
+            const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;
-            const uint8_t code = slice->codes[column / 4][lane] >> column % 4 * 8;
-            const float scale = slice->groups[group].scale[lane];
+            const uint8_t code = slice->codes[column / 4][vector][lane] >> column % 4 * 8;
+            const float scale = slice->groups[group].scales[vector][lane];
             out[start + i] = form_of(type) == WIDE ? scale * (int8_t)(code - WIDE_ZERO)
-                                                   : scale * code + slice->groups[group].offset[lane];
+                                                   : scale * code + slice->groups[group].offsets[vector][lane];
         }
     }
 }

@@ -11,32 +11,42 @@ typedef struct {
     int32_t wide_start;      /* cancels WIDE_ZERO */
 } Quants;
 
+enum { SLICE_VECTORS = SLICE_COLUMNS / LANES, SLICES_AT_ONCE = 8 };
+
 /* The scale bounds each pair of neighbours' sum, as well as each value. So two unsigned bytes times a pair cannot
    pass 255 * 128, and fit the 16 bits that SIMD byte products give, without the usual juggling of signs. */
-INLINE void quantize_slice(const float *x, Quants *out) {
-    enum { COUNT = SLICE_COLUMNS / LANES };
-    Floats largest = {0}, poison = {0}, halves[2] = {0};
-    UNROLL for (int i = 0; i < COUNT; i++) {
+INLINE float slice_scale(const float *x) {
+    Floats largest = {0}, poison = {0};
+    UNROLL for (int i = 0; i < SLICE_VECTORS; i++) {
         Floats values = load(x + i * LANES);
         largest = maximum(largest, maximum(absolute(values), absolute(values + swap_lanes(values, 1))));
         poison = fused(values, splat(0), poison); /* rounding would hide a NaN or an infinity */
     }
-    float bound = max_lanes(largest), inverse = bound > 1e-30f ? 127 / bound : 0;
-    Ints ints[COUNT];
-    UNROLL for (int i = 0; i < COUNT; i++) {
-        Floats rounded = load(x + i * LANES) * inverse + ROUNDER;
-        ints[i] = (Ints)((Words)rounded << 24) >> 24;
-        halves[2 * i / COUNT] += to_floats(ints[i]);
-    }
-    store_bytes(out->bytes, ints);
-    float low = sum_lanes(halves[0]), high = sum_lanes(halves[1]);
-    out->scale = bound * (1.0f / 127) + sum_lanes(poison);
-    out->sum = out->scale * (low + high);
-    out->half_sums[0] = out->scale * low;
-    out->half_sums[1] = out->scale * high;
-    out->wide_start = -WIDE_ZERO * (int32_t)(low + high);
+    return max_lanes(largest) / 127 + sum_lanes(poison);
 }
 
+INLINE void round_slice(const float *x, Quants *out) {
+    const float scale = out->scale, inverse = scale > 1e-30f ? 1 / scale : 0;
+    Floats halves[2] = {0};
+    Ints ints[SLICE_VECTORS];
+    UNROLL for (int i = 0; i < SLICE_VECTORS; i++) {
+        Floats rounded = fused(load(x + i * LANES), splat(inverse), splat(ROUNDER));
+        ints[i] = (Ints)((Words)rounded - (Words)splat(ROUNDER));
+        halves[2 * i / SLICE_VECTORS] += rounded - ROUNDER;
+    }
+    store_bytes(out->bytes, ints);
+    const float low = sum_lanes(halves[0]), high = sum_lanes(halves[1]), sum = low + high;
+    out->sum = scale * sum;
+    out->half_sums[0] = scale * low;
+    out->half_sums[1] = scale * high;
+    out->wide_start = sum == sum ? -WIDE_ZERO * (int32_t)sum : 0;
+}
+
+/* Each half is one long chain of dependent steps, so several slices' are put side by side. */
 static void quantize_row(const float *x, Quants *out, int64_t width) {
-    for (int64_t i = 0; i < width / SLICE_COLUMNS; i++) quantize_slice(x + i * SLICE_COLUMNS, out + i);
+    for (int64_t first = 0; first < width / SLICE_COLUMNS; first += SLICES_AT_ONCE) {
+        const int64_t end = MIN(first + SLICES_AT_ONCE, width / SLICE_COLUMNS);
+        for (int64_t i = first; i < end; i++) out[i].scale = slice_scale(x + i * SLICE_COLUMNS);
+        for (int64_t i = first; i < end; i++) round_slice(x + i * SLICE_COLUMNS, out + i);
+    }
 }

@@ -10,10 +10,12 @@ typedef enum {
     HALVED, /* the same with codes below 64, and a scale and offset for each 16 columns */
 } Form;
 
-/* 32 columns of LANES rows. Each word of `codes` is four columns of one row. */
+typedef struct { Floats scales[PANEL_VECTORS], offsets[PANEL_VECTORS]; } Factors;
+
+/* 32 columns of a panel. Each word of `codes` is four columns of one row. */
 typedef struct {
-    Words codes[QUADS];
-    struct { Floats scale, offset; } groups[2];
+    Words codes[QUADS][PANEL_VECTORS];
+    Factors groups[2];
 } Slice;
 
 INLINE Form form_of(WeightType type) {
@@ -50,7 +52,7 @@ static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11,
 INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     const int at = 4 * quad;
     switch (type) {
-    case Q8_0: return word(f, 2 + at) ^ WIDE_ZERO * 0x01010101u;
+    case Q8_0: return word(f, 2 + at) ^ (Q8_0_ZERO - WIDE_ZERO) * 0x01010101u;
     case Q4_0: return nibbles(f, 2, quad);
     case Q4_1: return nibbles(f, 4, quad);
     case Q5_0: return nibbles(f, 6, quad) | bits(word(f, 2), quad, 1, 4);
@@ -75,17 +77,10 @@ INLINE Floats six_bit_factor(Fields f, int s, int which) {
     return unsigned_byte(s < 4 ? bits(own, 0, 6, 0) : bits(word(f, 12), 4 * which, 4, 0) | bits(own, 6, 2, 4), s % 4);
 }
 
-/* Half of 2^(byte - 127). */
-INLINE Floats mxfp4_scale(Fields f) {
-    uint8_t __attribute__((vector_size(LANES))) bytes;
-    memcpy(&bytes, field(f, 0, 1), sizeof bytes);
-    return (Floats)(__builtin_convertvector(bytes, Words) << 23) * 0.5f;
-}
-
 /* `g` counts groups of 16 columns in the block. */
 INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
     switch (type) {
-    case MXFP4: return mxfp4_scale(f);
+    case MXFP4: return (Floats)(load_bytes(field(f, 0, 1)) << 23) * 0.5f; /* the byte is an exponent */
     case Q2_K: return half(f, 80) * unsigned_byte(bits(word(f, g / 4 * 4), 0, 4, 0), g % 4);
     case Q3_K: {
         Words factors = bits(word(f, 96 + g % 8 / 4 * 4), g / 8 * 4, 4, 0) | bits(word(f, 104), g / 4 * 2, 2, 4);
@@ -115,12 +110,14 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     }
 }
 
-INLINE void unpack(WeightType type, Fields f, int s, Slice *restrict out) {
+/* Vector v of slice s of a block. */
+INLINE void unpack(WeightType type, const uint8_t *block, int s, int v, Slice *restrict out) {
+    const Fields f = {block, v * LANES};
     const int groups = form_of(type) == HALVED ? 2 : 1;
-    UNROLL for (int quad = 0; quad < QUADS; quad++) out->codes[quad] = unpack_codes(type, f, s, quad);
+    UNROLL for (int quad = 0; quad < QUADS; quad++) out->codes[quad][v] = unpack_codes(type, f, s, quad);
     UNROLL for (int i = 0; i < groups; i++) {
-        out->groups[i].scale = unpack_scale(type, f, s, 2 * s + i);
-        if (form_of(type) != WIDE) out->groups[i].offset = unpack_offset(type, f, s, 2 * s + i, out->groups[i].scale);
+        const Floats scale = out->groups[i].scales[v] = unpack_scale(type, f, s, 2 * s + i);
+        if (form_of(type) != WIDE) out->groups[i].offsets[v] = unpack_offset(type, f, s, 2 * s + i, scale);
     }
 }
 

@@ -27,12 +27,6 @@ INLINE void store_some(float *to, Floats x, int64_t left) {
     else if (left > 0) memcpy(to, (Floats[]){x}, left * sizeof(float));
 }
 
-INLINE Words load_shorts(const void *from) {
-    uint16_t __attribute__((vector_size(2 * LANES))) shorts;
-    memcpy(&shorts, from, sizeof shorts);
-    return __builtin_convertvector(shorts, Words);
-}
-
 /* Lane i takes lane i ^ distance. */
 #if LANES == 8
 #define SWAPPED_LANES(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
