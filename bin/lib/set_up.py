@@ -148,7 +148,6 @@ class Environment:
             pass_fds=[self.lock.fileno()],
         )
         if done.returncode < 0:
-            self.intact.unlink(missing_ok=True)
             raise InterruptedError(f"a step was killed by signal {-done.returncode}")
         if done.returncode:
             sys.stderr.write(done.stdout)

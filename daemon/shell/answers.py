@@ -14,6 +14,10 @@ class Printer:
         self._whole = whole
         self._held: str | None = ""  # None once it streams
 
+    @property
+    def has_printed(self) -> bool:
+        return self._held is None
+
     def add(self, text: str) -> None:
         if self._held is not None:
             self._held += text

@@ -7,9 +7,11 @@ import sys
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import Printer, answer_in, shortfall
 from tokend.daemon.shell.background import open_connection
-from tokend.daemon.shell.channel import Channel, Json
+from tokend.daemon.shell.channel import Channel, DaemonLost, Json
 from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import BadRequest, ShuttingDown
+
+_RETRIES = 3  # with a new daemon, when the last one left before it had begun to answer
 
 
 def ask(arguments: argparse.Namespace) -> int:
@@ -41,12 +43,15 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
 def _print_answer(arguments: argparse.Namespace, command: Json) -> str:
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
-    while True:
-        # A daemon that has begun to leave refuses the command whole, so the next one can take it.
-        with contextlib.suppress(ShuttingDown), contextlib.closing(Channel(open_connection(arguments))) as channel:
+    for retries_left in range(_RETRIES, -1, -1):
+        with contextlib.closing(Channel(open_connection(arguments))) as channel:
             printer = Printer(channel.ready["model"], whole)
-            done = channel.wait(channel.send(command), printer.add)
-            break
+            try:
+                done = channel.wait(channel.send(command), printer.add)
+                break
+            except (ShuttingDown, DaemonLost):
+                if printer.has_printed or not retries_left:
+                    raise
     printer.finish(done)
     if problem := shortfall(done):
         console.remark(problem)

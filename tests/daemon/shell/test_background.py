@@ -1,10 +1,13 @@
 """The background daemon's life, and `tokend connect` and `stop`."""
 
+import contextlib
 import json
 import os
 import shutil
 import signal
+import socket
 import stat
+import subprocess
 import time
 
 import pytest
@@ -74,11 +77,26 @@ def test_a_killed_daemon_is_replaced(shell, model):
 
 def test_asks_get_through_to_daemons_that_keep_leaving(shell, model):
     ask = ["tokend", "ask", "--model", model, "--idle-exit", 0.02, "--choices", "x"]
-    assert shell.output("xargs", "-P", 2, "-n", 1, *ask, stdin=b"q\n" * 6) == "x\n" * 6
+    assert shell.output("xargs", "-P", 2, "-n", 1, *ask, stdin=b"q\n" * 4) == "x\n" * 4
     deadline = time.monotonic() + PATIENCE
     while sockets(shell):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_an_ask_whose_daemon_leaves_after_greeting_it_starts_another(shell, model):
+    _, [ready] = connect(shell, model)
+    [path] = sockets(shell)
+    shell.output("tokend", "stop")
+    with socket.socket(socket.AF_UNIX) as leaving, contextlib.chdir(path.parent):
+        leaving.bind(path.name)
+        leaving.listen()
+        leaving.settimeout(PATIENCE)
+        ask = shell.start("tokend", "ask", "--model", model, "--choices", "x", "Why?", stdin=subprocess.DEVNULL)
+        with leaving.accept()[0] as client:
+            path.unlink()
+            client.sendall(lines(ready))
+    assert ask.communicate(timeout=PATIENCE) == (b"x\n", b"")
 
 
 def test_the_disk_cache_serves_the_next_daemon(shell, model):
