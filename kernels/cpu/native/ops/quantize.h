@@ -16,13 +16,15 @@ enum { SLICE_VECTORS = SLICE_COLUMNS / LANES, SLICES_AT_ONCE = 8 };
 /* The scale bounds each pair of neighbours' sum, as well as each value. So two unsigned bytes times a pair cannot
    pass 255 * 128, and fit the 16 bits that SIMD byte products give, without the usual juggling of signs. */
 INLINE float slice_scale(const float *x) {
-    Floats largest = {0}, poison = {0};
+    Floats singles = {0}, pairs = {0}, poison = {0};
     UNROLL for (int i = 0; i < SLICE_VECTORS; i++) {
         Floats values = load(x + i * LANES);
-        largest = maximum(largest, maximum(absolute(values), absolute(values + swap_lanes(values, 1))));
+        singles = maximum(singles, absolute(values));
+        pairs = maximum(pairs, absolute(values + swap_lanes(values, 1)));
         poison = fused(values, splat(0), poison); /* rounding would hide a NaN or an infinity */
     }
-    return max_lanes(largest) / 127 + sum_lanes(poison);
+    /* The finest steps that rounding cannot take past 127 for a value, or 128 for a pair. */
+    return max_lanes(maximum(singles * (1 / 127.49f), pairs * (1 / 127.99f))) + sum_lanes(poison);
 }
 
 INLINE void round_slice(const float *x, Quants *out) {
