@@ -26,7 +26,7 @@ class Job:
     def __init__(self, request: Request, order: int) -> None:
         self.request = request
         self.order = order
-        self.priority = request.priority  # raised while something more urgent waits behind it
+        self.priority = request.priority  # raised when an interactive job waits behind it
         self.congested = request.listener.congested
         self.outcome = Outcome()
         self.cut: Cut | None = None  # any thread may set it
@@ -59,7 +59,8 @@ class Turns:
 
     def join(self, job: Job, keys: Sequence[Hashable]) -> None:
         job.lines = keys
-        self._hurry(job)
+        if job.priority is Priority.INTERACTIVE:
+            self._hurry(job)
         for key in keys:
             self._lines.setdefault(key, OrderedDict())[job] = None
         self._offer(job)
@@ -98,7 +99,7 @@ class Turns:
             heapq.heappush(self._ready[None if job.instant else job.priority], job)
 
     def _hurry(self, job: Job) -> None:
-        """Those ahead of an urgent job become as urgent."""
+        """Those ahead of it become as urgent, or it would wait on their small share of each tick."""
         for key in job.lines:
             for ahead in reversed(self._lines.get(key, OrderedDict())):
                 if ahead.priority <= job.priority:

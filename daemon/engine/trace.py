@@ -1,5 +1,6 @@
-"""A timeline in the Trace Event format, which Perfetto opens even if the daemon died before closing it."""
+"""A timeline in the Trace Event format, which Perfetto opens."""
 
+import os
 import sys
 import time
 from contextlib import suppress
@@ -8,6 +9,8 @@ from pathlib import Path
 import msgspec
 
 from tokend.kernels.errors import IOFailure
+
+_END = b"]\n"
 
 
 class Trace:
@@ -31,9 +34,9 @@ class Trace:
         self._event(name, "C", time.monotonic(), args=values)
 
     def close(self) -> None:
-        self._write(b"]\n")
-        with suppress(OSError):
-            self._file.close()
+        if not self._file.closed:
+            with suppress(OSError), self._file:
+                self._file.write(_END)
 
     def _event(self, name: str, phase: str, moment: float, **fields: object) -> None:
         microseconds = max(0, round(1e6 * (moment - self._origin)))
@@ -44,7 +47,11 @@ class Trace:
         if self._file.closed:
             return
         try:
-            self._file.write(data)
+            if self._file.seekable():  # then it is whole JSON at all times, even if the daemon is killed
+                self._file.write(data + _END)
+                self._file.seek(-len(_END), os.SEEK_CUR)
+            else:
+                self._file.write(data)
         except OSError as error:
             print(f"tokend: the trace {self._path} ends here: {error.strerror}", file=sys.stderr)
             self._file.close()

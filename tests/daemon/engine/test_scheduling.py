@@ -199,8 +199,9 @@ def test_an_idle_engine_sleeps_until_it_has_work(rig):
 def test_the_trace_shows_each_tick_and_request(tiny_model, tmp_path):
     rig = Rig(tiny_model(), trace=tmp_path / "trace.json")
     rig.call(generate(noise(1, 300), 3, speculate=False))
-    rig.drain()
     events = json.loads((tmp_path / "trace.json").read_text())
+    rig.drain()
+    assert json.loads((tmp_path / "trace.json").read_text()) == events
     assert [event["args"]["tokens"] for event in events if event["name"] == "tick"] == [256, 44, 1, 1]
     assert [event["ph"] for event in events if event["name"] == "Generate"] == ["b", "e"]
     stats = rig.engine.stats()
