@@ -1,6 +1,6 @@
 """What a shell pays: the launcher, a warm `ask`, and a second question about a file against the first.
 
-usage: bin/dev python bench/shell.py [--model M] [--turns N] [--words N]
+usage: bin/bench shell [--model M] [--turns N] [--words N]
 """
 
 import argparse

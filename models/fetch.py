@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, NotFound
 from tokend.models.cache import cache_folder
+from tokend.models.default import DEFAULT_MODEL
 from tokend.models.gguf_file import SPLIT_NAME
 from tokend.models.hub import Repository, files_under, is_checkpoint_file
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_CONVERSION = "Q8_0"
 
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "F16", "BF16", "F32")

@@ -2,6 +2,7 @@
 # Sourced by the scripts in bin/, which set `root`. It runs before every command, so it starts few processes.
 
 serving=
+unset PYTHONDONTWRITEBYTECODE # start-up would be several times slower with no cached bytecode
 
 # Under `serve`, a client on stdout is owed one error event. The message must need no JSON escapes.
 refuse() {

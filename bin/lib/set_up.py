@@ -30,7 +30,8 @@ def say(message: str) -> None:
     print(f"tokend: {message}", file=sys.stderr, flush=True)
 
 
-def requirements(need: str) -> list[str]:
+def requirements() -> dict[str, list[str]]:
+    """By need."""
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     extras = settings["project"]["optional-dependencies"]
     added = {
@@ -39,8 +40,10 @@ def requirements(need: str) -> list[str]:
         "interpreter": extras["gpu"],
         "gpu": extras["gpu"],
         "test": extras["gpu"] + [name for name in extras["test"] if name != "tokend[gpu]"],
+        "bench": extras["bench"],
     }
-    return [*settings["build-system"]["requires"], *settings["project"]["dependencies"], *added[need]]
+    base = [*settings["build-system"]["requires"], *settings["project"]["dependencies"]]
+    return {need: base + names for need, names in added.items()}
 
 
 def constraints(need: str) -> str:
@@ -61,6 +64,12 @@ def mark(stamp: Path, content: str) -> None:
     stamp.write_bytes(os.fsencode(content + "\n"))
 
 
+def remove_outdated(stamps: Iterable[Path], content: str) -> None:
+    for stamp in stamps:
+        if not holds(stamp, content):
+            stamp.unlink()
+
+
 class Environment:
     """A virtual environment whose steps each leave a stamp once they are whole. Use it while holding `lock`."""
 
@@ -72,9 +81,7 @@ class Environment:
 
     def update(self, need: str, signature: str) -> None:
         # The environments share the compiled kernels, so none that was ready for other sources still is.
-        for stamp in self.folder.parent.glob("*/ready.*"):
-            if not holds(stamp, signature):
-                stamp.unlink()
+        remove_outdated(self.folder.parent.glob("*/ready.*"), signature)
         if not (holds(self.intact, str(ROOT)) and self.python.exists()):
             self.create()
         self.install(need)
@@ -95,19 +102,18 @@ class Environment:
         mark(self.intact, str(ROOT))
 
     def install(self, need: str) -> None:
-        wanted, pins = requirements(need), constraints(need)
-        stamp, content = self.folder / f"installed.{need}", digest(part.encode() for part in [*wanted, pins])
+        needs, pins = requirements(), constraints(need)
+        stamp, content = self.folder / f"installed.{need}", digest([json.dumps([needs, pins]).encode()])
         if holds(stamp, content):
             return
-        say("installing Python packages" + ("" if need == "base" else ", torch among them, which takes a while"))
+        say("installing Python packages" + ("" if need == "base" else ", with large ones that may take minutes"))
         pins_file = self.folder / "constraints.txt"
         pins_file.write_text(pins, encoding="utf-8")
-        for outdated in self.folder.glob("installed.*"):  # pip may change what they vouch for
-            outdated.unlink()
+        remove_outdated(self.folder.glob("installed.*"), content)
         self.intact.unlink()
         pip = [self.python, "-I", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
         try:
-            self.run([*pip, "--constraint", pins_file, *wanted], "could not install the Python packages")
+            self.run([*pip, "--constraint", pins_file, *needs[need]], "could not install the Python packages")
         except SetUpFailed:
             mark(self.intact, str(ROOT))  # pip ended by itself, most likely for want of a network
             raise

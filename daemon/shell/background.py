@@ -23,6 +23,7 @@ from tokend.daemon.shell.channel import exception_in
 from tokend.daemon.shell.commands import IDLE_SECONDS
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import IOFailure, TokendError
+from tokend.models.default import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     import subprocess
@@ -207,10 +208,10 @@ def _runtime_errors() -> Iterator[None]:
 
 
 def _model_key(model: str | None) -> str:
-    """The same for every way of writing one path."""
+    """The same for every way of writing one path, and for the default model named or not."""
     if model is not None and os.path.exists(model):
         model = os.path.realpath(model)
-    return xxh64_hexdigest(os.fsencode(model or ""))
+    return xxh64_hexdigest(os.fsencode(DEFAULT_MODEL if model is None else model))
 
 
 def _file_key(model: str | None) -> str:

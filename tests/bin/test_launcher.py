@@ -23,6 +23,7 @@ dependencies = []
 [project.optional-dependencies]
 gpu = []
 test = []
+bench = []
 """
 MAIN = """
 import json, os, sys

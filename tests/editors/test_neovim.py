@@ -62,15 +62,13 @@ class Neovim:
         records = map(json.loads, path.read_bytes().split(b"\n")[:-1] if path.exists() else [])
         return [record for record in records if fields.items() <= record.items()]
 
-    def request(self, prefix_end):
+    def request(self, end):
         """The last infill whose prefix ends so, once the daemon has answered it, and that answer."""
 
         def answered():
-            for command in reversed(self.logged("commands", op="generate")):
-                if command["infill"]["prefix"].endswith(prefix_end):
-                    return next(
-                        ((command, done) for done in self.logged("events", event="done", id=command["id"])), None
-                    )
+            asked = [sent for sent in self.logged("commands", op="generate") if sent["infill"]["prefix"].endswith(end)]
+            done = asked and self.logged("events", event="done", id=asked[-1]["id"])
+            return done and (asked[-1], done[0])
 
         return eventually(answered)
 

@@ -14,7 +14,8 @@ import pytest
 from checkpoints import write_checkpoint
 
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, NotFound
-from tokend.models.fetch import DEFAULT_MODEL, choose_gguf, resolve_model
+from tokend.models.default import DEFAULT_MODEL
+from tokend.models.fetch import choose_gguf, resolve_model
 from tokend.models.gguf_file import open_gguf
 
 COMMIT = "0" * 40
