@@ -19,7 +19,7 @@ class LineSplitter:
     def __init__(self, limit: int = limits.LINE_BYTES) -> None:
         self._limit = limit
         self._held = bytearray()
-        self._number = 1
+        self.number = 1  # of the line being read
         self._skipping = False
 
     def feed(self, chunk: bytes) -> Iterator[Line]:
@@ -28,8 +28,8 @@ class LineSplitter:
         for part in ended:
             yield from self._hold(part)
             if self._held:
-                yield Line(self._number, self._take(len(self._held)))
-            self._number += 1
+                yield Line(self.number, self._take(len(self._held)))
+            self.number += 1
             self._skipping = False
         yield from self._hold(rest)
 
@@ -39,7 +39,7 @@ class LineSplitter:
         self._held += part
         if len(self._held) - self._held.endswith(b"\r") > self._limit:
             self._skipping = True
-            yield Line(self._number, self._take(_HEAD_BYTES), overlong=True)
+            yield Line(self.number, self._take(_HEAD_BYTES), overlong=True)
 
     def _take(self, size: int) -> bytes:
         held, self._held = self._held, bytearray()

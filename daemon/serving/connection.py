@@ -99,10 +99,11 @@ class Connection:
             self._service.notify()
 
     def _serve(self) -> None:
+        splitter = LineSplitter()
         try:
-            self._read_all()
-        except (OSError, MemoryError) as failure:
-            Reply(self, self._service, None, 0, 0).failed(failure)
+            self._read_all(splitter)
+        except Exception as failure:
+            Reply(self, self._service, None, splitter.number, 0).failed(failure)
         with self._changed:
             self._changed.wait_for(lambda: not self._pending or self.io.outbox.lost)
             orphans = list(self._pending)
@@ -114,8 +115,7 @@ class Connection:
         self.finished = True
         self._service.notify()
 
-    def _read_all(self) -> None:
-        splitter = LineSplitter()
+    def _read_all(self, splitter: LineSplitter) -> None:
         while not self._closing:
             chunk = self.io.read()
             received = time.monotonic()

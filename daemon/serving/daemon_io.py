@@ -9,6 +9,7 @@ from collections.abc import Callable
 from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.events import encode_line
 from tokend.daemon.serving.outbox import Outbox
+from tokend.kernels.errors import IOFailure
 
 _READ_BYTES = 1 << 16
 
@@ -49,8 +50,10 @@ class DaemonIO:
                 readable = select.poll()
                 readable.register(self.reading, select.POLLIN)
                 readable.poll()
-            except (ConnectionError, TimeoutError):
+            except ConnectionError:
                 return b""
+            except OSError as failure:
+                raise IOFailure(f"cannot read commands: {failure.strerror}; give stdin a pipe or a file") from None
 
     def send(self, event: object) -> None:
         self.outbox.send(encode_line(event))

@@ -14,7 +14,9 @@ def error_event(failure: BaseException, id: int | str | None = None, line: int |
     message = error.message.encode(errors="backslashreplace").decode()
     if len(message) > _MESSAGE_CHARS:
         message = f"{message[: _MESSAGE_CHARS // 2]} ... {message[-_MESSAGE_CHARS // 2 :]}"
-    needed, available = (int(error.details[name]) if name in error.details else None for name in ("needed", "available"))
+    needed, available = (
+        int(error.details[name]) if name in error.details else None for name in ("needed", "available")
+    )
     return Error(id=id, line=line, code=error.code, message=message, needed=needed, available=available)
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from wire import PATIENCE, TOKEND, Daemon
+from wire import PATIENCE, TOKEND, Daemon, pipe
 
 from tokend.daemon.protocol.schema import protocol_schema
 from tokend.daemon.version import __version__
@@ -50,6 +50,19 @@ def test_a_reader_that_has_gone_gets_no_traceback():
 def test_a_size_may_have_a_unit(tiny_model, size):
     with Daemon(tiny_model(), "--cache-bytes", size) as daemon:
         assert daemon.call("stats")["memory"]["budget"] == 1572864
+
+
+def test_flags_that_change_only_the_speed_take_effect_and_change_no_token(tiny_model, tmp_path):
+    script = [{"op": "generate", "text": "x" * 200, "max_tokens": 20, "temperature": 1, "seed": 1, "ignore_eos": True}]
+    split = ["--device", "cpu,cpu", "--split", "1,1", "--no-peer-copy"]
+    disk = ["--cache-dir", tmp_path / "cache", "--cache-dir-bytes", "1G", "--trace", tmp_path / "trace.json"]
+    _, [plain] = pipe(tiny_model(), script)
+    run, [done] = pipe(tiny_model(), script, "--draft-model", tiny_model(layers=1), *split, *disk)
+    ready = json.loads(run.stdout.splitlines()[0])
+    assert done["tokens"] == plain["tokens"]
+    assert ready["device"] == "cpu,cpu" and {"disk_cache", "draft_model"} <= set(ready["features"])
+    assert json.loads((tmp_path / "trace.json").read_text())
+    assert any(path.is_file() for path in (tmp_path / "cache").rglob("*"))
 
 
 def test_the_command_line_and_the_protocol_need_no_numpy():

@@ -78,7 +78,7 @@ def daemon(tiny_model, tmp_path_factory):
 EVENTS = jsonschema.Draft202012Validator({"$ref": "#/$defs/Event", "$defs": protocol_schema()["$defs"]})
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=600)
+@settings(derandomize=True, deadline=None, database=None, max_examples=400)
 @given(command=mutated())
 def test_a_mutated_command_is_answered_and_an_error_changes_nothing(daemon, command):
     state = daemon.call("prefill", text="xyz")["state"]

@@ -190,6 +190,11 @@ def test_a_terminal_gets_a_hint_whose_example_works(model):
     assert process.returncode == 0 and json.loads(out.splitlines()[-1])["event"] == "done"
 
 
+def test_a_stdin_that_cannot_be_read_is_named(model):
+    with open(os.devnull, "wb") as write_only, started(serve_command(model), stdin=write_only) as process:
+        assert process.wait(PATIENCE) == 1 and b"cannot read commands" in process.stderr.read()
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_under_stdout_is_named(model):
     with open("/dev/full", "wb") as full, started(serve_command(model), stdout=full) as process:
