@@ -1,8 +1,10 @@
 """A GPU, or the host's memory where Triton's interpreter stands in for one."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}" if index else "cuda"
         if INTERPRETED:
+            _mend_interpreter()
             self.place = torch.device("cpu")
             self.shared_bytes = _INTERPRETER_SHARED_BYTES
             self.arithmetic = f"cuda-{_KERNELS_VERSION}-interpreter"
@@ -102,6 +105,22 @@ class Device:
             **details,
             available=available,
         )
+
+
+@functools.cache
+def _mend_interpreter() -> None:
+    """Triton 3.6 takes a loop's bounds with int() of a one-element array, which numpy refuses since 2.4."""
+    if not triton.__version__.startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
 
 
 def _gibibytes(size: int) -> str:

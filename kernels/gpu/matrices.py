@@ -123,7 +123,7 @@ def _place(planes: Sequence[Tensor], words: Tensor, rows: int, first: int) -> No
     for plane, target in zip(planes, targets, strict=True):
         source = torch.unflatten(plane, 0, (len(words), -1)).transpose(1, 2)
         _, tiles, count, width = source.shape
-        target.unflatten(1, (tiles, rows, width))[:, :, first : first + count] = source
+        torch.unflatten(target, 1, (tiles, rows, width))[:, :, first : first + count] = source
 
 
 def _planes(weight: Weight, layout: Layout, data: Tensor) -> list[Tensor]:

@@ -56,7 +56,7 @@ class Pools:
             dtype = torch.float32 if pool is Pool.RECURRENT else torch.float16
             self.whole[pool] = torch.empty(units.get(pool, 0), sum(sizes), dtype=dtype, device=place)
             for (key, shape), columns in zip(members.items(), torch.split(self.whole[pool], sizes, 1), strict=True):
-                self._views[key] = columns[:, : math.prod(shape)].unflatten(1, shape)
+                self._views[key] = torch.unflatten(columns[:, : math.prod(shape)], 1, shape)
 
     def pages(self, cache: KVCache) -> Tensor:
         """[pages, keys and values, heads, PAGE_TOKENS, head size]."""

@@ -90,7 +90,7 @@ def attend(
         positions=batch["positions"],
         live_rows=batch["live"],
         SIZE=size,
-        STAGES=4 if result.width <= TILE_ELEMENTS else 1,
+        STAGES=4 if triton.next_power_of_2(heads) * columns <= TILE_ELEMENTS else 1,
     )
     return [spans, merge]
 

@@ -50,7 +50,7 @@ def rope_and_store(
         rows,
         heads,
         node.cache.head_size,
-        1 if k.value is None else 3,
+        1 if k.value is None else 2,
         **q.arguments("q"),
         **k.arguments("k"),
         **v.arguments("v"),
@@ -126,12 +126,13 @@ def _rope_and_store(
         stored = live & (key_head < CACHE_HEADS) & (element < SIZE)
         page = tl.load(tables + tl.load(table_at + row, mask=live, other=0) + position // PAGE_TOKENS, mask=live)
         slots = cache + page.to(tl.int64) * PAGE_STRIDE + (key_head * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
-        if tl.program_id(1) == 1:
-            keys = _heads(k, K_STRIDE, K_PARTS, k_eps, k_gain, SIZE, row, key_head, element, stored, turn)
-            tl.store(slots + element, keys, mask=stored)
-        else:
-            values = _heads(v, V_STRIDE, V_PARTS, v_eps, v_gain, SIZE, row, key_head, element, stored, None)
-            tl.store(slots + CACHE_HEADS * PAGE_TOKENS * SIZE + element, values, mask=stored)
+        keys = _heads(k, K_STRIDE, K_PARTS, k_eps, k_gain, SIZE, row, key_head, element, stored, turn)
+        values = _heads(v, V_STRIDE, V_PARTS, v_eps, v_gain, SIZE, row, key_head, element, stored, None)
+        # Earlier tokens of a tile weigh this value by 0, which would not stop a NaN. In the key, a fault reaches only
+        # the tokens that see it.
+        finite = tl.abs(values) < float("inf")
+        tl.store(slots + element, tl.where(finite, keys, float("nan")), mask=stored)
+        tl.store(slots + CACHE_HEADS * PAGE_TOKENS * SIZE + element, tl.where(finite, values, 0.0), mask=stored)
 
 
 @triton.jit

@@ -132,6 +132,20 @@ def test_a_row_that_is_not_finite_spoils_no_other():
     assert np.isfinite(hidden).all(axis=1).tolist() == [True, False, True]
 
 
+def test_a_value_that_overflows_spoils_only_the_tokens_that_see_it():
+    make = Maker()
+    table = make.linear(4, 16)
+    table.weight.data.view(np.float32)[3] = 1e6
+
+    def layer(ops, x, _):
+        normed = ops.rms_norm(x, None, 1e-6)
+        return ops.attention(normed, ops.scale(normed, 0.5), x, ops.kv_cache(1, 16))
+
+    graph = make.ops.record(lambda ops: ops.embed(table.weight), layer, lambda _, x: make.project(x, 4)[0], 1)
+    hidden = ready(graph).start([Lane([1, 2, 3, 1], 0, PageTables([0]), range(4))]).run().hidden
+    assert np.isfinite(hidden).all(axis=1).tolist() == [True, True, False, False]
+
+
 def test_a_page_outside_the_pool_is_refused():
     with pytest.raises(ValueError, match="outside the pool"):
         ready(case_graph("attention-window-of-one")).start([last_token_lane([1], [10**6])])
