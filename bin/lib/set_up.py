@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -111,9 +111,9 @@ class Environment:
         pins_file.write_text(pins, encoding="utf-8")
         remove_outdated(self.folder.glob("installed.*"), content)
         self.intact.unlink()
-        pip = [self.python, "-I", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
+        pip = [str(self.python), "-I", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
         try:
-            self.run([*pip, "--constraint", pins_file, *needs[need]], "could not install the Python packages")
+            self.run([*pip, "--constraint", str(pins_file), *needs[need]], "could not install the Python packages")
         except SetUpFailed:
             mark(self.intact, str(ROOT))  # pip ended by itself, most likely for want of a network
             raise
@@ -141,7 +141,7 @@ class Environment:
         [folder] = self.folder.glob("lib/python*/site-packages")
         return folder
 
-    def run(self, command: list[str | Path], failure: str) -> None:
+    def run(self, command: Sequence[str | Path], failure: str) -> None:
         """The child shares the lock, so even if it outlives this process nobody works beside it."""
         done = subprocess.run(
             command,
