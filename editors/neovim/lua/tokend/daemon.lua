@@ -92,6 +92,10 @@ function M.send(command, handler)
   end
 end
 
+function M.is_running()
+  return job ~= nil
+end
+
 function M.restart()
   local old = job
   job, failure = nil, nil

@@ -106,10 +106,10 @@ function M.follow_cursor(config)
 end
 
 function M.forget(buffer)
-  if sessions[buffer] then
+  if sessions[buffer] and daemon.is_running() then
     daemon.send({ op = "drop", session = sessions[buffer], supersede = true })
-    sessions[buffer] = nil
   end
+  sessions[buffer] = nil
 end
 
 return M
