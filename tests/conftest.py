@@ -1,9 +1,16 @@
 import functools
 import os
+from importlib import import_module
 
 import pytest
 
+from tokend.kernels.devices import count_gpus
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Without a GPU, its kernels run in Triton's interpreter. Triton reads this once, when anything first imports it.
+if not (count_gpus() and import_module("torch").cuda.is_available()):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
