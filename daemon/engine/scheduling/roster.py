@@ -5,13 +5,12 @@ from collections.abc import Iterable
 
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
-from tokend.daemon.engine.memory.tree import Claim, Match, common_prefix
+from tokend.daemon.engine.memory.tree import Claim, Match, Page, common_prefix
 from tokend.daemon.engine.requests import Priority
 from tokend.daemon.engine.scheduling.strands import Strand
 from tokend.daemon.engine.scheduling.tick import Tick
 from tokend.daemon.engine.stats import Counters
 from tokend.kernels.errors import OutOfMemory
-from tokend.kernels.state import PAGE_TOKENS
 
 WORTH_SHARING = 16  # tokens, for which a strand waits on another instead of computing them too
 
@@ -126,16 +125,17 @@ class Roster:
 
     def _least(self, strand: Strand, match: Match) -> Units:
         """What memory would hold if nothing else ran."""
-        return total(self._cache.units[Claim.SNAPSHOT], self._need(len(strand.tokens), match, Claim.SNAPSHOT))
+        need = self._need(len(strand.tokens), strand.shared_pages(match), Claim.SNAPSHOT)
+        return total(self._cache.units[Claim.SNAPSHOT], need)
 
-    def _need(self, length: int, match: Match, pinned: Claim) -> Units:
-        """The footprint of a context, less its pages that have this claim or a stronger one."""
+    def _need(self, length: int, shared: Iterable[Page], pinned: Claim) -> Units:
+        """The footprint of a context, less the shared pages that have this claim or a stronger one."""
         full, window, slots = self._pools.footprint(length)
-        return full - sum(page.claim <= pinned for page in match.pages[: match.position // PAGE_TOKENS]), window, slots
+        return full - sum(page.claim <= pinned for page in shared), window, slots
 
     def _clear_room(self, strand: Strand, match: Match) -> bool:
         while not self.is_alone(strand):
-            need = self._need(strand.expected_length, match, Claim.RUNNING)
+            need = self._need(strand.expected_length, strand.shared_pages(match), Claim.RUNNING)
             promised = [self._promised(other) for other in self.active]
             if not self._pools.lacking(total(self._cache.pinned(), self.kept_from(strand), need, *promised)):
                 break

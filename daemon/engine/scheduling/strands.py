@@ -11,7 +11,7 @@ from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.cursor import Cursor
 from tokend.daemon.engine.memory.pools import pages_for
-from tokend.daemon.engine.memory.tree import Match, Tokens
+from tokend.daemon.engine.memory.tree import Match, Page, Tokens
 from tokend.daemon.engine.scheduling.planner import Demand
 from tokend.kernels.backend import Lane
 from tokend.kernels.errors import TokendError
@@ -79,6 +79,10 @@ class Strand:
 
     def is_met_by(self, match: Match) -> bool:
         return match.position == len(self.tokens)
+
+    def shared_pages(self, match: Match) -> Sequence[Page]:
+        """The whole pages of a match that it would not have to allocate."""
+        return match.pages[: match.position // PAGE_TOKENS]
 
     def can_follow(self, leader: "Strand") -> bool:
         return not leader.decoding and leader.job.priority <= self.job.priority and not leader.job.congested()
@@ -260,6 +264,9 @@ class Loading(Strand):
 
     def is_met_by(self, match: Match) -> bool:
         return match.position == self._length
+
+    def shared_pages(self, match: Match) -> Sequence[Page]:
+        return super().shared_pages(match) if self._partial else ()
 
     def can_follow(self, leader: Strand) -> bool:
         return isinstance(leader, Loading)

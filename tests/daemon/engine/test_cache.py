@@ -216,3 +216,15 @@ def test_the_disk_cache_serves_a_second_question_once_to_all_who_ask(tiny_model,
     assert all(call.outcome.cached >= 700 - 64 for call in calls) and second.engine.stats().counters.disk_hits == 1
     second.assert_exact("3", prompts[3])
     second.drain()
+
+
+def test_a_file_needs_pages_of_its_own_though_a_running_context_begins_alike(tiny_model, tmp_path):
+    first, text = Rig(tiny_model()), noise(1, 330)
+    first.call(prefill(text))
+    first.call(Snapshot(tmp_path / "a.snap"))
+    rig = Rig(tiny_model(), room=500)
+    paused = rig.send(generate(text[:290], 25, speculate=False), None)
+    rig.until(lambda: paused.tokens)
+    paused.slow = True
+    rig.call(Restore(tmp_path / "a.snap"))
+    assert rig.assert_exact("s", text) == 0 and rig.engine.stats().counters.preemptions == 1

@@ -22,7 +22,7 @@ EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", 30))
 # A few texts that part from one another at awkward places.
 TEXTS = [noise(0, cut) + noise(1 + cut, 330 - cut) for cut in (0, 31, 32, 100, 257, 330)]
 SESSIONS = st.sampled_from("abc")
-NAMES = st.sampled_from(["x", "y", Path("x.snap")])
+NAMES = st.sampled_from([Path("x.snap"), "x", "y"])
 TOKENS = st.builds(
     lambda text, length: text[:length],
     st.sampled_from(TEXTS),
@@ -56,6 +56,11 @@ class Machine(RuleBasedStateMachine):
         capacity = {Pool.FULL: 12, Pool.WINDOW: 3, Pool.RECURRENT: 2} if fixed_pools else None
         cache_dir = Path(self.folder.name, "cache") if disk else None
         self.rig = Rig(self.path, room=room, chunk_tokens=chunk, capacity=capacity, cache_dir=cache_dir, ctx=352)
+        # So that few commands are wasted on what does not exist.
+        for session, name, length in ("a", "x", 33), ("b", Path("x.snap"), 270):
+            self.set(session, TEXTS[3][:length], {}, 0)
+            self.snapshot(session, name, {}, 0)
+        self.turn(8)
 
     def send(self, action, session, manner, turns, *details):
         self.sent.append((self.rig.send(action, session, **manner), *details))
@@ -182,7 +187,7 @@ class Machine(RuleBasedStateMachine):
         if details:
             tokens = tokens * details[1] + details[0]
         if call.error:
-            assert call.error.code in self.excuses(action, name, tokens, sessions, snapshots), call.error
+            assert call.error.code in self.excuses(call.error, action, name, tokens, sessions, snapshots), call.error
             return
         if outcome.cut_short and not call.tokens:
             return
@@ -212,9 +217,9 @@ class Machine(RuleBasedStateMachine):
         if name:
             sessions[name] = tokens
 
-    def excuses(self, action, name, tokens, sessions, snapshots):
+    def excuses(self, error, action, name, tokens, sessions, snapshots):
         """The errors that a command may end in."""
-        if any(isinstance(call.request.action, requests.Snapshot) for call, *_ in self.sent):
+        if "named snapshots pin" in error.message:
             yield "out_of_memory"
         if not tokens or (isinstance(action, requests.Rewind) and action.position > len(tokens)):
             yield "bad_request"
