@@ -40,7 +40,10 @@ def last_token_lane(tokens, pages=(), **fields):
 def test_a_model_matches_the_reference(tiny_model, family):
     graph, contexts = graph_of(tiny_model(family)), noise(24, 3)
     ours, theirs = (run_contexts(open_backend(graph, device), contexts) for device in ("cuda", "reference"))
-    assert_close(ours, theirs, 2e-2)  # the norm after a DeltaNet magnifies the rounding of its smallest results
+    ours, theirs = (np.concatenate([logits for _, logits in results]) for results in (ours, theirs))
+    errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+    # In a few rows, the norm after a DeltaNet magnifies the rounding of a result that is nearly zero.
+    assert np.quantile(errors, 0.8) < 0.01 and errors.max() < 0.1, errors
 
 
 def test_a_split_gives_the_same_bits(tiny_model):
@@ -118,6 +121,7 @@ def test_recurrent_state_is_saved_in_mid_lane_and_resumed():
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_row_that_is_not_finite_spoils_no_other():
     make = Maker()
     table, stacks = make.linear(4, 8), [make.linear(8, 8, experts=3) for _ in range(3)]

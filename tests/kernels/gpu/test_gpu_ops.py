@@ -4,7 +4,7 @@ from op_cases import CASES, Maker, assert_close, assert_same_bits, case_contexts
 
 from tokend.kernels.gpu.backend import CudaShard
 from tokend.kernels.gpu.device import INTERPRETED
-from tokend.kernels.graph import Activation
+from tokend.kernels.graph import Activation, Rope
 from tokend.kernels.reference.backend import ReferenceShard
 from tokend.kernels.weights import WeightType
 
@@ -58,3 +58,30 @@ def test_activations_may_lie_outside_float16s_range(kind, size):
         for shard in (CudaShard(graph, range(1), 0), ReferenceShard(graph, range(1)))
     )
     assert_close([ours], [theirs], TOLERANCE)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_every_reader_adds_up_a_product_in_parts(tokens):
+    """Only products of 1,024 columns or more are cut into parts."""
+    make, width = Maker(), 1024
+    table = make.linear(9, width)
+
+    def layer(ops, x, _):
+        q, k, v, scores, qkv, gates = make.project(x, 32, 16, 16, 2, 24, 1)
+        rope = Rope(np.float32([1.0, 0.1]), interleaved=False)
+        mixed = ops.attention(ops.rms_norm(q, make.vector(16), 1e-6, size=16), k, v, ops.kv_cache(1, 16), rope=rope)
+        constants = {"convolution": make.vector(24, 2), "decay": np.float32([-0.1]), "alpha_bias": make.vector(1)}
+        scanned = ops.delta_net(qkv, gates, gates, ops.recurrent(1, 1, 8, 8, 2), **constants, eps=1e-6)
+        stacks = [make.linear(*shape, experts=2) for shape in ((8, width), (8, width), (32, 8))]
+        routed = ops.experts(x, scores, 2, *stacks, Activation.SILU)
+        y = ops.linear_add(x, make.linear(32, width), residual=q)
+        for term in (ops.rms_norm(y, None, 1e-6), mixed, routed, *make.project(scanned, 32)):
+            y = ops.add(term, y)
+        return y
+
+    graph = make.ops.record(
+        lambda ops: ops.scale(ops.embed(table.weight), 32), layer, lambda _, x: make.project(x, 9)[0], 1
+    )
+    contexts = [make.rng.integers(9, size=tokens).tolist()]
+    shards = CudaShard(graph, range(1), 0), ReferenceShard(graph, range(1))
+    assert_close(*(run_contexts(shard, contexts) for shard in shards), TOLERANCE)
