@@ -8,7 +8,7 @@
 enum {
     TILE_TOKENS = 4,       /* their sums fill the registers */
     CHUNK_COLUMNS = 1024,  /* unpacked, they stay in the first-level cache while every token passes */
-    STREAM_AHEAD = 2048,   /* bytes to prefetch ahead of a single token's pass */
+    STREAM_AHEAD = 768,    /* bytes beyond the next block that a single token's pass prefetches */
     LINE = 64,
 };
 
@@ -60,12 +60,14 @@ INLINE void stream_panel(WeightType type, const uint8_t *panel, int64_t columns,
     for (int64_t index = 0; index < columns / SLICE_COLUMNS; index += slices, panel += bytes)
         UNROLL for (int s = 0; s < slices; s++) {
             UNROLL for (int line = 0; line < bytes / slices; line += LINE)
-                __builtin_prefetch(panel + STREAM_AHEAD + s * (bytes / slices) + line);
+                __builtin_prefetch(panel + STREAM_AHEAD + bytes + s * (bytes / slices) + line);
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 Slice slice;
                 unpack(type, panel, s, v, &slice);
                 add_slice(form_of(type), 1, v, 1, slice.codes, slice.groups, &x, index + s, sums);
             }
+            /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) __asm__ volatile("" : "+m"(sums[0][v]) : : "memory");
         }
     memcpy(out, sums, sizeof sums);
 }
