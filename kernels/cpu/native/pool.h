@@ -2,6 +2,8 @@
 #pragma once
 #include <stdint.h>
 
+enum { TASKS_PER_THREAD = 8 }; /* with fewer, threads end a job at visibly different times */
+
 typedef struct ThreadPool ThreadPool;
 typedef void Task(const void *context, int64_t index);
 

@@ -255,7 +255,7 @@ static void run_attend(const Batch *batch, const AttendOp *op) {
         }
     }
     const int64_t units = job.block_count * op->cache.heads, threads = thread_count(batch->threads);
-    const int too_few_to_balance = threads > 1 && units < 8 * threads && job.segments > 1;
+    const int too_few_to_balance = threads > 1 && units < TASKS_PER_THREAD * threads && job.segments > 1;
     if (too_few_to_balance && units * job.segments * job.queries * job.partial_bytes <= batch->scratch_bytes) {
         job.shared = batch->scratch;
         parallel_for(batch->threads, units * job.segments, attend_shared_segment, &job);

@@ -13,7 +13,7 @@ typedef struct {
     int64_t expert, tokens;
     Strided floats, quants, residual, out;
     const int32_t *sources; /* the input row of each token, if they are not in order */
-    int64_t first_task;
+    int64_t first_task, tasks_per_block;
 } Product;
 
 typedef struct { const Product *products; int count; } Products;
@@ -25,19 +25,43 @@ INLINE Strided strided(const Batch *batch, Value value) {
 INLINE void *row_at(Strided rows, int64_t row) { return rows.first + row * rows.stride; }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
-static void panel_sums(const Product *product, const Matrix *matrix, int64_t panel, int64_t first, int tokens,
-                       PanelSums sums[]) {
-    const void *x[BLOCK_TOKENS];
-    const Strided input = is_quantized(matrix->type) ? product->quants : product->floats;
-    for (int t = 0; t < tokens; t++) x[t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
-    const int64_t index = product->expert * panel_count(matrix) + panel;
-    multiply_panel(matrix->type, matrix->data + index * panel_bytes(matrix->type, matrix->columns), matrix->columns, x,
-                   tokens, sums);
-    if (!matrix->bias) return;
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-        const int64_t row = panel * PANEL_ROWS + v * LANES;
-        Floats bias = load_some(matrix->bias + product->expert * matrix->rows + row, matrix->rows - row);
+/* A task multiplies one or two panels: a gate's and its `up`, or for a lone token two of one matrix, far apart. */
+typedef struct { const Matrix *matrix; int64_t panel; } Part;
+
+static void multiply_parts(const Product *product, const Part *parts, int count, int64_t first, int tokens,
+                           PanelSums sums[]) {
+    const uint8_t *panels[2];
+    const void *x[2][BLOCK_TOKENS];
+    for (int i = 0; i < count; i++) {
+        const Matrix *matrix = parts[i].matrix;
+        const Strided input = is_quantized(matrix->type) ? product->quants : product->floats;
+        const int64_t index = product->expert * panel_count(matrix) + parts[i].panel;
+        panels[i] = matrix->data + index * panel_bytes(matrix->type, matrix->columns);
+        for (int t = 0; t < tokens; t++) x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
+    }
+    const int64_t type = parts[0].matrix->type, columns = parts[0].matrix->columns;
+    if (tokens == 1 && is_quantized(type) && parts[count - 1].matrix->type == type)
+        QUANTIZED_KERNELS[type].stream(panels, count, columns, x[0][0], sums);
+    else
+        for (int i = 0; i < count; i++)
+            multiply_panel(parts[i].matrix->type, panels[i], columns, x[i], tokens, sums + i * tokens);
+}
+
+static void add_bias(const Product *product, Part part, int tokens, PanelSums sums[]) {
+    for (int v = 0; part.matrix->bias && v < PANEL_VECTORS; v++) {
+        const int64_t rows = part.matrix->rows, row = part.panel * PANEL_ROWS + v * LANES;
+        const Floats bias = load_some(part.matrix->bias + product->expert * rows + row, rows - row);
         for (int t = 0; t < tokens; t++) sums[t][v] += bias;
+    }
+}
+
+/* For a gate, the sums of `up` follow its own. */
+static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[]) {
+    for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+        const int64_t row = panel * PANEL_ROWS + v * LANES, left = product->matrix->rows - row;
+        Floats result = product->up ? gate(product->activation, sums[t][v], sums[tokens + t][v]) : sums[t][v];
+        if (product->residual.first) result += load_some((float *)row_at(product->residual, first + t) + row, left);
+        store_some((float *)row_at(product->out, first + t) + row, result, left);
     }
 }
 
@@ -46,25 +70,29 @@ static void product_task(const void *context, int64_t task) {
     const Product *product = all->products;
     while (product + 1 < all->products + all->count && product[1].first_task <= task) product++;
     task -= product->first_task;
-    const int64_t panels = panel_count(product->matrix), panel = task % panels, first = task / panels * BLOCK_TOKENS;
+    const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
+    const Part parts[2] = {
+        {product->matrix, panel},
+        product->up ? (Part){product->up, panel} : (Part){product->matrix, panel + product->tasks_per_block},
+    };
+    const int count = parts[1].panel < panel_count(product->matrix) ? 2 : 1;
 
-    PanelSums sums[BLOCK_TOKENS], ups[BLOCK_TOKENS];
-    panel_sums(product, product->matrix, panel, first, tokens, sums);
-    if (product->up) panel_sums(product, product->up, panel, first, tokens, ups);
-    for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-        const int64_t row = panel * PANEL_ROWS + v * LANES, left = product->matrix->rows - row;
-        Floats result = product->up ? gate(product->activation, sums[t][v], ups[t][v]) : sums[t][v];
-        if (product->residual.first) result += load_some((float *)row_at(product->residual, first + t) + row, left);
-        store_some((float *)row_at(product->out, first + t) + row, result, left);
-    }
+    PanelSums sums[2 * BLOCK_TOKENS];
+    multiply_parts(product, parts, count, first, tokens, sums);
+    for (int i = 0; i < count; i++) add_bias(product, parts[i], tokens, sums + i * tokens);
+    for (int i = 0; i < (product->up ? 1 : count); i++) store_results(product, parts[i].panel, first, tokens, sums + i * tokens);
 }
 
 static void run_products(const Batch *batch, Product *products, int count) {
-    int64_t tasks = 0;
-    for (int i = 0; i < count; i++) {
-        products[i].first_task = tasks;
-        tasks += panel_count(products[i].matrix) * CEIL_DIV(products[i].tokens, BLOCK_TOKENS);
+    int64_t panels = 0, tasks = 0;
+    for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
+    const int enough_to_pair = panels >= 2 * TASKS_PER_THREAD * thread_count(batch->threads);
+    for (Product *product = products; product < products + count; product++) {
+        const int paired = enough_to_pair && product->tokens == 1 && !product->up;
+        product->first_task = tasks;
+        product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), paired ? 2 : 1);
+        tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);
     }
     parallel_for(batch->threads, tasks, product_task, &(Products){products, count});
 }

@@ -53,23 +53,29 @@ INLINE void add_slice(Form form, int tokens, int first, int vectors, const void 
     }
 }
 
-/* One token: unpack into registers, at the speed of memory. */
-INLINE void stream_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *x, PanelSums out) {
+INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, int64_t index, PanelSums *sums) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
-    PanelSums sums[1] = {0};
-    for (int64_t index = 0; index < columns / SLICE_COLUMNS; index += slices, panel += bytes)
-        UNROLL for (int s = 0; s < slices; s++) {
-            UNROLL for (int line = 0; line < bytes / slices; line += LINE)
-                __builtin_prefetch(panel + STREAM_AHEAD + bytes + s * (bytes / slices) + line);
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                Slice slice;
-                unpack(type, panel, s, v, &slice);
-                add_slice(form_of(type), 1, v, 1, slice.codes, slice.groups, &x, index + s, sums);
-            }
-            /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) __asm__ volatile("" : "+m"(sums[0][v]) : : "memory");
+    UNROLL for (int s = 0; s < slices; s++) {
+        UNROLL for (int line = 0; line < bytes / slices; line += LINE)
+            __builtin_prefetch(block + bytes + STREAM_AHEAD + s * (bytes / slices) + line);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            Slice slice;
+            unpack(type, block, s, v, &slice);
+            add_slice(form_of(type), 1, v, 1, slice.codes, slice.groups, &x, index + s, sums);
         }
-    memcpy(out, sums, sizeof sums);
+        /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
+        __asm__ volatile("" : "+m"(*sums) : : "memory");
+    }
+}
+
+/* One token: unpack into registers, at the speed of memory. A core reads two distant panels faster than one. */
+INLINE void stream_panels(WeightType type, const uint8_t *const panels[], int count, int64_t columns, const void *x,
+                          PanelSums sums[]) {
+    const int weights = BLOCK_SHAPES[type].weights;
+    memset(sums, 0, count * sizeof(PanelSums));
+    for (int64_t block = 0; block < columns / weights; block++)
+        _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
+            stream_block(type, panels[i] + block * panel_bytes(type, weights), x, block * weights / SLICE_COLUMNS, sums + i);
 }
 
 INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *lookahead) {
@@ -83,19 +89,20 @@ INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count,
     *lookahead = ahead;
 }
 
-#define X(name, ...)                                                                                             \
-    static void stream_##name(const uint8_t *panel, int64_t columns, const void *x, PanelSums out) {             \
-        stream_panel(name, panel, columns, x, out);                                                              \
-    }                                                                                                            \
-    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead) { \
-        unpack_blocks(name, blocks, count, out, ahead);                                                          \
+#define X(name, ...)                                                                                         \
+    static void stream_##name(const uint8_t *const panels[], int count, int64_t columns, const void *x,      \
+                              PanelSums sums[]) {                                                            \
+        stream_panels(name, panels, count, columns, x, sums);                                                \
+    }                                                                                                        \
+    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead) {          \
+        unpack_blocks(name, blocks, count, out, ahead);                                                      \
     }
 QUANTIZED_TYPES(X)
 #undef X
 
 #define X(name, ...) [name] = {stream_##name, unpack_##name},
 static const struct {
-    void (*stream)(const uint8_t *panel, int64_t columns, const void *x, PanelSums out);
+    void (*stream)(const uint8_t *const panels[], int count, int64_t columns, const void *x, PanelSums sums[]);
     void (*unpack)(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
 } QUANTIZED_KERNELS[] = {QUANTIZED_TYPES(X)};
 #undef X
@@ -171,7 +178,7 @@ static Tile *const *tiles_for(WeightType type) {
 static void multiply_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *const x[], int tokens,
                            PanelSums sums[]) {
     if (tokens == 1 && is_quantized(type)) {
-        QUANTIZED_KERNELS[type].stream(panel, columns, x[0], sums[0]);
+        QUANTIZED_KERNELS[type].stream(&panel, 1, columns, x[0], sums);
         return;
     }
     Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
