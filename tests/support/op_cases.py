@@ -53,6 +53,7 @@ for kind in WeightType:
     # Past one chunk of columns, and not a whole number of panels.
     case(f"product-{kind.name}", 1280 + (3 if kind.block_weights == 1 else 0), kind=kind, rows=43)(product)
     case(f"embed-{kind.name}", 1, kind=kind)(embed)
+case("product-many-rows", 64, kind=WeightType.Q4_0, rows=16 * 49 - 5)(product)
 case("product-one-row", 32, kind=WeightType.Q4_0, rows=1)(product)
 case("product-one-column", 1, kind=WeightType.F16, rows=17)(product)
 case("product-many-tokens", 96, (131, 140), kind=WeightType.Q8_0, rows=33)(product)

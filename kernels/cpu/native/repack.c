@@ -25,7 +25,26 @@ static uint32_t spread_fifth_bits(uint32_t bits) {
     return spread;
 }
 
-INLINE void interleave_row(WeightType type, const uint8_t *restrict source, uint8_t *restrict block, int row) {
+/* Q6_K spreads four columns' codes over three bytes, in a way that takes four steps to read each. Keep three codes
+   whole, in the low bits of those bytes, and cut only the fourth, over their top bits. */
+INLINE void regroup_six_bits(const uint8_t *restrict source, uint8_t *restrict target) {
+    for (int half = 0; half < 2; half++)
+        for (int i = 0; i < 32; i++) {
+            const int first = 64 * half + i, second = first + 32, third = 128 + 32 * half + i;
+            const uint8_t a = source[first], b = source[second], high = source[third];
+            target[first] = (a & 0x0F) | (high << 4 & 0x30) | (b << 2 & 0xC0);
+            target[second] = (b & 0xCF) | (high << 2 & 0x30);
+            target[third] = a >> 4 | (high & 0xF0);
+        }
+    memcpy(target + 192, source + 192, BLOCK_SHAPES[Q6_K].bytes - 192);
+}
+
+INLINE void interleave_row(WeightType type, const uint8_t *source, uint8_t *restrict block, int row) {
+    uint8_t regrouped[256];
+    if (type == Q6_K) {
+        regroup_six_bits(source, regrouped);
+        source = regrouped;
+    }
     const BlockShape shape = BLOCK_SHAPES[type];
     const int short_end = shape.short_at + shape.short_count * shape.short_size;
     for (int at = 0; at < shape.short_at; at += 4) memcpy(block + PANEL_ROWS * at + row * 4, source + at, 4);

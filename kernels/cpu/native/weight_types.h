@@ -1,8 +1,9 @@
 /* GGUF's weight types, and their layout in memory.
 
-   A panel is PANEL_ROWS rows. Its blocks keep the file's bits, but interleave the rows field by field: what lay at
+   A panel is PANEL_ROWS rows. Its blocks keep the file's fields, but interleave the rows: what lay at
    byte `at` of a row's block, in a field of `size` bytes, lies at PANEL_ROWS * at + row * size. Fields are 4-byte
-   words, but for a few short scales. So a SIMD lane is a row, and no product needs a horizontal sum. */
+   words, but for a few short scales. So a SIMD lane is a row, and no product needs a horizontal sum.
+   For a few types, repack.c also moves bits to where they are cheaper to read. */
 #pragma once
 #include <stdint.h>
 

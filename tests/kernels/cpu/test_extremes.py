@@ -36,15 +36,11 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, c
     middle[4 : kind.block_bytes - 4 * (kind in (WeightType.Q2_K, WeightType.Q3_K, WeightType.Q6_K))] = True
     for row, byte in enumerate([0xFF, 0x7F, 0x80, 0x77, 0x00]):
         weight.data[row].reshape(-1, kind.block_bytes)[:, middle] = byte
-    # These survive quantization unchanged, so that only float rounding is left.
-    rows = [np.tile(pair, 128) for pair in ([64, 63], [-64, -63], [127, 0], [0, -127], [127, -127], [0, 0])]
-    exact = np.array(rows, np.float64) @ gguf.dequantize(weight.data, ggml_type).T.astype(np.float64)
+    # These get a step of 1, so quantizing only rounds them: to the largest values and pairs that it ever gives.
+    pairs = [64, 63.99], [-64, -63.99], [127.49, 0], [0, -127.49], [127.49, -127.49], [0, 0]
+    rows = [np.tile(pair, 128) for pair in pairs]
+    exact = np.round(rows) @ gguf.dequantize(weight.data, ggml_type).T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
-
-
-def test_equal_neighbours_that_both_round_up_do_not_overflow():
-    weight = Weight("largest", WeightType.Q8_0, gguf.quantize(np.ones((1, 32)), gguf.GGMLQuantizationType.Q8_0))
-    np.testing.assert_allclose(products(weight, [np.ones(32), -np.ones(32)], 2), [[32], [-32]], rtol=0.01)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
