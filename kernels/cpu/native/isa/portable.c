@@ -31,7 +31,8 @@ INLINE Words load_shorts(const void *from) {
 
 INLINE Floats load_halves(const void *from) {
     Words bits = load_shorts(from), magnitude = bits & 0x7FFF;
-    Words normal = (magnitude << 13) + blend((Ints)magnitude >= 0x7C00, (Words){0} + (224 << 23), (Words){0} + (112 << 23));
+    Words rebias = blend((Ints)magnitude >= 0x7C00, (Words){0} + 224, (Words){0} + 112); /* infinities stay so */
+    Words normal = (magnitude << 13) + (rebias << 23);
     Words subnormal = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
     return (Floats)(blend((Ints)magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16);
 }

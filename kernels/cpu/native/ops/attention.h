@@ -47,8 +47,8 @@ INLINE Half *keys_at(const Pages *pages, int64_t position) {
 }
 
 /* out[q][0..STRIP) (+)= the sum over i of factors[q][i] * halves[i * stride ..], in rising i. */
-INLINE void weigh_strip(int queries, int resume, float *const factors[], int64_t from, int64_t count, const Half *halves,
-                        int64_t stride, float *const out[], int64_t column, const Half *ahead) {
+INLINE void weigh_strip(int queries, int resume, float *const factors[], int64_t from, int64_t count,
+                        const Half *halves, int64_t stride, float *const out[], int64_t column, const Half *ahead) {
     Floats sums[TILE_QUERIES][STRIP_VECTORS];
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
         sums[q][v] = resume ? load(out[q] + column + v * LANES) : splat(0);
@@ -74,8 +74,8 @@ INLINE void score_keys(int queries, const Pages *pages, float *const vectors[], 
         const Half *ahead = page + PAGE_TOKENS < to ? keys_at(pages, page + PAGE_TOKENS)
                                                     : page_values(keys_at(pages, from), pages->cache);
         for (int key = 0; key < PAGE_TOKENS; key += STRIP)
-            weigh_strip(queries, 0, vectors, 0, size, keys_at(pages, page) + key, PAGE_TOKENS, scores, page - start + key,
-                        ahead + key * size);
+            weigh_strip(queries, 0, vectors, 0, size, keys_at(pages, page) + key, PAGE_TOKENS, scores,
+                        page - start + key, ahead + key * size);
     }
 }
 
@@ -157,7 +157,8 @@ static void merge(Partial *whole, const Partial *part, int64_t size) {
     whole->peak = peak;
     whole->total = whole->total * factors[0] + part->total * factors[1];
     for (int64_t i = 0; i < size; i += LANES)
-        store(whole->values + i, fused(load(whole->values + i), splat(factors[0]), load(part->values + i) * factors[1]));
+        store(whole->values + i,
+              fused(load(whole->values + i), splat(factors[0]), load(part->values + i) * factors[1]));
 }
 
 INLINE int64_t query_row(const AttendJob *job, const QueryBlock *block, int q) {
@@ -183,7 +184,8 @@ INLINE int64_t segment_count(const AttendJob *job, const QueryBlock *block) {
 }
 
 /* `vectors` has room for the block's queries. */
-static Pages prepare_queries(const AttendJob *job, const QueryBlock *block, int64_t head, Query *queries, float *vectors) {
+static Pages prepare_queries(const AttendJob *job, const QueryBlock *block, int64_t head, Query *queries,
+                             float *vectors) {
     const AttendOp *op = job->op;
     const int64_t size = op->cache.head_size;
     for (int q = 0; q < block->count; q++, vectors += size) {
@@ -222,8 +224,8 @@ static void attend_unit(const void *context, int64_t unit) {
 
     for (int q = 0; q < block->count; q++) {
         const Partial *whole = partial_at(job, wholes, q);
-        float *out = (float *)row_of(job->batch, op->out, query_row(job, block, q)) + query_head(job, block, head, q) * size;
-        scale_floats(out, whole->values, size, 1 / whole->total);
+        float *out = row_of(job->batch, op->out, query_row(job, block, q));
+        scale_floats(out + query_head(job, block, head, q) * size, whole->values, size, 1 / whole->total);
     }
 }
 

@@ -16,7 +16,8 @@ INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t
 /* The values that follow them: [PAGE_TOKENS, head_size]. */
 INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TOKENS * cache->head_size; }
 
-static void rotate(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out, int64_t size) {
+static void rotate(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,
+                   int64_t size) {
     const int64_t pairs = rope->turns.width / 2;
     memcpy(out + 2 * pairs, x + 2 * pairs, (size - 2 * pairs) * sizeof(float));
     if (!pairs) return;
@@ -44,7 +45,8 @@ typedef struct { const Batch *batch; const StoreOp *op; } StoreJob;
 static void store_task(const void *context, int64_t task) {
     const Batch *batch = ((const StoreJob *)context)->batch;
     const StoreOp *op = ((const StoreJob *)context)->op;
-    const int64_t size = op->cache.head_size, head = task % op->cache.heads, first = task / op->cache.heads * PAGE_TOKENS;
+    const int64_t size = op->cache.head_size, head = task % op->cache.heads;
+    const int64_t first = task / op->cache.heads * PAGE_TOKENS;
     for (int64_t row = first; row < MIN(first + PAGE_TOKENS, row_count(batch, op->k)); row++) {
         const Row *at = &batch->rows[ALL_ROWS][row];
         const int slot = at->position % PAGE_TOKENS;

@@ -81,11 +81,13 @@ static void scan_strip(const Batch *batch, const DeltaOp *op, const Lane *lane, 
             recalled[v] = fused(state[i][v], splat(k[i]), recalled[v]);
             answer[v] = fused(state[i][v], splat(q[i]), answer[v]);
         }
-        for (int64_t i = 0; i < keys; i += LANES) overlaps = fused(load_some(q + i, keys - i), load_some(k + i, keys - i), overlaps);
+        for (int64_t i = 0; i < keys; i += LANES)
+            overlaps = fused(load_some(q + i, keys - i), load_some(k + i, keys - i), overlaps);
         float *out = (float *)row_of(batch, op->out, lane->first_row + index) + at;
         UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
             change[v] = (load_some(value + v * LANES, left - v * LANES) - recalled[v] * decay) * gates[1];
-            store_some(out + v * LANES, fused(change[v], splat(sum_lanes(overlaps)), answer[v] * decay), left - v * LANES);
+            const Floats result = fused(change[v], splat(sum_lanes(overlaps)), answer[v] * decay);
+            store_some(out + v * LANES, result, left - v * LANES);
         }
         for (int64_t i = 0; i < keys; i++) {
             const Floats key = splat(k[i]);

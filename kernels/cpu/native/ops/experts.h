@@ -49,7 +49,9 @@ static void combine_row(const Batch *batch, const void *arguments, int64_t row) 
     }
 }
 
-INLINE Strided from_slot(Strided rows, int64_t slot) { return (Strided){rows.first ? row_at(rows, slot) : NULL, rows.stride}; }
+INLINE Strided from_slot(Strided rows, int64_t slot) {
+    return (Strided){rows.first ? row_at(rows, slot) : NULL, rows.stride};
+}
 
 /* `model` for each expert that has slots. Its rows are slots, but for its input if it has `sources`. */
 static void run_for_experts(const Batch *batch, Product model, const int32_t *starts, int64_t experts) {
@@ -84,7 +86,8 @@ static void run_experts(const Batch *batch, const ExpertsOp *op) {
 
     const Strided inner = slots(batch, op, op->inner.floats);
     const Product inward = {.matrix = &op->gate, .up = &op->up, .activation = op->activation, .sources = sources,
-                            .floats = strided(batch, op->x.floats), .quants = strided(batch, op->x.quants), .out = inner};
+                            .floats = strided(batch, op->x.floats), .quants = strided(batch, op->x.quants),
+                            .out = inner};
     const Product outward = {.matrix = &op->down, .floats = inner, .quants = slots(batch, op, op->inner.quants),
                              .out = slots(batch, op, op->results)};
     run_for_experts(batch, inward, starts, experts);

@@ -37,7 +37,8 @@ static void multiply_parts(const Product *product, const Part *parts, int count,
         const Strided input = is_quantized(matrix->type) ? product->quants : product->floats;
         const int64_t index = product->expert * panel_count(matrix) + parts[i].panel;
         panels[i] = matrix->data + index * panel_bytes(matrix->type, matrix->columns);
-        for (int t = 0; t < tokens; t++) x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
+        for (int t = 0; t < tokens; t++)
+            x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
     }
     const int64_t type = parts[0].matrix->type, columns = parts[0].matrix->columns;
     if (tokens == 1 && is_quantized(type) && parts[count - 1].matrix->type == type)
@@ -81,7 +82,8 @@ static void product_task(const void *context, int64_t task) {
     PanelSums sums[2 * BLOCK_TOKENS];
     multiply_parts(product, parts, count, first, tokens, sums);
     for (int i = 0; i < count; i++) add_bias(product, parts[i], tokens, sums + i * tokens);
-    for (int i = 0; i < (product->up ? 1 : count); i++) store_results(product, parts[i].panel, first, tokens, sums + i * tokens);
+    for (int i = 0; i < (product->up ? 1 : count); i++)
+        store_results(product, parts[i].panel, first, tokens, sums + i * tokens);
 }
 
 static void run_products(const Batch *batch, Product *products, int count) {

@@ -73,9 +73,11 @@ INLINE void stream_panels(WeightType type, const uint8_t *const panels[], int co
                           PanelSums sums[]) {
     const int weights = BLOCK_SHAPES[type].weights;
     memset(sums, 0, count * sizeof(PanelSums));
-    for (int64_t block = 0; block < columns / weights; block++)
-        _Pragma("GCC unroll 1") for (int i = 0; i < count; i++)
-            stream_block(type, panels[i] + block * panel_bytes(type, weights), x, block * weights / SLICE_COLUMNS, sums + i);
+    for (int64_t block = 0; block < columns / weights; block++) {
+        const int64_t at = block * panel_bytes(type, weights), index = block * (weights / SLICE_COLUMNS);
+#pragma GCC unroll 1
+        for (int i = 0; i < count; i++) stream_block(type, panels[i] + at, x, index, sums + i);
+    }
 }
 
 INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *lookahead) {
@@ -212,7 +214,8 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             continue;
         }
         Slice unpacked[256 / SLICE_COLUMNS];
-        QUANTIZED_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked, &(Lookahead){0});
+        QUANTIZED_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
+                                       &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;

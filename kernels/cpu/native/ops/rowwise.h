@@ -72,7 +72,8 @@ static void columns_row(const Batch *batch, const void *arguments, int64_t row) 
     const float *x = row_of(batch, op->x, row);
     float *out = row_of(batch, op->out, row);
     const int64_t count = op->out.width / op->groups, distance = op->x.width / op->groups;
-    for (int64_t i = 0; i < op->groups; i++) memcpy(out + i * count, x + i * distance + op->start, count * sizeof(float));
+    for (int64_t i = 0; i < op->groups; i++)
+        memcpy(out + i * count, x + i * distance + op->start, count * sizeof(float));
 }
 
 static void norm_row(const Batch *batch, const void *arguments, int64_t row) {

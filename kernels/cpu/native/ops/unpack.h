@@ -65,7 +65,8 @@ INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     case Q4_K: return bits(word(f, 16 + s / 2 * 32 + at), s % 2 * 4, 4, 0);
     case Q5_K: return bits(word(f, 48 + s / 2 * 32 + at), s % 2 * 4, 4, 0) | bits(word(f, 16 + at), s, 1, 4);
     case Q6_K: {
-        const Words words[3] = {word(f, s / 4 * 64 + at), word(f, s / 4 * 64 + 32 + at), word(f, 128 + s / 4 * 32 + at)};
+        const int low = s / 4 * 64 + at, high = 128 + s / 4 * 32 + at;
+        const Words words[3] = {word(f, low), word(f, low + 32), word(f, high)};
         if (s % 4 < 3) return bits(words[s % 4], 0, 6, 0);
         return bits(words[0], 6, 2, 0) | bits(words[1], 6, 2, 2) | bits(words[2], 6, 2, 4);
     }
