@@ -67,9 +67,9 @@ def profile(shard: CpuShard, lane: Lane, repeats: int) -> dict[str, Cost]:
         step, times = shard.start([lane]), []
         for index in range(len(ops)):
             start = time.perf_counter()
-            shard.run_plan(ops, index, index + 1, ctypes.byref(step.batch), None)
+            shard.run_plan(ops, index, index + 1, ctypes.byref(step.frame.batch), None)
             times.append(time.perf_counter() - start)
-        shard.spare_arena = step.arena
+        shard.spare_frame = step.frame
         turns.append(times)
     costs = defaultdict(list)
     for op, own in zip(ops, zip(*turns, strict=True), strict=True):

@@ -8,13 +8,12 @@ import numpy as np
 
 from tokend.kernels.backend import Interrupt, Lane, StepResult
 from tokend.kernels.cpu import abi
-from tokend.kernels.cpu.abi import RowSet
 from tokend.kernels.cpu.batch import BatchTables
+from tokend.kernels.cpu.frame import Frame
 from tokend.kernels.cpu.library import chosen_instruction_set, plan_runner, thread_pool
 from tokend.kernels.cpu.machine import Region, default_threads
 from tokend.kernels.cpu.packing import PackedWeights
 from tokend.kernels.cpu.plan import Plan
-from tokend.kernels.cpu.sampler import HostLogits
 from tokend.kernels.cpu.store import HostStore
 from tokend.kernels.graph import Graph
 from tokend.kernels.lanes import LaneChecker
@@ -45,67 +44,56 @@ class CpuShard:
         self.state = HostStore(stage.state)
         self.plan = Plan(graph, stage, self.has_head, self.weights, self.state)
         self.scratch = Region(_SCRATCH_BYTES, "attention")
-        self.spare_arena: Region | None = None  # the last step's, with its logits in it
+        self.spare_frame: Frame | None = None  # the last step's, with its logits in it
         self._checker = LaneChecker(graph, stage.state)
-        self._steps = 0
+        self._hits = self._misses = 0
 
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> "CpuStep":
         self._checker.check(lanes, self.state.capacity)
-        self._steps += 1
-        step = CpuStep(self, BatchTables(lanes))
-        for value, rows in zip(self.plan.takes, taken, strict=True):
-            step.view(value)[:] = rows if isinstance(rows, np.ndarray) else cast("Tensor", rows).cpu().numpy()
-        return step
+        tables = BatchTables(lanes)
+        frame = self._take_frame(tables.counts)
+        for view, rows in zip(frame.takes, taken, strict=True):
+            view[:] = rows if isinstance(rows, np.ndarray) else cast("Tensor", rows).cpu().numpy()
+        return CpuStep(self, frame, tables, 0)
 
     def head(self, hidden: Floats) -> Logits:
-        tables = BatchTables(())
-        tables.counts[RowSet.LOGITS] = len(hidden)
-        step = CpuStep(self, tables, first_op=self.plan.head_start)
-        step.view(self.plan.head_input)[:] = hidden
-        step.advance(None)
-        return HostLogits(step.view(self.plan.logits))
+        frame = self._take_frame([0, 0, len(hidden)])
+        frame.view(self.plan.head_input)[:] = hidden
+        CpuStep(self, frame, BatchTables(()), self.plan.head_start).run()
+        return frame.logits
 
     def counters(self) -> Mapping[str, int]:
-        return {"plan_hits": self._steps, "plan_misses": 1}
+        return {"plan_hits": self._hits, "plan_misses": self._misses}
 
     def close(self) -> None:
-        self.spare_arena = None
+        self.spare_frame = None
+
+    def _take_frame(self, counts: Sequence[int]) -> Frame:
+        spare, self.spare_frame = self.spare_frame, None
+        if spare and spare.counts == counts:
+            self._hits += 1
+            return spare
+        self._misses += 1
+        batch = abi.Batch(self.threads, scratch=self.scratch.address, scratch_bytes=_SCRATCH_BYTES)
+        batch.unit_strides[:] = self.state.strides
+        for pool, region in self.state.regions.items():
+            batch.pools[pool] = region.address
+        return Frame(self.plan, batch, counts, spare.arena if spare else None)
 
 
 class CpuStep:
-    """It owns its working memory until it ends, so it can be set aside at any op."""
+    """It owns its frame until it ends, so it can be set aside at any op."""
 
-    def __init__(self, shard: CpuShard, tables: BatchTables, first_op: int = 0) -> None:
-        self._shard, self.tables, self._next = shard, tables, first_op
-        self._starts = [0]
-        for count, row_bytes in zip(tables.counts, shard.plan.layout.row_bytes, strict=True):
-            self._starts.append(self._starts[-1] + count * row_bytes)
-        spare, shard.spare_arena, size = shard.spare_arena, None, self._starts[-1]
-        self.arena = spare if spare and spare.bytes.size >= size else Region(2 * size, "a step's working memory")
-
-        self.batch = batch = abi.Batch(shard.threads, scratch=shard.scratch.address, scratch_bytes=_SCRATCH_BYTES)
-        tables.describe(batch)
-        batch.arenas[:] = [self.arena.address + start for start in self._starts[:-1]]
-        batch.unit_strides[:] = shard.state.strides
-        for pool, region in shard.state.regions.items():
-            batch.pools[pool] = region.address
-
-    def view(self, value: abi.Value) -> Floats:
-        count = self.tables.counts[value.set]
-        offset = self._starts[value.set] + value.offset * count
-        return np.ndarray((count, value.width), np.float32, self.arena.bytes, offset)
-
-    def advance(self, interrupt: Interrupt | None) -> bool:
-        """Whether the plan has ended."""
-        ops, flag = self._shard.plan.ops, interrupt and ctypes.byref(interrupt.flag)
-        self._next = self._shard.run_plan(ops, self._next, len(ops), ctypes.byref(self.batch), flag)
-        if self._next < len(ops):
-            return False
-        self._shard.spare_arena = self.arena
-        return True
+    def __init__(self, shard: CpuShard, frame: Frame, tables: BatchTables, first_op: int) -> None:
+        self._shard, self.frame, self.tables, self._next = shard, frame, tables, first_op
+        tables.describe(frame.batch)
 
     def run(self, interrupt: Interrupt | None = None) -> StepResult | list[Floats] | None:
-        if not self.advance(interrupt):
+        shard, frame, ops = self._shard, self.frame, self._shard.plan.ops
+        flag = interrupt and ctypes.byref(interrupt.flag)
+        self._next = shard.run_plan(ops, self._next, len(ops), ctypes.byref(frame.batch), flag)
+        if self._next < len(ops):
             return None
-        given = [self.view(value).copy() for value in self._shard.plan.gives]
-        return StepResult(given[0], HostLogits(self.view(self._shard.plan.logits))) if self._shard.has_head else given
+        shard.spare_frame = frame
+        given = [view.copy() for view in frame.gives]
+        return StepResult(given[0], frame.logits) if shard.has_head else given

@@ -37,7 +37,6 @@ class BatchTables:
         return start
 
     def describe(self, batch: abi.Batch) -> None:
-        batch.counts[:] = self.counts
         batch.rows[:] = [rows.buffer_info()[0] for rows in self.rows]
         batch.lane_count = self._lane_count
         batch.lanes, batch.tables = self.lanes.buffer_info()[0], self.tables.buffer_info()[0]

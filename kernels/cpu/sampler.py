@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokend.kernels.cpu.library import library
 from tokend.kernels.sampling import LOGPROB_FLOOR, Draw, Pick
@@ -62,6 +61,7 @@ class HostLogits:
         self._rows = rows if rows.strides[1] == rows.itemsize else np.ascontiguousarray(rows)
         self._first_row: int = self._rows.ctypes.data
         self._vocab: int = rows.shape[1]
+        self._room_for, self._memory_address = -1, 0
 
     def sample(self, draws: Sequence[Draw]) -> list[Pick]:
         picks = []
@@ -112,15 +112,14 @@ class HostLogits:
             if mask.size * 32 < self._vocab:
                 raise ValueError(f"a mask of {mask.size} words does not cover {self._vocab} tokens")
             native.mask = mask.ctypes.data
-        scratch = self._scratch(top_k)
-        token: int = _native().tk_sample(self._row(draw.row), self._vocab, native, scratch.ctypes.data)
+        token: int = _native().tk_sample(self._row(draw.row), self._vocab, native, self._scratch(top_k))
         return token
 
     def _with_logprobs(self, row: int, token: int, alternatives: int) -> Pick:
         ranked = max(0, min(alternatives, self._vocab))
-        tokens, logprobs, scratch = array("i", [0]) * ranked, array("d", [0]) * ranked, self._scratch(ranked)
+        tokens, logprobs = array("i", [0]) * ranked, array("d", [0]) * ranked
         logprob = _native().tk_logprobs(
-            self._row(row), self._vocab, token, ranked, _address(tokens), _address(logprobs), scratch.ctypes.data
+            self._row(row), self._vocab, token, ranked, _address(tokens), _address(logprobs), self._scratch(ranked)
         )
         if math.isnan(logprob):
             return Pick(None)
@@ -132,8 +131,12 @@ class HostLogits:
             raise IndexError(f"there is no row {row} among {len(self._rows)} rows of logits")
         return self._first_row + row * self._rows.strides[0]
 
-    def _scratch(self, ranked: int) -> NDArray[np.uint8]:
-        return np.empty(_native().tk_sampler_scratch(self._vocab, ranked), np.uint8)
+    def _scratch(self, ranked: int) -> int:
+        """The address of working memory for ranking that many tokens."""
+        if ranked > self._room_for:
+            self._memory = np.empty(_native().tk_sampler_scratch(self._vocab, ranked), np.uint8)
+            self._room_for, self._memory_address = ranked, int(self._memory.ctypes.data)
+        return self._memory_address
 
     def _check_tokens(self, tokens: Collection[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab:
