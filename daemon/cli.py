@@ -15,8 +15,6 @@ from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.version import __version__
 from tokend.kernels.errors import BadRequest, TokendError
 
-MAX_THREADS = 1024
-
 _FAILED = 2
 _INTERRUPTED = 130
 _READER_GONE = 141
@@ -90,7 +88,7 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
 
     add = serve.add_argument_group("devices").add_argument
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda[:N], reference, or a list such as cuda:0,cpu")
-    add("--threads", type=_threads, metavar="N", help="default: the cores that this process may use")
+    add("--threads", type=_count, metavar="N", help="default: the cores that this process may use")
     add("--split", type=_shares, metavar="A,B", help="each device's share of the layers (default: by free memory)")
     add("--no-peer-copy", dest="peer_copy", action="store_false", help="copy between GPUs through the host")
 
@@ -153,15 +151,11 @@ def _number(text: str) -> float:
     return math.nan
 
 
-def _count(text: str, most: int = 2**31 - 1) -> int:
-    number = _number(text)
+def _count(text: str) -> int:
+    number, most = _number(text), 2**31 - 1
     if not (1 <= number <= most and number.is_integer()):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, got {text!r}")
     return int(number)
-
-
-def _threads(text: str) -> int:
-    return _count(text, MAX_THREADS)
 
 
 def _size(text: str) -> int:

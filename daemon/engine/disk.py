@@ -1,13 +1,14 @@
 """Hands state in memory to storage, and writes finished prompts to the disk cache behind the engine's back."""
 
+import sys
 from collections import deque
 from functools import partial
 
-from tokend.daemon.engine.faults import report
 from tokend.daemon.engine.inbox import Inbox, Workers
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import Cache, Holding
 from tokend.daemon.engine.memory.tree import Checkpoint, Claim, Match, PrefixTree, Tokens
+from tokend.daemon.faults import explain
 from tokend.daemon.storage import state
 from tokend.daemon.storage.disk_cache import DiskCache
 from tokend.kernels.state import PAGE_TOKENS
@@ -60,5 +61,5 @@ class DiskWriter:
         holding.release()
         self.busy = False
         if isinstance(result, Exception):
-            report(result)
+            print(f"tokend: a prompt was not saved to the disk cache: {explain(result).message}", file=sys.stderr)
         self._write_next()

@@ -9,7 +9,6 @@ from pathlib import Path
 from tokend.daemon.decoding.options import Decoded
 from tokend.daemon.engine import requests
 from tokend.daemon.engine.actions import Actions, CutShort, Script
-from tokend.daemon.engine.faults import explain
 from tokend.daemon.engine.inbox import Inbox, Workers
 from tokend.daemon.engine.jobs import Job, Turns
 from tokend.daemon.engine.requests import Priority, Request
@@ -18,6 +17,7 @@ from tokend.daemon.engine.scheduling.strands import Strand
 from tokend.daemon.engine.sessions import Registry
 from tokend.daemon.engine.settings import MAX_RUNNING
 from tokend.daemon.engine.stats import Meter
+from tokend.daemon.faults import explain
 from tokend.daemon.storage.snapshots import snapshot_path
 from tokend.kernels.errors import ShuttingDown, TokendError
 

@@ -1,15 +1,13 @@
 """Turns exceptions into `error` events."""
 
-import os
-
+from tokend.daemon.faults import explain
 from tokend.daemon.protocol.events import Error
-from tokend.kernels.errors import IOFailure, OutOfMemory, TokendError
 
 _MESSAGE_CHARS = 4000
 
 
 def error_event(failure: BaseException, id: int | str | None = None, line: int | None = None) -> Error:
-    error = _for_users(failure)
+    error = explain(failure)
     # A message may quote a long input, or a file name that is not UTF-8.
     message = error.message.encode(errors="backslashreplace").decode()
     if len(message) > _MESSAGE_CHARS:
@@ -18,16 +16,3 @@ def error_event(failure: BaseException, id: int | str | None = None, line: int |
         int(error.details[name]) if name in error.details else None for name in ("needed", "available")
     )
     return Error(id=id, line=line, code=error.code, message=message, needed=needed, available=available)
-
-
-def _for_users(failure: BaseException) -> TokendError:
-    if isinstance(failure, TokendError):
-        return failure
-    if isinstance(failure, MemoryError):
-        return OutOfMemory("the system has no more memory to give; send less at once, or lower --cache-bytes")
-    if isinstance(failure, OSError):
-        return IOFailure(str(failure))
-    place, frame = "", failure.__traceback__
-    while frame:
-        place, frame = f" at {os.path.basename(frame.tb_frame.f_code.co_filename)}:{frame.tb_lineno}", frame.tb_next
-    return TokendError(f"{type(failure).__name__}{place}: {failure}; this is a bug in tokend, please report it")
