@@ -1,6 +1,6 @@
 """Speculation on and off, what a schema costs, and sampling's share of a step.
 
-usage: bin/dev python bench/decoding.py [--model M] [--draft-model M] [--tokens N] [--turns N] [--threads N]
+usage: bin/bench decoding [--model M] [--draft-model M] [--tokens N] [--turns N] [--threads N]
 
 Variants take turns in one run, and each figure is its best turn. Prefills are not timed.
 """

@@ -1,6 +1,6 @@
 """The engine's goals, measured through a daemon's pipes: cancelling, priorities, restoring, and floods.
 
-usage: bin/dev python bench/engine.py [PART...] [--model M] [--flood-model M] [--threads N] [--scale F]
+usage: bin/bench engine [PART...] [--model M] [--flood-model M] [--threads N] [--scale F]
 
 The parts are cancel, priority, restore and flood. Exits 1 if a figure misses its goal.
 """

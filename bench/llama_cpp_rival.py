@@ -7,6 +7,8 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
+from tokend.kernels.weights import Floats
+
 _IGNORE_LOG = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_IGNORE_LOG, None)
 llama_cpp.llama_backend_init()
@@ -19,6 +21,13 @@ if not any(f"{feature} = 1".encode() in llama_cpp.llama_print_system_info() for 
 def first_token_command(model: Path, threads: int, prompt: str) -> list[str]:
     model_code = f"llama_cpp.Llama({str(model)!r}, n_threads={threads}, verbose=False)"
     return [sys.executable, "-c", f"import llama_cpp; {model_code}({prompt!r}, max_tokens=1)"]
+
+
+def quantize(source: Path, target: Path, mix: str) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), settings):
+        sys.exit(f"llama.cpp cannot quantize {source} to {mix}")
 
 
 class LlamaCpp:
@@ -44,30 +53,35 @@ class LlamaCpp:
                 llama_cpp.llama_memory_seq_rm(memory, stream, 0, -1)
             del held[kept:]
         if any(missing := [context[len(held) :] for context, held in zip(contexts, self._held, strict=True)]):
-            self._step(missing)
+            self._run(missing)
 
     def extend(self, prompts: Sequence[list[int]], count: int) -> None:
         for _ in range(count):
-            prompts = [[token] for token in self._step(prompts)]
+            prompts = [[int(logits.argmax())] for logits in self._run(prompts)]
+
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        """Of each token but the first."""
+        self.prepare([[]])
+        rows = (row.astype(np.float64) for row in self._run([tokens[:-1]], every_row=True))
+        return [row[token] - np.logaddexp.reduce(row) for row, token in zip(rows, tokens[1:], strict=True)]
 
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 
-    def _step(self, additions: Sequence[list[int]]) -> list[int]:
-        """The greedy token after each stream's addition."""
-        batch, last_rows, row = self._batch, [], 0
+    def _run(self, additions: Sequence[list[int]], every_row: bool = False) -> list[Floats]:
+        """The logits after each stream's addition, or after every token."""
+        batch, row = self._batch, 0
         for stream, (tokens, held) in enumerate(zip(additions, self._held, strict=True)):
             for token in tokens:
-                batch.token[row], batch.pos[row], batch.logits[row] = token, len(held), False
+                batch.token[row], batch.pos[row], batch.logits[row] = token, len(held), every_row
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
                 held.append(token)
                 row += 1
             batch.logits[row - 1] = True
-            last_rows.append(row - 1)
         batch.n_tokens = row
         if status := llama_cpp.llama_decode(self._context, batch):
             sys.exit(f"llama_decode failed with status {status}")
-        rows = [llama_cpp.llama_get_logits_ith(self._context, row) for row in last_rows]
-        return [int(np.ctypeslib.as_array(logits, (self._vocab,)).argmax()) for logits in rows]
+        rows = [llama_cpp.llama_get_logits_ith(self._context, index) for index in range(row) if batch.logits[index]]
+        return [np.ctypeslib.as_array(logits, (self._vocab,)) for logits in rows]
