@@ -96,9 +96,9 @@ def main() -> None:
         tokens, resume = [index * 7 % graph.vocab for index in range(count)], 0 if start else None
         return Lane(tokens, start, PageTables(pages, pages), [count - 1], 1, resume, [(count - 1, 1)])
 
-    peak = max(cost.multiply_adds / cost.seconds for cost in profile(shard, lane(0, shard.chunk_tokens), 3).values())
-    bandwidth = read_bandwidth(args.threads)
+    chunk, bandwidth = profile(shard, lane(0, shard.chunk_tokens), 3), read_bandwidth(args.threads)
     costs = profile(shard, lane(args.depth, args.tokens), max(3, 50 // args.tokens))
+    peak = max(cost.multiply_adds / cost.seconds for cost in [*chunk.values(), *costs.values()])
     total = sum(cost.seconds for cost in costs.values())
     print(f"{total * 1000:.1f} ms a step; reads reach {bandwidth / 1e9:.1f} GB/s, products {peak / 1e9:.0f} GMAC/s\n")
     print(f"{'op':32} {'ms':>8} {'share':>6} {'GB/s':>6} {'GMAC/s':>7} {'floor':>6}")

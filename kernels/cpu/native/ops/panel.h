@@ -27,28 +27,32 @@ INLINE Words splat_quad(const Quants *x, int quad) {
     return bytes + (Words){0};
 }
 
-/* sums[t][v] += a slice . x[t][index], for `tokens` tokens, and `vectors` vectors from `first`. */
-INLINE void add_slice(Form form, int tokens, int first, int vectors, const void *codes, const Factors *factors,
-                      const void *const x[], int64_t index, PanelSums sums[]) {
-    const int groups = form == HALVED ? 2 : 1, quads = QUADS / groups, end = first + vectors;
+/* sums[t] += the slice . x[t][index], for `tokens` tokens. */
+INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const x[], int64_t index,
+                      PanelSums sums[]) {
+    const Form form = form_of(type);
+    const int groups = group_count(type), quads = QUADS / groups;
     UNROLL for (int group = 0; group < groups; group++) {
         Ints dots[TILE_TOKENS][PANEL_VECTORS];
-        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = first; v < end; v++)
+        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
             dots[t][v] = (Ints){0} + (form == WIDE && WIDE_ZERO ? ((const Quants *)x[t])[index].wide_start : 0);
         UNROLL for (int i = group * quads; i < (group + 1) * quads; i++) UNROLL for (int t = 0; t < tokens; t++) {
             const Words quad = splat_quad((const Quants *)x[t] + index, i);
-            UNROLL for (int v = first; v < end; v++) {
-                const Words four = (Words)load((const char *)codes + (i * PANEL_VECTORS + v) * sizeof(Words));
-                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], four, quad) : dot_narrow(dots[t][v], four, quad);
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                const Words codes = codes_of(type, slice, i, v);
+                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
                 keep(dots[t][v]);
             }
         }
-        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = first; v < end; v++) {
-            const Quants *in = (const Quants *)x[t] + index;
-            const Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
-            const Floats total = splat(form == HALVED ? in->half_sums[group] : in->sum);
-            const Floats sum = fused(dot, factors[group].scales[v] * in->scale, sums[t][v]);
-            sums[t][v] = form == WIDE ? sum : fused(factors[group].offsets[v], total, sum);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            const Factors factors = factors_of(type, slice, group, v);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                const Quants *in = (const Quants *)x[t] + index;
+                const Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
+                const Floats total = splat(form == HALVED ? in->half_sums[group] : in->sum);
+                const Floats sum = fused(dot, factors.scale * in->scale, sums[t][v]);
+                sums[t][v] = form == WIDE ? sum : fused(factors.offset, total, sum);
+            }
         }
     }
 }
@@ -58,11 +62,7 @@ INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, i
     UNROLL for (int s = 0; s < slices; s++) {
         UNROLL for (int line = 0; line < bytes / slices; line += LINE)
             __builtin_prefetch(block + bytes + STREAM_AHEAD + s * (bytes / slices) + line);
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            Slice slice;
-            unpack(type, block, s, v, &slice);
-            add_slice(form_of(type), 1, v, 1, slice.codes, slice.groups, &x, index + s, sums);
-        }
+        add_slice(type, 1, (Source){1, block, s}, &x, index + s, sums);
         /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
         __asm__ volatile("" : "+m"(*sums) : : "memory");
     }
@@ -86,7 +86,7 @@ INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count,
     for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes)
         UNROLL for (int s = 0; s < slices; s++) {
             look_ahead(&ahead);
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) unpack(type, blocks, s, v, &out[index + s]);
+            unpack(type, (Source){1, blocks, s}, &out[index + s]);
         }
     *lookahead = ahead;
 }
@@ -124,15 +124,9 @@ INLINE void quantized_tile(WeightType type, int tokens, const void *weights, int
     Lookahead ahead = *lookahead;
     for (int64_t index = 0; index < count / SLICE_COLUMNS; index++) {
         look_ahead(&ahead);
-        if (is_read_in_place(type)) {
-            const Fields f = {(const uint8_t *)weights + index * panel_bytes(type, SLICE_COLUMNS), 0};
-            Factors factors;
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) factors.scales[v] = half((Fields){f.block, v * LANES}, 0);
-            add_slice(WIDE, tokens, 0, PANEL_VECTORS, field(f, 2, 4), &factors, rows, index, sums);
-        } else {
-            const Slice *slice = (const Slice *)weights + index;
-            add_slice(form_of(type), tokens, 0, PANEL_VECTORS, slice->codes, slice->groups, rows, index, sums);
-        }
+        const int64_t stride = is_read_in_place(type) ? panel_bytes(type, SLICE_COLUMNS) : (int64_t)sizeof(Slice);
+        const Source slice = {is_read_in_place(type), (const char *)weights + index * stride, 0};
+        add_slice(type, tokens, slice, rows, index, sums);
     }
     *lookahead = ahead;
 }
@@ -220,9 +214,9 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;
             const uint8_t code = slice->codes[column / 4][vector][lane] >> column % 4 * 8;
-            const float scale = slice->groups[group].scales[vector][lane];
+            const float scale = slice->factors[group][vector].scale[lane];
             out[start + i] = form_of(type) == WIDE ? scale * (int8_t)(code - WIDE_ZERO)
-                                                   : scale * code + slice->groups[group].offsets[vector][lane];
+                                                   : scale * code + slice->factors[group][vector].offset[lane];
         }
     }
 }

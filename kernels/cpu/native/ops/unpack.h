@@ -10,18 +10,20 @@ typedef enum {
     HALVED, /* the same with codes below 64, and a scale and offset for each 16 columns */
 } Form;
 
-typedef struct { Floats scales[PANEL_VECTORS], offsets[PANEL_VECTORS]; } Factors;
+typedef struct { Floats scale, offset; } Factors;
 
 /* 32 columns of a panel. Each word of `codes` is four columns of one row. */
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS];
-    Factors groups[2];
+    Factors factors[2][PANEL_VECTORS];
 } Slice;
 
 INLINE Form form_of(WeightType type) {
     if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return WIDE;
     return type == Q2_K || type == Q3_K || type == Q6_K ? HALVED : NARROW;
 }
+
+INLINE int group_count(WeightType type) { return form_of(type) == HALVED ? 2 : 1; }
 
 /* LANES rows of a block. Offsets below are those of the file's block. */
 typedef struct { const uint8_t *block; int first_row; } Fields;
@@ -109,18 +111,30 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     case Q4_1: case Q5_1: return half(f, 2);
     case Q2_K: return -half(f, 82) * unsigned_byte(bits(word(f, g / 4 * 4), 4, 4, 0), g % 4);
     case Q4_K: case Q5_K: return -half(f, 2) * six_bit_factor(f, s, 1);
-    default: __builtin_unreachable();
+    default: return splat(0);
     }
 }
 
-/* Vector v of slice s of a block. */
-INLINE void unpack(WeightType type, const uint8_t *block, int s, int v, Slice *restrict out) {
-    const Fields f = {block, v * LANES};
-    const int groups = form_of(type) == HALVED ? 2 : 1;
-    UNROLL for (int quad = 0; quad < QUADS; quad++) out->codes[quad][v] = unpack_codes(type, f, s, quad);
-    UNROLL for (int i = 0; i < groups; i++) {
-        const Floats scale = out->groups[i].scales[v] = unpack_scale(type, f, s, 2 * s + i);
-        if (form_of(type) != WIDE) out->groups[i].offsets[v] = unpack_offset(type, f, s, 2 * s + i, scale);
+/* A slice that is read in place, as slice `s` of a block, or else one that was unpacked before. */
+typedef struct { int in_place; const void *data; int s; } Source;
+
+INLINE Words codes_of(WeightType type, Source from, int quad, int v) {
+    if (!from.in_place) return ((const Slice *)from.data)->codes[quad][v];
+    return unpack_codes(type, (Fields){from.data, v * LANES}, from.s, quad);
+}
+
+INLINE Factors factors_of(WeightType type, Source from, int group, int v) {
+    if (!from.in_place) return ((const Slice *)from.data)->factors[group][v];
+    const Fields f = {from.data, v * LANES};
+    const Floats scale = unpack_scale(type, f, from.s, 2 * from.s + group);
+    return (Factors){scale, unpack_offset(type, f, from.s, 2 * from.s + group, scale)};
+}
+
+INLINE void unpack(WeightType type, Source from, Slice *restrict out) {
+    const int groups = group_count(type);
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+        UNROLL for (int quad = 0; quad < QUADS; quad++) out->codes[quad][v] = codes_of(type, from, quad, v);
+        UNROLL for (int group = 0; group < groups; group++) out->factors[group][v] = factors_of(type, from, group, v);
     }
 }
 
