@@ -10,11 +10,10 @@
 enum { PANEL_ROWS = 16, Q8_0_ZERO = 128 /* added to Q8_0's codes, so that AVX2 reads them in place */ };
 
 /* name, GGML's number, weights and bytes in a block, and its short fields: where, how many, and their size */
-#define FLOAT_TYPES(X)             \
-    X(F32, 0, 1, 4, 0, 0, 0)       \
-    X(F16, 1, 1, 2, 0, 1, 2)       \
-    X(BF16, 30, 1, 2, 0, 1, 2)
-#define QUANTIZED_TYPES(X)           \
+#define WEIGHT_TYPES(X)              \
+    X(F32, 0, 1, 4, 0, 0, 0)         \
+    X(F16, 1, 1, 2, 0, 1, 2)         \
+    X(BF16, 30, 1, 2, 0, 1, 2)       \
     X(Q4_0, 2, 32, 18, 0, 1, 2)      \
     X(Q4_1, 3, 32, 20, 0, 2, 2)      \
     X(Q5_0, 6, 32, 22, 0, 1, 2)      \
@@ -28,7 +27,6 @@ enum { PANEL_ROWS = 16, Q8_0_ZERO = 128 /* added to Q8_0's codes, so that AVX2 r
     X(IQ4_NL, 20, 32, 18, 0, 1, 2)   \
     X(IQ4_XS, 23, 256, 136, 0, 2, 2) \
     X(MXFP4, 39, 32, 17, 0, 1, 1)
-#define WEIGHT_TYPES(X) FLOAT_TYPES(X) QUANTIZED_TYPES(X)
 
 #define X(name, number, ...) name = number,
 typedef enum { WEIGHT_TYPES(X) } WeightType;

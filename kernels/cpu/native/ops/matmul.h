@@ -41,8 +41,8 @@ static void multiply_parts(const Product *product, const Part *parts, int count,
             x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
     }
     const int64_t type = parts[0].matrix->type, columns = parts[0].matrix->columns;
-    if (tokens == 1 && is_quantized(type) && parts[count - 1].matrix->type == type)
-        QUANTIZED_KERNELS[type].stream(panels, count, columns, x[0][0], sums);
+    if (tokens == 1 && parts[count - 1].matrix->type == type)
+        TYPE_KERNELS[type].stream(panels, count, columns, x[0][0], sums);
     else
         for (int i = 0; i < count; i++)
             multiply_panel(parts[i].matrix->type, panels[i], columns, x[i], tokens, sums + i * tokens);

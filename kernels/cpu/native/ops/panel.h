@@ -68,15 +68,29 @@ INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, i
     }
 }
 
+INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x, int64_t first, int64_t end,
+                          PanelSums out) {
+    PanelSums sums;
+    memcpy(sums, out, sizeof sums);
+    for (int64_t column = first; column < end; column++) {
+        __builtin_prefetch(panel + panel_bytes(type, column) + 2 * STREAM_AHEAD);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[v] = fused(load_column(type, panel, column, v * LANES), splat(x[column]), sums[v]);
+    }
+    memcpy(out, sums, sizeof sums);
+}
+
 /* One token: unpack into registers, at the speed of memory. A core reads two distant panels faster than one. */
 INLINE void stream_panels(WeightType type, const uint8_t *const panels[], int count, int64_t columns, const void *x,
                           PanelSums sums[]) {
-    const int weights = BLOCK_SHAPES[type].weights;
+    const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 2;
     memset(sums, 0, count * sizeof(PanelSums));
-    for (int64_t block = 0; block < columns / weights; block++) {
-        const int64_t at = block * panel_bytes(type, weights), index = block * (weights / SLICE_COLUMNS);
+    for (int64_t first = 0, at = 0; first < columns; first += step, at += panel_bytes(type, step)) {
 #pragma GCC unroll 1
-        for (int i = 0; i < count; i++) stream_block(type, panels[i] + at, x, index, sums + i);
+        for (int i = 0; i < count; i++) {
+            if (is_quantized(type)) stream_block(type, panels[i] + at, x, first / SLICE_COLUMNS, sums + i);
+            else stream_floats(type, panels[i], x, first, MIN(first + step, columns), sums[i]);
+        }
     }
 }
 
@@ -97,16 +111,16 @@ INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count,
         stream_panels(name, panels, count, columns, x, sums);                                                \
     }                                                                                                        \
     static void unpack_##name(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead) {          \
-        unpack_blocks(name, blocks, count, out, ahead);                                                      \
+        if (is_quantized(name)) unpack_blocks(name, blocks, count, out, ahead);                              \
     }
-QUANTIZED_TYPES(X)
+WEIGHT_TYPES(X)
 #undef X
 
 #define X(name, ...) [name] = {stream_##name, unpack_##name},
 static const struct {
     void (*stream)(const uint8_t *const panels[], int count, int64_t columns, const void *x, PanelSums sums[]);
     void (*unpack)(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
-} QUANTIZED_KERNELS[] = {QUANTIZED_TYPES(X)};
+} TYPE_KERNELS[] = {WEIGHT_TYPES(X)};
 #undef X
 
 /* `weights` holds `count` columns, from column `start` of the activations. */
@@ -173,8 +187,8 @@ static Tile *const *tiles_for(WeightType type) {
 /* sums[t] = panel . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
 static void multiply_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *const x[], int tokens,
                            PanelSums sums[]) {
-    if (tokens == 1 && is_quantized(type)) {
-        QUANTIZED_KERNELS[type].stream(&panel, 1, columns, x[0], sums);
+    if (tokens == 1) {
+        TYPE_KERNELS[type].stream(&panel, 1, columns, x[0], sums);
         return;
     }
     Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
@@ -188,7 +202,7 @@ static void multiply_panel(WeightType type, const uint8_t *panel, int64_t column
         const uint8_t *blocks = panel + panel_bytes(type, start);
         const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
         Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
-        if (!is_read_in_place(type)) QUANTIZED_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
+        if (!is_read_in_place(type)) TYPE_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
         const void *weights = is_read_in_place(type) ? (const void *)blocks : unpacked;
         for (int t = 0; t < tokens; t += TILE_TOKENS) {
             if (ahead.next >= enough) ahead.lines_per_slice = 0;
@@ -208,8 +222,8 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             continue;
         }
         Slice unpacked[256 / SLICE_COLUMNS];
-        QUANTIZED_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
-                                       &(Lookahead){0});
+        TYPE_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
+                                  &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;

@@ -38,6 +38,7 @@ INLINE Words bits(Words x, int from, int count, int to) {
 }
 
 INLINE Floats unsigned_byte(Words x, int index) { return to_floats((Ints)(x >> 8 * index & 0xFF)); }
+INLINE Floats nibble(Words x, int index) { return to_floats((Ints)(x >> 4 * index & 0xF)); }
 INLINE Floats signed_byte(Words x, int index) { return to_floats((Ints)(x << (24 - 8 * index)) >> 24); }
 
 /* 16 bytes whose low nibbles are the first 16 columns, and whose high ones are the rest. */
@@ -49,6 +50,9 @@ static const uint8_t IQ4_VALUES[16] = {W(-127), W(-104), W(-83), W(-65), W(-49),
 #undef W
 /* Twice each E2M1 value, plus 12. */
 static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+/* Q2_K's codes stay at their place in the byte, where that is below 64, and the scale makes up for it. */
+INLINE int q2_k_place(int s) { return s % 4 == 3 ? 0 : s % 4 * 2; }
 
 /* `s` is the slice's index in its block. */
 INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
@@ -62,7 +66,7 @@ INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     case IQ4_NL: return look_up(IQ4_VALUES, nibbles(f, 2, quad));
     case IQ4_XS: return look_up(IQ4_VALUES, nibbles(f, 8 + 16 * s, quad));
     case MXFP4: return look_up(MXFP4_VALUES, nibbles(f, 1, quad));
-    case Q2_K: return bits(word(f, 16 + s / 4 * 32 + at), s % 4 * 2, 2, 0);
+    case Q2_K: return bits(word(f, 16 + s / 4 * 32 + at), s % 4 * 2, 2, q2_k_place(s));
     case Q3_K: return bits(word(f, 32 + s / 4 * 32 + at), s % 4 * 2, 2, 0) | bits(word(f, at), s, 1, 2);
     case Q4_K: return bits(word(f, 16 + s / 2 * 32 + at), s % 2 * 4, 4, 0);
     case Q5_K: return bits(word(f, 48 + s / 2 * 32 + at), s % 2 * 4, 4, 0) | bits(word(f, 16 + at), s, 1, 4);
@@ -86,7 +90,7 @@ INLINE Floats six_bit_factor(Fields f, int s, int which) {
 INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
     switch (type) {
     case MXFP4: return (Floats)(load_bytes(field(f, 0, 1)) << 23) * 0.5f; /* the byte is an exponent */
-    case Q2_K: return half(f, 80) * unsigned_byte(bits(word(f, g / 4 * 4), 0, 4, 0), g % 4);
+    case Q2_K: return half(f, 80) / (float)(1 << q2_k_place(s)) * nibble(word(f, g / 4 * 4), g % 4 * 2);
     case Q3_K: {
         Words factors = bits(word(f, 96 + g % 8 / 4 * 4), g / 8 * 4, 4, 0) | bits(word(f, 104), g / 4 * 2, 2, 4);
         return half(f, 108) * (unsigned_byte(factors, g % 4) - 32);
@@ -109,7 +113,7 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     case Q3_K: return -4 * scale;
     case Q6_K: return -32 * scale;
     case Q4_1: case Q5_1: return half(f, 2);
-    case Q2_K: return -half(f, 82) * unsigned_byte(bits(word(f, g / 4 * 4), 4, 4, 0), g % 4);
+    case Q2_K: return -half(f, 82) * nibble(word(f, g / 4 * 4), g % 4 * 2 + 1);
     case Q4_K: case Q5_K: return -half(f, 2) * six_bit_factor(f, s, 1);
     default: return splat(0);
     }
