@@ -8,7 +8,6 @@ attention on and off, and its faster setting counts. A rate is the median of the
 """
 
 import argparse
-import heapq
 import inspect
 import json
 import random
@@ -36,7 +35,7 @@ from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
 TOKEND = Path(__file__).resolve().parents[1] / "bin/tokend"
-EDITED = (string.capwords, filter_names, heapq.heappushpop, random.Random.triangular, inspect.getmro)
+EDITED = (string.capwords, filter_names, string.Template.substitute, random.Random.triangular, inspect.getmro)
 
 
 class Workload(NamedTuple):
