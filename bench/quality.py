@@ -27,7 +27,7 @@ TOKENS = 512
 def ours(model: Path, tokens: list[int]) -> list[float]:
     with Client.spawn(model, ["--device", "cpu"]) as client:
         client.call(Prefill(tokens=tokens[:1]))
-        [scored] = client.call(Score(continuations=[tokens[1:]])).scores or ()
+        [scored] = client.call(Score(continuations=[tokens[1:]])).scores or []
     return scored.logprobs
 
 
