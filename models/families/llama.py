@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from tokend.kernels.graph import Rows
 from tokend.kernels.ops import Ops
+from tokend.kernels.state import KVCache
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.attention import read_windows
 from tokend.models.families.blocks.metadata import Metadata
@@ -22,17 +23,27 @@ class Llama(Adapter):
         self.routed = metadata.count("expert_count", 0, least=0) > 0
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
-        w, heads = self.tensors.layer(index), self.heads(index)
-        q, k, v = ops.linear(self.norm(ops, x, w, "attn_norm"), *heads.qkv(w))
-        q, k = self.before_rope(ops, q, k, w)
-        mixed = ops.attention(q, k, v, heads.cache(ops, self.windows[index]), rope=self.rope)
-        x = ops.linear_add(mixed, w.linear("attn_output"), residual=x)
+        w = self.tensors.layer(index)
+        x = self.mix(ops, self.norm(ops, x, w, "attn_norm"), index, residual=x)
+        return self.feed_forward(ops, self.norm(ops, x, w, "ffn_norm"), index, residual=x)
 
-        normed = self.norm(ops, x, w, "ffn_norm")
+    def mix(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
+        """The half of a layer that looks at earlier tokens."""
+        w, heads = self.tensors.layer(index), self.heads(index)
+        q, k, v = ops.linear(x, *heads.qkv(w))
+        q, k = self.before_rope(ops, q, k, w)
+        mixed = self.attention(ops, q, k, v, heads.cache(ops, self.windows[index]), index)
+        return ops.linear_add(mixed, w.linear("attn_output"), residual=residual)
+
+    def attention(self, ops: Ops, q: Rows, k: Rows, v: Rows, cache: KVCache, index: int) -> Rows:
+        return ops.attention(q, k, v, cache, rope=self.rope)
+
+    def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
+        w = self.tensors.layer(index)
         if self.routed:
-            (scores,) = ops.linear(normed, self.router(w))
-            return ops.add(x, self.experts(ops, normed, scores, index))
-        return ops.linear_add(self.gated(ops, normed, w, self.inner_width(index)), w.linear("ffn_down"), residual=x)
+            (scores,) = ops.linear(x, self.router(w))
+            return ops.add(residual, self.experts(ops, x, scores, index))
+        return self.dense(ops, x, w, self.inner_width(index), residual=residual)
 
     def before_rope(self, ops: Ops, q: Rows, k: Rows, w: Tensors) -> tuple[Rows, Rows]:
         return q, k

@@ -30,8 +30,7 @@ class Qwen35(Adapter):
         return self.feed_forward(ops, self.norm(ops, x, w, "post_attention_norm"), index, residual=x)
 
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
-        w = self.tensors.layer(index)
-        return ops.linear_add(self.gated(ops, x, w, self.inner_width(index)), w.linear("ffn_down"), residual=residual)
+        return self.dense(ops, x, self.tensors.layer(index), self.inner_width(index), residual=residual)
 
     def _attention(self, ops: Ops, x: Rows, index: int) -> Rows:
         w, heads, size = self.tensors.layer(index), self.heads(index), self.head_size

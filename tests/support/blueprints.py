@@ -171,7 +171,7 @@ def _qwen35(b: Blueprint, index: int) -> Shapes:
     return shapes | _experts(b) | shared | {"ffn_gate_inp_shexp": (b.width,)}
 
 
-_LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3moe"], _llama) | {
+_LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3moe", "granite"], _llama) | {
     "gpt2": _gpt2,
     "gpt-oss": _gpt_oss,
     "gemma3": _gemma3,

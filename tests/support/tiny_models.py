@@ -35,6 +35,7 @@ _QWEN35 = {
     "ssm.time_step_rank": 4,
     "ssm.inner_size": 64,
 }
+_GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.6, "attention.scale": 0.125, "logit_scale": 2.0}
 
 
 def llama3_factors(head_size, base, factor, trained):
@@ -96,6 +97,7 @@ _FAMILIES = {
         extra=_QWEN35 | {"full_attention_interval": 2, "expert_shared_feed_forward_length": 32},
     ),
     "gpt2": Blueprint("gpt2", kv_heads=4, head_size=16, tied=True, fused=True, biased=("attn_", "ffn_", "output_norm")),
+    "granite": Blueprint("granite", head_size=16, tied=True, extra=_GRANITE | {"attention.head_count_kv": [2, 2]}),
 }
 FAMILIES = list(_FAMILIES)  # every adapter, and every kind of layer
 VARIANTS = _FAMILIES | {

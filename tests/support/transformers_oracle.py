@@ -34,6 +34,7 @@ _QWEN35 = {
     "linear_num_value_heads": 4,
 }
 _TWO_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.6, "attention_multiplier": 0.125, "logits_scaling": 2}
 
 # Each variant in transformers' own terms, written out so that a misread key cannot cancel itself.
 CONFIGS = {
@@ -80,6 +81,7 @@ CONFIGS = {
         | {"num_experts": 4, "shared_expert_intermediate_size": 32, "full_attention_interval": 2},
     ),
     "gpt2": ("gpt2", {"n_inner": 96}),
+    "granite": ("granite", _GRANITE),
 }
 
 _ODD_NAMES = {
@@ -122,7 +124,7 @@ def _transposed(array, axis, *shape):
 
 def _undo_conversion(name, array, blueprint):
     family = blueprint.architecture
-    if family == "llama" and (".attn_q." in name or ".attn_k." in name):
+    if family in ("llama", "granite") and (".attn_q." in name or ".attn_k." in name):
         return _transposed(array, 0, len(array) // blueprint.head_size, blueprint.head_size // 2, 2)
     if family == "gpt2" and name.startswith("blk."):
         return array.T

@@ -37,6 +37,12 @@ class Adapter(ABC):
     def head(self, ops: Ops, x: Rows) -> Rows:
         return ops.linear(self.norm(ops, x, self.tensors, "output_norm"), self.output())[0]
 
+    def divided_head(self, ops: Ops, x: Rows, divisor: float) -> Rows:
+        """The usual logits over `divisor`. Dividing the norm's weight instead saves a pass over the vocabulary."""
+        normed = ops.rms_norm(x, self.tensors.floats("output_norm", self.width) / divisor, self.eps)
+        output = self.output()
+        return ops.linear(normed, Linear(output.weight, None if output.bias is None else output.bias / divisor))[0]
+
     def output(self) -> Linear:
         """The embedding table serves a file that has no output matrix."""
         name = "output" if "output" in self.tensors else "token_embd"
@@ -59,6 +65,10 @@ class Adapter(ABC):
         """The first half of a gated feed-forward network."""
         gate, up = w.linear(f"ffn_gate{suffix}", inner), w.linear(f"ffn_up{suffix}", inner)
         return ops.gated(x, gate, up, self.activation)
+
+    def dense(self, ops: Ops, x: Rows, w: Tensors, inner: int, suffix: str = "", *, residual: Rows) -> Rows:
+        """A whole gated feed-forward network, added to `residual`."""
+        return ops.linear_add(self.gated(ops, x, w, inner, suffix), w.linear(f"ffn_down{suffix}"), residual=residual)
 
     def router(self, w: Tensors) -> Linear:
         return w.linear("ffn_gate_inp", self.metadata.count("expert_count"))

@@ -75,6 +75,10 @@ class Metadata:
             raise self.invalid(key, f"a number above {above:g}")
         return float(value)
 
+    def scale(self, key: str, default: float = 1.0) -> float:
+        """A factor, where 0 means unset."""
+        return self.number(key, 0.0) or default
+
     def flag(self, key: str, default: bool | None = None, *, layer: int | None = None) -> bool:
         value = self._get(key, default, layer)
         if not isinstance(value, int) or value not in (0, 1):
