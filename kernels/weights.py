@@ -4,6 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
@@ -65,6 +66,7 @@ class Weight(Struct, frozen=True, eq=False):
     type: WeightType
     data: NDArray[np.uint8]  # [rows, row bytes] or [experts, rows, row bytes]; each matrix is contiguous
     mapped: bool = False  # `data` views a read-only file mapping, whose pages a backend may drop once it has a copy
+    scale: Floats | None = None  # [experts or 1]: a factor of all of a matrix's values, as NVFP4 files have
 
     @property
     def experts(self) -> int | None:
@@ -80,4 +82,16 @@ class Weight(Struct, frozen=True, eq=False):
 
     def row_range(self, start: int, stop: int) -> "Weight":
         """Part of a fused tensor, without a copy."""
-        return Weight(f"{self.name}[{start}:{stop}]", self.type, self.data[..., start:stop, :], self.mapped)
+        return replace(self, name=f"{self.name}[{start}:{stop}]", data=self.data[..., start:stop, :])
+
+    def floats(self, expert: int | None = None, rows: list[int] | slice = slice(None)) -> Floats:
+        """Some rows of the matrix, or of one expert's, dequantized and scaled."""
+        values = dequantize(self.type, (self.data if expert is None else self.data[expert])[rows])
+        return values if self.scale is None else values * self.scale[expert or 0]
+
+
+def dequantize(kind: WeightType, data: NDArray[np.uint8]) -> Floats:
+    """Along the last axis, which holds whole blocks."""
+    import gguf
+
+    return gguf.dequantize(data, gguf.GGMLQuantizationType(kind))

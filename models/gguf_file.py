@@ -14,7 +14,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel, Unsupported
-from tokend.kernels.weights import Floats, Weight, WeightType
+from tokend.kernels.weights import Floats, Weight, WeightType, dequantize
 from tokend.models.gguf_header import Header, TensorEntry, damaged, read_header
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -66,9 +66,7 @@ class GGUFFile:
         elif kind is WeightType.BF16:
             values = (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         else:
-            import gguf
-
-            values = gguf.dequantize(data, gguf.GGMLQuantizationType(kind))
+            values = dequantize(kind, data)
         return values.astype(np.float32).reshape(tensor.shape)
 
     def _runnable(self, name: str) -> tuple[Tensor, WeightType, NDArray[np.uint8]]:
