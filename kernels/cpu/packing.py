@@ -40,3 +40,8 @@ class PackedWeights:
         jobs = [job for weight, address in self.addresses.items() for job in _jobs(weight, address)]
         # One call, so that the copy goes on while another thread holds the GIL.
         library().tk_repack(ctypes.c_void_p(threads), (abi.Repack * len(jobs))(*jobs), ctypes.c_int64(len(jobs)))
+
+    def matrix(self, weight: Weight, bias: int | None) -> abi.Matrix:
+        return abi.Matrix(
+            data=self.addresses[weight], bias=bias, type=weight.type, rows=weight.rows, columns=weight.columns
+        )
