@@ -85,7 +85,7 @@ class StateStore(Protocol):
         """Give these free units' memory back to the system, where that is possible. Using them again is slower."""
 
     def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
-        """Keys and values, each [stop - start, heads, head size]."""
+        """Keys, [stop - start, heads, head size], and values, [stop - start, heads, stored value size]."""
 
     def write_kv(self, cache: KVCache, pages: PageTables, start: int, keys: Halves, values: Halves) -> None: ...
 

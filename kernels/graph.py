@@ -43,6 +43,30 @@ class Activation(IntEnum):
     TANH = 3
     # For gated nodes alone: g * sigmoid(1.702 g) * (u + 1), with g = min(gate, 7) and u = clamp(up, -7, 7).
     CLAMPED_SWIGLU = 4
+    RELU_SQUARED = 5
+
+
+class Routing(Struct, frozen=True, eq=False):
+    """How a token's scores choose its experts, and give each a share.
+
+    An expert's weight is the sigmoid of its score, or else the softmax of all the scores. The experts with the highest
+    weight + bias are chosen. With `groups`, they come only from the `groups_used` best runs of consecutive experts,
+    where a run counts for the sum of its `group_top` highest. Ties go to the lowest group and the lowest expert.
+    A chosen expert's share is its weight, over the sum of the chosen weights if `normalized`, times `scale`.
+    """
+
+    sigmoid: bool = False
+    bias: Floats | None = None  # [experts]
+    groups: int = 1
+    groups_used: int = 1
+    group_top: int = 2  # 1 or 2
+    normalized: bool = True
+    scale: float = 1.0
+
+    @property
+    def ranks_by_score(self) -> bool:
+        """Whether the highest scores win, so that no rounding of a weight need come into the choice."""
+        return self.bias is None and self.groups_used == self.groups
 
 
 class Node(Struct, frozen=True, eq=False):
@@ -69,7 +93,7 @@ class Norm(Node, frozen=True):
     x: Rows
     size: int
     eps: float
-    gain: Floats | None  # [size]
+    gain: Floats | None  # [size], or as wide as x if each run has its own
     bias: Floats | None
     centered: bool
 
@@ -80,6 +104,13 @@ class Project(Node, frozen=True):
     x: Rows
     linear: Linear
     residual: Rows | None
+
+
+class ProjectHeads(Node, frozen=True):
+    """x is cut into a run of columns for each matrix of a stack. Each goes through its own, and the results join."""
+
+    x: Rows
+    linear: Linear
 
 
 class Gated(Node, frozen=True):
@@ -113,6 +144,14 @@ class Scale(Node, frozen=True):
     factor: float
 
 
+class ScaleByPosition(Node, frozen=True):
+    """x * (1 + growth * ln(1 + position // period))."""
+
+    x: Rows
+    growth: float
+    period: int
+
+
 class Columns(Node, frozen=True):
     """With x cut into `groups` equal runs of columns: out.width / groups columns of each, from `start`."""
 
@@ -121,11 +160,24 @@ class Columns(Node, frozen=True):
     groups: int
 
 
+class Concat(Node, frozen=True):
+    """With a and b each cut into `groups` equal runs of columns: a's first, b's first, a's second, and so on.
+
+    If a is `shared` it is not cut, and all of it comes before each run of b.
+    """
+
+    a: Rows
+    b: Rows
+    groups: int
+    shared: bool
+
+
 class Attention(Node, frozen=True):
     """Rope on q and k; k and v rounded to float16 and stored; then causal softmax(scale * q . k) over the cache.
 
     Query head h reads cache head h // (query heads / cache heads). Without k and v it reads a cache that an
-    earlier layer wrote. A sink is one more score in its head's softmax, not scaled, with a value of zero.
+    earlier layer wrote. A latent cache takes no v. A sink is one more score in its head's softmax, not scaled, with
+    a value of zero.
     """
 
     q: Rows
@@ -138,26 +190,57 @@ class Attention(Node, frozen=True):
 
 
 class Experts(Node, frozen=True):
-    """The sum of share * down(activation(gate(x)) * up(x)) over the `used` experts with the highest scores.
+    """The sum of share * down(activation(gate(x)) * up(x)) over the `used` experts that `routing` chooses.
 
-    Ties go to the lowest expert. The shares are the softmax of the chosen scores, each times its expert's scale.
+    Without a gate, an expert is down(activation(up(x))). Each share is multiplied by its expert's scale.
     """
 
     x: Rows
     scores: Rows
     used: int
-    gate: Linear
+    gate: Linear | None
     up: Linear
     down: Linear
     activation: Activation
     scales: Floats | None  # [experts]
+    routing: Routing
+
+
+class Convolve(Node, frozen=True):
+    """activation(each column's causal convolution + bias). The inputs before position 0 are zeros."""
+
+    x: Rows
+    block: Recurrent
+    convolution: Floats  # [columns, taps]; the last tap meets the current token
+    bias: Floats | None
+    activation: Activation | None
+
+
+class SelectiveScan(Node, frozen=True):
+    """Mamba-2's scan, one token after another.
+
+    x, B, C = split(xbc). The block's value heads are x's, and its key heads are the groups of B and C. Head h uses
+    group h // (heads / groups), and its matrix S moves so:
+
+        dt = softplus(steps[h] + step_bias[h])
+        S = exp(decay[h] * dt) * S + outer(B, dt * x)
+        out = C @ S + skip[h] * x
+    """
+
+    xbc: Rows
+    steps: Rows
+    block: Recurrent
+    decay: Floats  # [heads], negative
+    step_bias: Floats
+    skip: Floats
 
 
 class DeltaNet(Node, frozen=True):
     """The gated delta rule, one token after another.
 
     q, k, v = split(silu(causal convolution of qkv)); each head of q and k is divided by sqrt(its sum of squares
-    + eps), and q by sqrt(key_size) too. Value head h uses key head h % key_heads, and its matrix S moves so:
+    + eps), and q by sqrt(key_size) too. Value head h uses key head h % key_heads, or if `grouped`, key head
+    h // (value_heads / key_heads). Its matrix S moves so:
 
         S *= exp(decay[h] * softplus(alpha[h] + alpha_bias[h]))
         S += outer(k, sigmoid(beta[h]) * (v - k @ S))
@@ -172,6 +255,10 @@ class DeltaNet(Node, frozen=True):
     decay: Floats  # [value heads], negative
     alpha_bias: Floats
     eps: float
+    grouped: bool
+
+
+Recurrence = Convolve | SelectiveScan | DeltaNet  # the nodes that keep a recurrent block
 
 
 class Stage(Struct, frozen=True, eq=False):
@@ -206,5 +293,5 @@ class Graph(Struct, frozen=True, eq=False):
 
         nodes = tuple(node for index in layers for node in parts[index])
         caches = tuple(node.cache for node in nodes if isinstance(node, Attention) and node.k is not None)
-        blocks = tuple(node.block for node in nodes if isinstance(node, DeltaNet))
+        blocks = tuple(node.block for node in nodes if isinstance(node, Recurrence))
         return Stage(nodes, crossing(layers.start), crossing(layers.stop), StateLayout(caches, blocks))

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from tokend.kernels import graph
 from tokend.kernels.errors import BadModel
-from tokend.kernels.graph import Activation, Graph, Linear, Node, Rope, Rows
+from tokend.kernels.graph import Activation, Graph, Linear, Node, Rope, Routing, Rows
 from tokend.kernels.state import KVCache, Recurrent, StateLayout
 from tokend.kernels.weights import Floats, Weight
 
 MAX_HEAD_SIZE = 512
+MAX_LATENT_SIZE = 1024
 MAX_EXPERTS = 4096
+MAX_TAPS = 64
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -36,6 +38,21 @@ def _check_gated(gate: Linear, up: Linear, width: int, experts: int | None = Non
     inner = _check_linear(gate, width, experts)
     _require(_check_linear(up, width, experts) == inner, f"{gate.weight.name} and {up.weight.name} differ in rows")
     return inner
+
+
+def _check_ungated(activation: Activation | None) -> None:
+    _require(activation is not Activation.CLAMPED_SWIGLU, "a clamped SwiGLU needs a gate")
+
+
+def _check_routing(routing: Routing, experts: int, used: int) -> None:
+    _require(0 < used <= experts <= MAX_EXPERTS, f"{used} of {experts} experts cannot be used")
+    _require_shape(routing.bias, "the experts' selection bias", experts)
+    groups, chosen = routing.groups, routing.groups_used
+    _require(groups > 0 and experts % groups == 0, f"{experts} experts do not divide into {groups} groups")
+    size = experts // groups
+    _require(chosen <= groups and used <= chosen * size, f"{chosen} of {groups} groups cannot supply {used} experts")
+    ranked = chosen == groups or 0 < routing.group_top <= min(2, size)
+    _require(ranked, f"groups of {size} experts cannot be ranked by their best {routing.group_top}")
 
 
 class Ops:
@@ -69,10 +86,23 @@ class Ops:
         state = StateLayout(tuple(self._caches), tuple(self._blocks))
         return Graph(first, tuple(layers), x, last, logits, state, logits.width)
 
-    def kv_cache(self, heads: int, head_size: int, window: int | None = None) -> KVCache:
-        _require(heads > 0 and 0 < head_size <= MAX_HEAD_SIZE, f"{heads} heads of size {head_size} cannot be run")
+    def kv_cache(
+        self,
+        heads: int,
+        head_size: int,
+        window: int | None = None,
+        *,
+        value_size: int | None = None,
+        latent: bool = False,
+    ) -> KVCache:
+        """Values are as long as keys unless `value_size` is given. If `latent`, they are each key's last elements."""
+        most = MAX_LATENT_SIZE if latent else MAX_HEAD_SIZE
+        _require(heads > 0 and 0 < head_size <= most, f"{heads} heads of size {head_size} cannot be run")
+        value_size = None if value_size == head_size else value_size
+        fits = value_size is None or 0 < value_size <= (head_size if latent else most)
+        _require(fits, f"values of size {value_size} cannot be run with keys of size {head_size}")
         _require(window is None or 0 < window < 2**31, f"a window of {window} tokens cannot be run")
-        self._caches.append(KVCache(len(self._caches), heads, head_size, window))
+        self._caches.append(KVCache(len(self._caches), heads, head_size, window, value_size, latent))
         return self._caches[-1]
 
     def recurrent(self, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int) -> Recurrent:
@@ -88,10 +118,11 @@ class Ops:
         return self._add(graph.Embed, table.columns, table, by_position)
 
     def rms_norm(self, x: Rows, gain: Floats | None, eps: float, *, size: int | None = None) -> Rows:
-        """With `size`, each head of that many columns is normalized alone."""
+        """With `size`, each head of that many columns is normalized alone, with one gain for all or one for each."""
         size = x.width if size is None else size
         _require(size > 0 and x.width % size == 0, f"{x.width} columns do not divide into heads of {size}")
-        _require_shape(gain, "a norm's weight", size)
+        if gain is not None and gain.shape != (x.width,):
+            _require_shape(gain, "a norm's weight", size)
         return self._add(graph.Norm, x.width, x, size, eps, gain, None, False)
 
     def layer_norm(self, x: Rows, gain: Floats, bias: Floats, eps: float) -> Rows:
@@ -107,11 +138,19 @@ class Ops:
         _require(width == residual.width, f"{linear.weight.name} has {width} rows, where {residual.width} are needed")
         return self._add(graph.Project, width, x, linear, residual)
 
+    def linear_heads(self, x: Rows, linear: Linear) -> Rows:
+        """`linear` is a stack with a matrix for each head of x."""
+        name, heads = linear.weight.name, linear.weight.experts or 0
+        _require(
+            heads > 0 and x.width % heads == 0, f"{name} does not hold a matrix for each head of {x.width} columns"
+        )
+        return self._add(graph.ProjectHeads, heads * _check_linear(linear, x.width // heads, heads), x, linear)
+
     def gated(self, x: Rows, gate: Linear, up: Linear, activation: Activation) -> Rows:
         return self._add(graph.Gated, _check_gated(gate, up, x.width), x, gate, up, activation)
 
     def activate(self, x: Rows, activation: Activation) -> Rows:
-        _require(activation is not Activation.CLAMPED_SWIGLU, "a clamped SwiGLU needs a gate")
+        _check_ungated(activation)
         return self._add(graph.Activate, x.width, x, activation)
 
     def add(self, a: Rows, b: Rows) -> Rows:
@@ -125,10 +164,19 @@ class Ops:
     def scale(self, x: Rows, factor: float) -> Rows:
         return self._add(graph.Scale, x.width, x, factor)
 
+    def scale_by_position(self, x: Rows, growth: float, period: int) -> Rows:
+        _require(0 < period < 2**31, f"a scale cannot step every {period} tokens")
+        return self._add(graph.ScaleByPosition, x.width, x, growth, period)
+
     def columns(self, x: Rows, start: int, count: int, *, groups: int = 1) -> Rows:
         fits = groups > 0 and x.width % groups == 0 and 0 <= start < start + count <= x.width // groups
         _require(fits, f"columns {start} to {start + count} are not in each of {groups} parts of {x.width}")
         return self._add(graph.Columns, count * groups, x, start, groups)
+
+    def concat(self, a: Rows, b: Rows, *, groups: int = 1, shared: bool = False) -> Rows:
+        fits = groups > 0 and b.width % groups == 0 and (shared or a.width % groups == 0)
+        _require(fits, f"{a.width} and {b.width} columns do not divide into {groups} parts")
+        return self._add(graph.Concat, a.width * (groups if shared else 1) + b.width, a, b, groups, shared)
 
     def attention(
         self,
@@ -148,29 +196,61 @@ class Ops:
         if k is None and v is None:
             _require(cache in self._written, "a layer shares keys and values that no earlier layer writes")
         else:
-            _require(all(x and x.width == width for x in (k, v)), f"the keys and values do not make {heads}")
+            widths = [x.width if x else 0 for x in (k, v)]
+            fits = widths == [width, cache.heads * cache.stored_value_size]
+            _require(fits, f"the keys and values do not make {heads}")
             self._claim(cache)
         _require(rope is None or 2 * rope.frequencies.size <= cache.head_size, f"the rope is wider than {heads}")
         _require_shape(sinks, "the attention sinks' weight", q.width // cache.head_size)
         scale = cache.head_size**-0.5 if scale is None else scale
-        return self._add(graph.Attention, q.width, q, k, v, cache, rope, scale, sinks)
+        out_width = q.width // cache.head_size * cache.value_size
+        return self._add(graph.Attention, out_width, q, k, v, cache, rope, scale, sinks)
 
     def experts(
         self,
         x: Rows,
         scores: Rows,
         used: int,
-        gate: Linear,
+        gate: Linear | None,
         up: Linear,
         down: Linear,
         activation: Activation,
         *,
         scales: Floats | None = None,
+        routing: Routing | None = None,
     ) -> Rows:
-        _require(0 < used <= scores.width <= MAX_EXPERTS, f"{used} of {scores.width} experts cannot be used")
+        """Unless `routing` says otherwise, the highest scores are chosen, and their softmax gives the shares."""
+        routing = routing or Routing()
+        _check_routing(routing, scores.width, used)
+        if gate is None:
+            _check_ungated(activation)
         _require_shape(scales, "the experts' scale", scores.width)
-        width = _check_linear(down, _check_gated(gate, up, x.width, scores.width), scores.width)
-        return self._add(graph.Experts, width, x, scores, used, gate, up, down, activation, scales)
+        width = _check_linear(down, _check_gated(gate or up, up, x.width, scores.width), scores.width)
+        return self._add(graph.Experts, width, x, scores, used, gate, up, down, activation, scales, routing)
+
+    def convolve(
+        self, x: Rows, weights: Floats, *, bias: Floats | None = None, activation: Activation | None = None
+    ) -> Rows:
+        """`weights` is [columns, taps]. The state is declared here."""
+        taps = weights.shape[-1]
+        _require(1 < taps <= MAX_TAPS, f"a convolution of {taps} taps cannot be run, only of 2 to {MAX_TAPS}")
+        _require_shape(weights, "the convolution's weight", x.width, taps)
+        _require_shape(bias, "the convolution's bias", x.width)
+        _check_ungated(activation)
+        self._blocks.append(Recurrent(len(self._blocks), 0, 1, 0, x.width, taps))
+        return self._add(graph.Convolve, x.width, x, self._blocks[-1], weights, bias, activation)
+
+    def selective_scan(
+        self, xbc: Rows, steps: Rows, *, groups: int, state_size: int, decay: Floats, step_bias: Floats, skip: Floats
+    ) -> Rows:
+        """`steps` has a column for each head. The state is declared here."""
+        heads, inner = steps.width, xbc.width - 2 * groups * state_size
+        fits = inner > 0 and inner % heads == 0
+        _require(fits, f"{xbc.width} columns do not make {heads} heads and {groups} groups of {state_size}")
+        block = self.recurrent(groups, heads, state_size, inner // heads, 1)
+        for what, vector in ("the decay's weight", decay), ("the time step's bias", step_bias), ("the skip", skip):
+            _require_shape(vector, what, heads)
+        return self._add(graph.SelectiveScan, inner, xbc, steps, block, decay, step_bias, skip)
 
     def delta_net(
         self,
@@ -183,6 +263,7 @@ class Ops:
         decay: Floats,
         alpha_bias: Floats,
         eps: float,
+        grouped: bool = False,
     ) -> Rows:
         fits = qkv.width == block.channels and alpha.width == beta.width == block.value_heads
         _require(fits, f"projections to {qkv.width}, {alpha.width} and {beta.width} columns do not fit {block}")
@@ -191,7 +272,7 @@ class Ops:
         _require_shape(alpha_bias, "the time step's bias", block.value_heads)
         self._claim(block)
         width = block.value_heads * block.value_size
-        return self._add(graph.DeltaNet, width, qkv, alpha, beta, block, convolution, decay, alpha_bias, eps)
+        return self._add(graph.DeltaNet, width, qkv, alpha, beta, block, convolution, decay, alpha_bias, eps, grouped)
 
     def _claim(self, state: KVCache | Recurrent) -> None:
         _require(state not in self._written, f"two layers write {state}")

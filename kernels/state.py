@@ -8,13 +8,24 @@ from msgspec import Struct
 PAGE_TOKENS = 32
 
 
-class KVCache(Struct, frozen=True):
+# The disk cache names its files by a layout's repr, so a field that is not used must not show there.
+class KVCache(Struct, frozen=True, repr_omit_defaults=True):
     """Float16 keys (after rope) and values. With a window, position p sees positions p - window + 1 to p."""
 
     index: int  # in StateLayout.caches
     heads: int
     head_size: int
     window: int | None
+    unequal_value_size: int | None = None  # of a head's values, where that is not `head_size`
+    latent: bool = False  # each head's values are the last elements of its keys, and are not stored again
+
+    @property
+    def value_size(self) -> int:
+        return self.unequal_value_size or self.head_size
+
+    @property
+    def stored_value_size(self) -> int:
+        return 0 if self.latent else self.value_size
 
     @property
     def pool(self) -> "Pool":
@@ -22,11 +33,14 @@ class KVCache(Struct, frozen=True):
 
     @property
     def page_bytes(self) -> int:
-        return PAGE_TOKENS * 2 * self.heads * self.head_size * 2
+        return PAGE_TOKENS * self.heads * (self.head_size + self.stored_value_size) * 2
 
 
 class Recurrent(Struct, frozen=True):
-    """A gated DeltaNet block's float32 state: the convolution's last inputs, and a matrix per value head."""
+    """A recurrent node's float32 state: a convolution's last inputs, and a matrix per value head.
+
+    Either may be empty: a scan alone has one tap, and a convolution alone has a key size of 0.
+    """
 
     index: int  # in StateLayout.blocks
     key_heads: int

@@ -149,6 +149,7 @@ class Plan:
         return abi.AttendOp(out, q, cache, rope, node.scale, self._vector(node.sinks), blocks)
 
     def _experts(self, node: graph.Experts, out: Value, rows: RowSet) -> abi.ExpertsOp:
+        assert node.gate
         scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate, node.up])
         matrices = [self._matrix(linear) for linear in (node.gate, node.up, node.down)]
         spaces = [self._space(rows, node.used * words) for words in (3, 1, node.out.width)]

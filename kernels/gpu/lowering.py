@@ -170,6 +170,7 @@ class Lowering:
         self._launches += attention.attend(node, queries, floats(node.sinks), pages, self._batch, self._result(node))
 
     def _experts(self, node: graph.Experts) -> None:
+        assert node.gate
         scales = self._parameters.floats(node.scales)
         routes, shares, calls = experts.route(self._values[node.scores], node.used, scales, self._batch["live"])
         self._launches += calls

@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from tokend.kernels import graph
 from tokend.kernels.backend import Lane, StateStore
-from tokend.kernels.graph import Activation, Linear, Node, Rope, Rows
-from tokend.kernels.weights import Weight
+from tokend.kernels.graph import Activation, Linear, Node, Rope, Routing, Rows
+from tokend.kernels.state import Recurrent
+from tokend.kernels.weights import Floats, Weight
 
 
 def dequantize(weight: Weight, blocks: NDArray[np.uint8]) -> Tensor:
@@ -52,6 +53,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             return x.sigmoid()
         case Activation.TANH:
             return x.tanh()
+        case Activation.RELU_SQUARED:
+            return x.relu().square()
     raise ValueError(f"{activation.name} needs a gate")
 
 
@@ -68,7 +71,7 @@ def normalize(node: graph.Norm, x: Tensor) -> Tensor:
         x = x - x.mean(-1, keepdim=True)
     x = x * (x.square().mean(-1, keepdim=True) + node.eps).rsqrt()
     if node.gain is not None:
-        x = x * torch.tensor(node.gain)
+        x = x * torch.tensor(node.gain).reshape(-1, node.size)
     if node.bias is not None:
         x = x + torch.tensor(node.bias)
     return x.flatten(1)
@@ -87,6 +90,35 @@ def rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
     turned[..., first] = x[..., first] * cos - x[..., second] * sin
     turned[..., second] = x[..., second] * cos + x[..., first] * sin
     return turned
+
+
+def route(scores: Tensor, used: int, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their shares, both [tokens, used]."""
+
+    def best(x: Tensor, count: int) -> Tensor:
+        return x.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    weights = scores.sigmoid() if routing.sigmoid else scores.softmax(-1)
+    merits = scores if routing.ranks_by_score else weights
+    if routing.bias is not None:
+        merits = merits + torch.tensor(routing.bias)
+    if routing.groups_used < routing.groups:
+        grouped = cut(merits, scores.shape[1] // routing.groups)
+        open_groups = best(grouped.topk(routing.group_top).values.sum(-1), routing.groups_used)
+        barriers = torch.full(grouped.shape[:2], -torch.inf).scatter(1, open_groups, 0.0)
+        merits = (grouped + barriers[..., None]).flatten(1)
+    chosen = best(merits, used)
+    shares = weights.gather(1, chosen)
+    if routing.normalized and routing.sigmoid:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    elif routing.normalized:
+        shares = scores.gather(1, chosen).softmax(-1)
+    return chosen, shares * routing.scale
+
+
+def convolve(inputs: Tensor, weights: Floats) -> Tensor:
+    """`inputs` begins with the history, which has a row fewer than there are taps."""
+    return (inputs.unfold(0, weights.shape[1], 1) * torch.tensor(weights)).sum(-1)
 
 
 class Evaluation:
@@ -123,6 +155,9 @@ class Evaluation:
             case graph.Project():
                 product = self._matrices.apply(node.linear, values[node.x])
                 return product if node.residual is None else product + values[node.residual]
+            case graph.ProjectHeads():
+                heads = cut(values[node.x], node.linear.weight.columns).unbind(1)
+                return torch.cat([self._matrices.apply(node.linear, x, head) for head, x in enumerate(heads)], dim=1)
             case graph.Gated():
                 return self._gated(node, values[node.x])
             case graph.Activate():
@@ -133,6 +168,12 @@ class Evaluation:
                 return values[node.a] * values[node.b]
             case graph.Scale():
                 return values[node.x] * node.factor
+            case graph.ScaleByPosition():
+                positions = torch.cat([torch.arange(len(lane.tokens)) + lane.start for lane in self._lanes])
+                return values[node.x] * (1 + node.growth * (positions[:, None] // node.period).log1p())
+            case graph.Concat():
+                a = values[node.a].repeat(1, node.groups if node.shared else 1)
+                return torch.cat([cut(x, x.shape[1] // node.groups) for x in (a, values[node.b])], dim=-1).flatten(1)
             case graph.Columns():
                 stop = node.start + node.out.width // node.groups
                 return cut(values[node.x], node.x.width // node.groups)[..., node.start : stop].flatten(1)
@@ -140,18 +181,23 @@ class Evaluation:
                 return self._experts(node)
             case graph.Attention():
                 return torch.cat([self._attention(node, lane, rows) for lane, rows in self.spans()])
+            case graph.Convolve():
+                return torch.cat([self._convolve(node, lane, rows) for lane, rows in self.spans()])
+            case graph.SelectiveScan():
+                return torch.cat([self._selective_scan(node, lane, rows) for lane, rows in self.spans()])
             case graph.DeltaNet():
                 return torch.cat([self._delta_net(node, lane, rows) for lane, rows in self.spans()])
         raise TypeError(f"the reference backend does not define {type(node).__name__}")
 
     def _gated(self, node: graph.Gated | graph.Experts, x: Tensor, expert: int | None = None) -> Tensor:
-        gates, ups = self._matrices.apply(node.gate, x, expert), self._matrices.apply(node.up, x, expert)
-        return gate(gates, ups, node.activation)
+        ups = self._matrices.apply(node.up, x, expert)
+        if node.gate is None:
+            return activate(ups, node.activation)
+        return gate(self._matrices.apply(node.gate, x, expert), ups, node.activation)
 
     def _experts(self, node: graph.Experts) -> Tensor:
         x = self.values[node.x]
-        scores, ranking = self.values[node.scores].sort(dim=-1, descending=True, stable=True)
-        chosen, shares = ranking[:, : node.used], scores[:, : node.used].softmax(-1)
+        chosen, shares = route(self.values[node.scores], node.used, node.routing)
         if node.scales is not None:
             shares = shares * torch.tensor(node.scales)[chosen]
         out = torch.zeros(len(x), node.out.width)
@@ -168,8 +214,9 @@ class Evaluation:
         def heads(x: Rows) -> Tensor:
             return cut(self.values[x][rows], cache.head_size)
 
-        if node.k is not None and node.v is not None:
-            k, v = rotate(heads(node.k), positions, node.rope), heads(node.v)
+        if node.k is not None:
+            k = rotate(heads(node.k), positions, node.rope)
+            v = k[..., :0] if node.v is None else cut(self.values[node.v][rows], cache.value_size)
             self._store.write_kv(cache, lane.pages, lane.start, k.half().numpy(), v.half().numpy())
 
         q = rotate(heads(node.q), positions, node.rope)
@@ -179,6 +226,8 @@ class Evaluation:
             torch.tensor(stored).float().repeat_interleave(q.shape[1] // cache.heads, dim=1)
             for stored in self._store.read_kv(cache, lane.pages, first, stop)
         )
+        if cache.latent:
+            values = keys[..., -cache.value_size :]
         age = positions[:, None] - torch.arange(first, stop)
         scores = torch.einsum("qhd,khd->hqk", q, keys) * node.scale
         scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
@@ -187,21 +236,51 @@ class Evaluation:
         shares = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hqk,khd->qhd", shares, values).flatten(1)
 
+    def _resume(self, block: Recurrent, lane: Lane) -> tuple[Tensor, Tensor]:
+        if lane.resume is None:
+            return torch.zeros(block.history_shape), torch.zeros(block.matrix_shape)
+        history, matrices = self._store.read_recurrent(block, lane.resume)
+        return torch.tensor(history), torch.tensor(matrices)
+
+    def _convolve(self, node: graph.Convolve, lane: Lane, rows: slice) -> Tensor:
+        history, no_matrices = self._resume(node.block, lane)
+        inputs = torch.cat([history, self.values[node.x][rows]])
+        for t, slot in lane.saves:
+            recent = inputs[t + 1 : t + node.block.taps]
+            self._store.write_recurrent(node.block, slot, recent.numpy(), no_matrices.numpy())
+        out = convolve(inputs, node.convolution)
+        if node.bias is not None:
+            out = out + torch.tensor(node.bias)
+        return out if node.activation is None else activate(out, node.activation)
+
+    def _selective_scan(self, node: graph.SelectiveScan, lane: Lane, rows: slice) -> Tensor:
+        block, xbc, inner = node.block, self.values[node.xbc][rows], node.out.width
+        no_history, matrices = self._resume(block, lane)
+        x = cut(xbc[:, :inner], block.value_size)
+        b, c = cut(xbc[:, inner:], block.key_size).repeat_interleave(x.shape[1] // block.key_heads, 1).chunk(2, 1)
+        step = functional.softplus(self.values[node.steps][rows] + torch.tensor(node.step_bias))
+        keep, written = (torch.tensor(node.decay) * step).exp(), step[..., None] * x
+
+        out, saves = x * torch.tensor(node.skip)[:, None], dict(lane.saves)
+        for t in range(len(lane.tokens)):
+            matrices = matrices * keep[t, :, None, None] + b[t, :, :, None] * written[t, :, None]
+            out[t] += (c[t, :, None] @ matrices)[:, 0]
+            if t in saves:
+                self._store.write_recurrent(block, saves[t], no_history.numpy(), matrices.numpy())
+        return out.flatten(1)
+
     def _delta_net(self, node: graph.DeltaNet, lane: Lane, rows: slice) -> Tensor:
         block = node.block
-        if lane.resume is None:
-            history, matrices = torch.zeros(block.history_shape), torch.zeros(block.matrix_shape)
-        else:
-            history, matrices = map(torch.tensor, self._store.read_recurrent(block, lane.resume))
-
+        history, matrices = self._resume(block, lane)
         inputs = torch.cat([history, self.values[node.qkv][rows]])
-        mixed = functional.silu((inputs.unfold(0, block.taps, 1) * torch.tensor(node.convolution)).sum(-1))
+        mixed = functional.silu(convolve(inputs, node.convolution))
         key_width = block.key_heads * block.key_size
 
         def unit_heads(start: int) -> Tensor:
             x = cut(mixed[:, start : start + key_width], block.key_size)
             x = x * (x.square().sum(-1, keepdim=True) + node.eps).rsqrt()
-            return x.repeat(1, block.value_heads // block.key_heads, 1)
+            copies = block.value_heads // block.key_heads
+            return x.repeat_interleave(copies, 1) if node.grouped else x.repeat(1, copies, 1)
 
         q, k = unit_heads(0) * block.key_size**-0.5, unit_heads(key_width)
         v = cut(mixed[:, 2 * key_width :], block.value_size)

@@ -53,14 +53,14 @@ class ReferenceStore:
                     slots.pop(unit, None)
 
     def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
-        both = np.empty((2, stop - start, cache.heads, cache.head_size), np.float16)
+        both = np.empty((stop - start, cache.heads, cache.head_size + cache.stored_value_size), np.float16)
         for page, inside, among in _runs(cache, pages, start, stop):
-            both[:, among] = self._page(cache, page)[:, inside]
-        return both[0], both[1]
+            both[among] = self._page(cache, page)[inside]
+        return both[..., : cache.head_size], both[..., cache.head_size :]
 
     def write_kv(self, cache: KVCache, pages: PageTables, start: int, keys: Halves, values: Halves) -> None:
         for page, inside, among in _runs(cache, pages, start, start + len(keys)):
-            self._page(cache, page)[:, inside] = keys[among], values[among]
+            self._page(cache, page)[inside] = np.concatenate([keys[among], values[among]], axis=-1)
 
     def read_recurrent(self, block: Recurrent, slot: int) -> tuple[Floats, Floats]:
         history, matrices = self._slots[block][slot]
@@ -70,8 +70,9 @@ class ReferenceStore:
         self._slots[block][slot] = history.copy(), matrices.copy()
 
     def _page(self, cache: KVCache, number: int) -> Halves:
-        """[keys and values, position, head, element]"""
+        """[position, head, the key's elements and then the value's]"""
         pages = self._pages[cache]
         if number not in pages:
-            pages[number] = np.full((2, PAGE_TOKENS, cache.heads, cache.head_size), np.nan, np.float16)
+            shape = PAGE_TOKENS, cache.heads, cache.head_size + cache.stored_value_size
+            pages[number] = np.full(shape, np.nan, np.float16)
         return pages[number]

@@ -12,7 +12,7 @@
 
 enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512, MAX_EXPERTS = 4096, MAX_PROJECTIONS = 4 };
 
-typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU } Activation;
+typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU_SQUARED } Activation;
 
 /* Each set is a subset of the one before, so that work whose result nobody reads is left out. */
 enum { ALL_ROWS, OUTPUT_ROWS, LOGIT_ROWS, ROW_SETS };

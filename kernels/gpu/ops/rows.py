@@ -127,6 +127,8 @@ def _pointwise(
         y = tl.sigmoid(y)
     elif ACTIVATION == "TANH":
         y = 2.0 * tl.sigmoid(2.0 * y) - 1.0
+    elif ACTIVATION == "RELU_SQUARED":
+        y = tl.where(y < 0.0, 0.0, y * y)
     elif ACTIVATION == "CLAMPED_SWIGLU":
         y = tl.where(y > 7.0, 7.0, y)  # unlike tl.minimum, this keeps a NaN
         y *= tl.sigmoid(1.702 * y)

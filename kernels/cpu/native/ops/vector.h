@@ -73,6 +73,7 @@ INLINE Floats activate(Activation activation, Floats x) {
     case SILU: return x * sigmoid(x);
     case GELU: return x * sigmoid(x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
     case SIGMOID: return sigmoid(x);
+    case RELU_SQUARED: return maximum(splat(0), x) * maximum(splat(0), x);
     default: return 2.0f * sigmoid(2.0f * x) - 1.0f;
     }
 }
