@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from tokend.daemon.decoding.frontier import Frontier
 from tokend.daemon.decoding.healing import Healing, PieceIndex
+from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.options import Decoded, DecodeOptions, Emitted, Finish
 from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.draft_model import DraftModel
@@ -45,12 +45,12 @@ class Advance(Struct, frozen=True):
 
 class Decoder:
     def __init__(
-        self, options: DecodeOptions, limit: int, frontier: Frontier, text: TextStream, drafter: Drafter | None
+        self, options: DecodeOptions, limit: int, processor: LogitsProcessor, text: TextStream, drafter: Drafter | None
     ) -> None:
-        self.healed = len(frontier.missing)  # never the whole context
+        self.healed = len(processor.missing)  # never the whole context
         self._options, self._limit = options, limit
-        self._frontier, self._text, self._drafter = frontier, text, drafter
-        self._start = len(frontier.context)
+        self._processor, self._text, self._drafter = processor, text, drafter
+        self._start = len(processor.context)
         self._draft: Sequence[int] = ()
         self._drafted = self._accepted = 0
         self.finish = self._why_finished()
@@ -61,8 +61,8 @@ class Decoder:
         They fit `max_tokens` and the context limit. The engine may run only a leading part of them, or none.
         """
         stop = min(self._start + self._options.max_tokens, self._limit)
-        room = min(room, stop - len(self._frontier.context) - 1)  # the last row gives a token beyond the draft
-        if self._drafter is None or room <= 0 or self._frontier.missing:
+        room = min(room, stop - len(self._processor.context) - 1)  # the last row gives a token beyond the draft
+        if self._drafter is None or room <= 0 or self._processor.missing:
             return ()
         return self._drafter.draft(room, beside)
 
@@ -70,7 +70,7 @@ class Decoder:
         """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless."""
         self._draft = draft
         alternatives = self._options.logprobs
-        return [self._frontier.draw(row + depth, draft[:depth], alternatives) for depth in range(len(draft) + 1)]
+        return [self._processor.draw(row + depth, draft[:depth], alternatives) for depth in range(len(draft) + 1)]
 
     def accept(self, picks: Sequence[Pick]) -> Advance:
         """Digest the answers to the last `draws`: at least one token joins the context."""
@@ -79,11 +79,11 @@ class Decoder:
         for pick, guess in zip(picks, [*self._draft, None], strict=True):
             if (token := pick.token) is None:
                 raise TokendError(
-                    f"The model's logits for position {len(self._frontier.context)} are not finite. "
+                    f"The model's logits for position {len(self._processor.context)} are not finite. "
                     "Its weights may be damaged, or overflow on this input: try another file or input."
                 )
             tokens.append(token)
-            self._text.push(token, self._frontier.take(token), pick)
+            self._text.push(token, self._processor.take(token), pick)
             self._accepted += token == guess
             self.finish = self._why_finished(token)
             if self.finish is not None or token != guess:
@@ -95,14 +95,14 @@ class Decoder:
     def end(self, finish: Finish) -> Advance:
         """Stop early and release held text. Healed tokens that were not yet spelt again come back, without running."""
         self.finish = self.finish or finish
-        tokens = list(self._frontier.missing)
+        tokens = list(self._processor.missing)
         for token in tokens:
-            self._text.push(token, self._frontier.take(token), Pick(token))
+            self._text.push(token, self._processor.take(token), Pick(token))
         return Advance(tokens, self._text.release(everything=True))
 
     def result(self) -> Decoded:
         assert self.finish is not None
-        tokens = self._frontier.context[self._start :].tolist()
+        tokens = self._processor.context[self._start :].tolist()
         return Decoded(self._text.text(), tokens, self.finish, self._drafted, self._accepted, self.healed)
 
     def close(self) -> None:
@@ -111,10 +111,10 @@ class Decoder:
             self._drafter.close()
 
     def _why_finished(self, token: int | None = None) -> Finish | None:
-        length = len(self._frontier.context)
+        length = len(self._processor.context)
         if self._text.stopped:
             return "stop"
-        if self._frontier.complete or (token is not None and self._frontier.is_end(token)):
+        if self._processor.complete or (token is not None and self._processor.is_end(token)):
             return "eos"
         if length - self._start >= self._options.max_tokens:
             return "length"
@@ -138,18 +138,20 @@ class Decoders:
             text_so_far = () if spec.start is None else context[spec.start :]
         if options.heal and not (constraint is not None and constraint.complete):
             healing = Healing(self._piece_index, context, options.max_tokens)
-        frontier = Frontier(self._tokenizer, options, context, healing, constraint)
+        processor = LogitsProcessor(self._tokenizer, options, context, healing, constraint)
         text = TextStream(options, cut_character(self._tokenizer, text_so_far, options.ignore_eos))
-        return Decoder(options, limit, frontier, text, self._drafter(options, frontier) if options.speculate else None)
+        return Decoder(
+            options, limit, processor, text, self._drafter(options, processor) if options.speculate else None
+        )
 
     def observe(self, rows: int, seconds: float) -> None:
         """Learn from a tick of decode lanes alone: their rows, drafts included, and the time to run and sample."""
         self._costs.observe(rows, seconds)
 
-    def _drafter(self, options: DecodeOptions, frontier: Frontier) -> Drafter:
+    def _drafter(self, options: DecodeOptions, processor: LogitsProcessor) -> Drafter:
         model = self._draft_model
-        guesses = None if model is None else ModelGuesses(model, self._costs, frontier, options.max_tokens)
-        return Drafter(frontier, options.prediction, self._costs, guesses)
+        guesses = None if model is None else ModelGuesses(model, self._costs, processor, options.max_tokens)
+        return Drafter(processor, options.prediction, self._costs, guesses)
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -23,4 +23,4 @@ def build_prompt(
         added = tokenizer.encode(command.text or "", command.special, continuation=bool(kept), limit=limit)
         if not kept:
             added = tokenizer.with_bos(added)
-    return Prompt(Context([*kept, *added]), kept=len(kept))
+    return Prompt(Context([*kept, *added]), num_kept_tokens=len(kept))

@@ -4,7 +4,8 @@ A script changes its session only in its last lines, so one that fails or is cut
 """
 
 from array import array
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,17 @@ from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.engine import requests
 from tokend.daemon.engine.disk import DiskWriter, locate
 from tokend.daemon.engine.jobs import Job
-from tokend.daemon.engine.memory.cache import Cache, Holding
-from tokend.daemon.engine.memory.tree import Claim, Tokens, common_prefix
+from tokend.daemon.engine.memory.cache import BlockLock, Cache
+from tokend.daemon.engine.memory.tree import RefKind, Tokens, common_prefix
 from tokend.daemon.engine.requests import Context
-from tokend.daemon.engine.scheduling.strands import Decoding, Loading, Scoring, Strand, checked_scores, not_finite
+from tokend.daemon.engine.scheduling.sequences import (
+    DecodeSequence,
+    LoadSequence,
+    ScoreSequence,
+    Sequence,
+    checked_scores,
+    not_finite,
+)
 from tokend.daemon.engine.sessions import Registry
 from tokend.daemon.engine.stats import Counters
 from tokend.daemon.storage.snapshots import open_snapshot, write_snapshot
@@ -32,8 +40,8 @@ from tokend.kernels.weights import Floats
 SCORED_AT_ONCE = 64  # continuations
 
 Result = TypeVar("Result")
-# Strands to run, of which the last to end stays pinned until the next; or a call to make on a worker thread.
-Wait = Sequence[Strand] | Callable[[], object]
+# Sequences to run, of which the last to end stays pinned until the next; or a call to make on a worker thread.
+Wait = abc.Sequence[Sequence] | Callable[[], object]
 Script = Generator[Wait, Any, Result]
 
 
@@ -102,86 +110,88 @@ class Actions:
         if decode and not tokens:
             raise BadRequest("the input is empty, so there is nothing to continue; give at least one token")
         self._registry.reserve(job.request.session, session)
-        same, total = common_prefix(session.tokens, tokens), len(tokens) - prompt.kept
+        same, total = common_prefix(session.tokens, tokens), len(tokens) - prompt.num_kept_tokens
 
         def progress(remaining: int) -> None:
             if total > remaining:
                 job.request.listener.progress(total - remaining, total)
 
-        with self._strand(job, tokens, min(same, session.run), decode) as strand:
-            strand.on_progress = progress if prefill.progress else None
-            strand.on_prompt_end = self._disk.offer if self._disk else None
+        with self._sequence(job, tokens, min(same, session.num_computed_tokens), decode) as sequence:
+            sequence.on_progress = progress if prefill.progress else None
+            sequence.on_prompt_end = self._disk.offer if self._disk else None
             reached = len(tokens)
             try:
-                yield from self._run(strand, prompt.context.conversation, decode)
+                yield from self._run(sequence, prompt.context.conversation, decode)
             except CutShort:
-                reached = min(reached, strand.reached)
+                reached = min(reached, sequence.max_position)
                 raise
             finally:
-                outcome.cached = max(strand.found or 0, same, prompt.kept) - prompt.kept
-                outcome.computed = max(0, reached - prompt.kept - outcome.cached)
+                outcome.cached = (
+                    max(sequence.num_cached_tokens or 0, same, prompt.num_kept_tokens) - prompt.num_kept_tokens
+                )
+                outcome.computed = max(0, reached - prompt.num_kept_tokens - outcome.cached)
                 self._counters.count_prompt(outcome.cached, outcome.computed)
 
     def _decode(self, job: Job, decode: requests.Decode) -> Script[None]:
         self._require_tokens(job, "decode")
-        with self._strand(job, job.session.tokens, job.session.run, decode) as strand:
-            yield from self._run(strand, job.session.conversation, decode)
+        with self._sequence(job, job.session.tokens, job.session.num_computed_tokens, decode) as sequence:
+            yield from self._run(sequence, job.session.conversation, decode)
 
     @contextmanager
-    def _strand(self, job: Job, tokens: Tokens, held: int, decode: requests.Decode | None) -> Iterator[Strand]:
+    def _sequence(self, job: Job, tokens: Tokens, held: int, decode: requests.Decode | None) -> Iterator[Sequence]:
         """One that decodes, if there is anything to decode."""
         if decode is None:
-            yield Strand(job, tokens, held)
+            yield Sequence(job, tokens, held)
             return
         with closing(self._decoders.open(decode.options, tokens, self._context)) as decoder:
             if decoder.finish is not None:
                 job.outcome.decoded = decoder.result()
-                yield Strand(job, tokens, held)
+                yield Sequence(job, tokens, held)
                 return
             kept = len(tokens) - decoder.healed
             longest = min(self._context, kept + decode.options.max_tokens)
-            yield Decoding(job, tokens[:kept], min(held, kept), decoder, longest)
+            yield DecodeSequence(job, tokens[:kept], min(held, kept), decoder, longest)
 
-    def _run(self, strand: Strand, conversation: bytes | None, decode: requests.Decode | None) -> Script[None]:
-        """Runs a strand and makes its tokens the session's. A decode that is cut short keeps what it has sent."""
-        job = strand.job
+    def _run(self, sequence: Sequence, conversation: bytes | None, decode: requests.Decode | None) -> Script[None]:
+        """Runs a sequence and makes its tokens the session's. A decode that is cut short keeps what it has sent."""
+        job = sequence.job
         try:
-            yield from self._reach(strand)
+            yield from self._reach(sequence)
         except CutShort:
-            if not isinstance(strand, Decoding) or job.decoding_since is None or job.cut is None:
+            if not isinstance(sequence, DecodeSequence) or job.decoding_since is None or job.cut is None:
                 raise
-            if not strand.finished:
+            if not sequence.finished:
                 job.outcome.cut_short = job.cut
-                strand.take(strand.decoder.end(job.cut))
-        if isinstance(strand, Decoding):
-            job.outcome.decoded = strand.decoder.result()
+                sequence.take(sequence.decoder.end(job.cut))
+        if isinstance(sequence, DecodeSequence):
+            job.outcome.decoded = sequence.decoder.result()
             self._counters.decoded_tokens += len(job.outcome.decoded.tokens)
         if decode and decode.record and job.outcome.decoded:
-            conversation = decode.record(Context(strand.tokens, conversation), job.outcome.decoded)
-        job.session.set(strand.tokens, conversation, strand.held)
+            conversation = decode.record(Context(sequence.tokens, conversation), job.outcome.decoded)
+        job.session.set(sequence.tokens, conversation, sequence.num_seen_tokens)
 
-    def _reach(self, strand: Strand) -> Script[None]:
-        """Runs a strand from the best that memory and the disk cache have."""
-        if not strand.tokens:
+    def _reach(self, sequence: Sequence) -> Script[None]:
+        """Runs a sequence from the best that memory and the disk cache have."""
+        if not sequence.tokens:
             return
-        if self._disk and (hit := self._disk.files.find(strand.tokens, self._tree.find(strand.tokens).position)):
-            loading = Loading(strand.job, strand.tokens, hit.length, hit.window_start, partial=True)
+        if self._disk and (hit := self._disk.files.find(sequence.tokens, self._tree.find(sequence.tokens).position)):
+            loading = LoadSequence(sequence.job, sequence.tokens, hit.length, hit.window_start, partial=True)
             yield [loading]
             if target := loading.target():
-                load = partial(self._disk.files.load, hit, *target, loading.cursor.position)
+                load = partial(self._disk.files.load, hit, *target, loading.block_table.position)
                 if loaded := (yield from _offload(load)):
                     self._counters.disk_hits += 1
                     loading.filled(loaded.hidden)
-        yield [strand]
+        yield [sequence]
 
     def _rebuild(self, job: Job, op: str) -> Script[Floats]:
         """Makes sure of the session's state, and gives its last hidden row."""
         self._require_tokens(job, op)
-        strand = Strand(job, job.session.tokens, job.session.run)
-        yield from self._reach(strand)
-        job.session.run = len(strand.tokens)
-        assert strand.cursor.checkpoint
-        return strand.cursor.checkpoint.hidden
+        sequence = Sequence(job, job.session.tokens, job.session.num_computed_tokens)
+        yield from self._reach(sequence)
+        job.session.num_computed_tokens = len(sequence.tokens)
+        assert sequence.block_table.checkpoint
+        return sequence.block_table.checkpoint.hidden
 
     def _head(self, job: Job, op: str) -> Script[Logits]:
         hidden = yield from self._rebuild(job, op)
@@ -195,7 +205,7 @@ class Actions:
         job.outcome.top = pick.top
         job.outcome.logits = logits.read(0).copy() if action.full else None
 
-    def _score(self, job: Job, continuations: Sequence[Sequence[int]]) -> Script[None]:
+    def _score(self, job: Job, continuations: abc.Sequence[abc.Sequence[int]]) -> Script[None]:
         context = job.session.tokens
         self._require_tokens(job, "score")
         self._require_room(len(context) + max(map(len, continuations), default=0), "the longest of `continuations`")
@@ -205,10 +215,10 @@ class Actions:
         scores = [[next(first_scores)] if tokens else [] for tokens in continuations]
         longer = [index for index, tokens in enumerate(continuations) if len(tokens) > 1]
         for start in range(0, len(longer), SCORED_AT_ONCE):
-            batch = {i: Scoring(job, context, continuations[i]) for i in longer[start : start + SCORED_AT_ONCE]}
+            batch = {i: ScoreSequence(job, context, continuations[i]) for i in longer[start : start + SCORED_AT_ONCE]}
             yield list(batch.values())
-            for index, strand in batch.items():
-                scores[index] += strand.scores
+            for index, sequence in batch.items():
+                scores[index] += sequence.scores
         job.outcome.scores = scores
 
     def _snapshot(self, job: Job, action: requests.Snapshot) -> Script[None]:
@@ -218,13 +228,13 @@ class Actions:
             job.outcome.snapshot_bytes = self._registry.pin(action.target, session, action.ttl_s).bytes
             return
         match = self._tree.find(session.tokens)
-        holding = Holding(self._cache, match.blocks(), Claim.RUNNING)
+        lock = BlockLock(self._cache, match.blocks(), RefKind.RUNNING)
         try:
             state = locate(self._tree, match, match.checkpoint)
             write = partial(write_snapshot, self._origin, action.target, session.context, state)
             job.outcome.snapshot_bytes = yield from _offload(write)
         finally:
-            holding.release()
+            lock.release()
 
     def _restore(self, job: Job, source: str | Path) -> Script[None]:
         self._registry.reserve(job.request.session, job.session)
@@ -236,9 +246,9 @@ class Actions:
             self._require_room(len(snapshot.context.tokens), f"the snapshot {source}")
             tokens = array("i", snapshot.context.tokens)
             if snapshot.hidden is None:
-                yield from self._reach(Strand(job, tokens, len(tokens)))
+                yield from self._reach(Sequence(job, tokens, len(tokens)))
             else:
-                loading = Loading(job, tokens, len(tokens), snapshot.window_start, partial=False)
+                loading = LoadSequence(job, tokens, len(tokens), snapshot.window_start, partial=False)
                 yield [loading]
                 if target := loading.target():
                     yield from _offload(partial(snapshot.fill, *target))
@@ -249,7 +259,7 @@ class Actions:
         session = job.session
         if not 0 <= position <= len(session.tokens):
             raise BadRequest(f"`position` is {position}, but the session holds {len(session.tokens)} tokens")
-        session.set(session.tokens[:position], None, session.run)
+        session.set(session.tokens[:position], None, session.num_computed_tokens)
 
     def _require_room(self, needed: int, what: str) -> None:
         if needed > self._context:

@@ -6,8 +6,8 @@ from functools import partial
 
 from tokend.daemon.engine.inbox import Inbox, Workers
 from tokend.daemon.engine.memory import checkpoints
-from tokend.daemon.engine.memory.cache import Cache, Holding
-from tokend.daemon.engine.memory.tree import Checkpoint, Claim, Match, PrefixTree, Tokens
+from tokend.daemon.engine.memory.cache import BlockLock, Cache
+from tokend.daemon.engine.memory.tree import Checkpoint, Match, PrefixTree, RefKind, Tokens
 from tokend.daemon.faults import explain
 from tokend.daemon.storage import state
 from tokend.daemon.storage.disk_cache import DiskCache
@@ -52,13 +52,13 @@ class DiskWriter:
                 break
             match.windows.insert(0, page.window)
         earlier = [c for page in recent for c in page.own_checkpoints() if c.position < match.position]
-        holding = Holding(self._cache, [*match.blocks(), *earlier], Claim.RUNNING)
+        lock = BlockLock(self._cache, [*match.blocks(), *earlier], RefKind.RUNNING)
         located = [locate(tree, match, checkpoint) for checkpoint in (match.checkpoint, *earlier)]
         self.busy = True
-        self._worker.run(partial(self.files.store, tokens, located), partial(self._written, holding))
+        self._worker.run(partial(self.files.store, tokens, located), partial(self._written, lock))
 
-    def _written(self, holding: Holding, result: object) -> None:
-        holding.release()
+    def _written(self, lock: BlockLock, result: object) -> None:
+        lock.release()
         self.busy = False
         if isinstance(result, Exception):
             print(f"tokend: a prompt was not saved to the disk cache: {explain(result).message}", file=sys.stderr)

@@ -10,10 +10,10 @@ from tokend.daemon.decoding.options import Decoded
 from tokend.daemon.engine import requests
 from tokend.daemon.engine.actions import Actions, CutShort, Script
 from tokend.daemon.engine.inbox import Inbox, Workers
-from tokend.daemon.engine.jobs import Job, Turns
+from tokend.daemon.engine.jobs import Job, RequestQueue
 from tokend.daemon.engine.requests import Priority, Request
-from tokend.daemon.engine.scheduling.roster import Roster
-from tokend.daemon.engine.scheduling.strands import Strand
+from tokend.daemon.engine.scheduling.queues import SequenceQueues
+from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.daemon.engine.sessions import Registry
 from tokend.daemon.engine.settings import MAX_RUNNING
 from tokend.daemon.engine.stats import Meter
@@ -27,19 +27,19 @@ FILE_WORKERS = 4
 class _Running:
     def __init__(self, script: Script[None]) -> None:
         self.script = script
-        self.strands: set[Strand] = set()
+        self.sequences: set[Sequence] = set()
         self.offloaded = False  # a worker is using its pages, so it cannot be stopped just now
 
 
 class Dispatcher:
     def __init__(
-        self, inbox: Inbox, actions: Actions, roster: Roster, registry: Registry, meter: Meter, fail_fast: bool
+        self, inbox: Inbox, actions: Actions, queues: SequenceQueues, registry: Registry, meter: Meter, fail_fast: bool
     ) -> None:
-        self.turns = Turns()
+        self.queue = RequestQueue()
         self.running: dict[Job, _Running] = {}
         self.drained_from = sys.maxsize  # jobs of this order and later are refused
         self.halted_from = sys.maxsize  # likewise, behind an error
-        self._inbox, self._actions, self._roster, self._registry, self._meter = inbox, actions, roster, registry, meter
+        self._inbox, self._actions, self._queues, self._registry, self._meter = inbox, actions, queues, registry, meter
         self._fail_fast = fail_fast
         self._workers = Workers(inbox, FILE_WORKERS, urgent=True)
 
@@ -55,10 +55,10 @@ class Dispatcher:
             self._finish(job, error)
             return
         if request.supersede:
-            for earlier in self.turns.line(("session", request.session)):
+            for earlier in self.queue.line(("session", request.session)):
                 earlier.cut = earlier.cut or "cancelled"
                 self.stop(earlier)
-        self.turns.join(job, lines)
+        self.queue.join(job, lines)
 
     def stop(self, job: Job) -> None:
         """Ends a job that is cut short or refused, as soon as it can be."""
@@ -72,7 +72,7 @@ class Dispatcher:
 
     def start_ready(self) -> bool:
         started = False
-        for job in self.turns.take(self._vacancies):
+        for job in self.queue.take(self._vacancies):
             started = True
             deadline, now = job.request.deadline, time.monotonic()
             if deadline is not None and deadline <= now:
@@ -86,18 +86,18 @@ class Dispatcher:
         return started
 
     def collect(self) -> bool:
-        """Goes on with the scripts whose strands have ended."""
-        ended = bool(self._roster.ended)
-        while self._roster.ended:
-            strand, error = self._roster.ended.popleft()
-            running = self.running.get(strand.job)
-            if running is None or strand not in running.strands:
+        """Goes on with the scripts whose sequences have ended."""
+        ended = bool(self._queues.ended)
+        while self._queues.ended:
+            sequence, error = self._queues.ended.popleft()
+            running = self.running.get(sequence.job)
+            if running is None or sequence not in running.sequences:
                 continue
-            if error is None and len(running.strands) > 1:
-                running.strands.remove(strand)
-                self._roster.remove(strand)
+            if error is None and len(running.sequences) > 1:
+                running.sequences.remove(sequence)
+                self._queues.remove(sequence)
             else:
-                self._resume(strand.job, error)
+                self._resume(sequence.job, error)
         return ended
 
     def _vacancies(self, priority: Priority) -> int:
@@ -126,13 +126,13 @@ class Dispatcher:
                 self._workers.run(wait, partial(self._resume, job))
             else:
                 self._release(running)
-                running.strands.update(wait)
-                for strand in wait:
-                    self._roster.add(strand)
+                running.sequences.update(wait)
+                for sequence in wait:
+                    self._queues.add(sequence)
 
     def _release(self, running: _Running) -> None:
-        while running.strands:
-            self._roster.remove(running.strands.pop())
+        while running.sequences:
+            self._queues.remove(running.sequences.pop())
 
     def _finish(self, job: Job, error: Exception | None) -> None:
         request = job.request
@@ -142,7 +142,7 @@ class Dispatcher:
             self._registry.settle(request.session, job.session, request.priority)
         else:
             job.session = self._registry.session(request.session)
-        self.turns.leave(job)
+        self.queue.leave(job)
         self._inbox.retire(job)
         now, failed = time.monotonic(), error is not None and not isinstance(error, CutShort)
         self._meter.counters.replayed_tokens += job.outcome.replayed

@@ -58,7 +58,7 @@ class Engine:
             origin, backend, self.cache, self._registry, decoders, self._disk, self._meter.counters, self.context
         )
         self._dispatcher: Dispatcher = Dispatcher(
-            self._inbox, actions, self._scheduler.roster, self._registry, self._meter, settings.fail_fast
+            self._inbox, actions, self._scheduler.queues, self._registry, self._meter, settings.fail_fast
         )
 
     def submit(self, request: Request) -> None:
@@ -82,7 +82,7 @@ class Engine:
 
     def wake(self) -> None:
         """A listener is no longer congested."""
-        self._inbox.post(self._dispatcher.turns.unpause)
+        self._inbox.post(self._dispatcher.queue.unpause)
 
     def drain(self) -> None:
         """Refuses what is submitted from now on, and lets `run` return when the rest has finished."""
@@ -134,7 +134,7 @@ class Engine:
             steps = (
                 dispatcher.collect(),
                 dispatcher.start_ready(),
-                scheduler.roster.admit(),
+                scheduler.queues.admit(),
                 scheduler.draw_first_tokens(),
             )
             if not any(steps):
@@ -148,7 +148,9 @@ class Engine:
 
     def check(self) -> None:
         """Asserts that no unit has leaked or is shared by mistake. Call it between turns, on their thread."""
-        self.cache.check(block for strand in self._scheduler.roster.active for block in strand.cursor.blocks())
+        self.cache.check(
+            block for sequence in self._scheduler.queues.running for block in sequence.block_table.blocks()
+        )
 
     def _memory(self) -> MemoryStats:
         pools = self.cache.pools

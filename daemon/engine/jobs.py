@@ -46,7 +46,7 @@ class Job:
         return by_name or isinstance(action, Rewind | Inspect | DropSession | DropSnapshot)
 
 
-class Turns:
+class RequestQueue:
     """A job waits in a line for each session, snapshot or file that it names, and is ready at the head of them all."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ class Context(Struct, frozen=True):
 
 class Prompt(Struct, frozen=True):
     context: Context  # the session's whole new context
-    kept: int = 0  # leading tokens that an append left in place, which count as neither cached nor computed
+    num_kept_tokens: int = 0  # leading tokens that an append left in place, which count as neither cached nor computed
 
 
 class Prefill(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Named sessions and snapshots: their tokens, and their claims on the cache."""
+"""Named sessions and snapshots: their tokens, and their locks on the cache."""
 
 import time
 from array import array
@@ -6,8 +6,8 @@ from array import array
 import xxhash
 from msgspec import Struct
 
-from tokend.daemon.engine.memory.cache import Cache, Holding
-from tokend.daemon.engine.memory.tree import Claim, Tokens
+from tokend.daemon.engine.memory.cache import BlockLock, Cache
+from tokend.daemon.engine.memory.tree import RefKind, Tokens
 from tokend.daemon.engine.requests import Context, Priority
 from tokend.daemon.engine.settings import MAX_SESSIONS, MAX_SNAPSHOTS
 from tokend.kernels.errors import NotFound, TooLarge
@@ -17,10 +17,10 @@ class Session:
     def __init__(self) -> None:
         self.tokens: Tokens = array("i")  # replaced, never changed in place
         self.conversation: bytes | None = None
-        self.run = 0  # leading tokens that have been through the model; a decode's last has not
+        self.num_computed_tokens = 0  # leading tokens that have been through the model; a decode's last has not
         self.priority = Priority.BACKGROUND  # the most urgent that has used it
         self.written = False
-        self.holding: Holding | None = None
+        self.lock: BlockLock | None = None
 
     @property
     def context(self) -> Context:
@@ -30,15 +30,15 @@ class Session:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.tokens)
 
-    def set(self, tokens: Tokens, conversation: bytes | None, run: int | None = None) -> None:
-        self.let_go()
+    def set(self, tokens: Tokens, conversation: bytes | None, num_computed_tokens: int | None = None) -> None:
+        self.unlock()
         self.tokens, self.conversation, self.written = tokens, conversation, True
-        self.run = len(tokens) if run is None else min(run, len(tokens))
+        self.num_computed_tokens = len(tokens) if num_computed_tokens is None else min(num_computed_tokens, len(tokens))
 
-    def let_go(self) -> None:
-        if self.holding:
-            self.holding.release()
-            self.holding = None
+    def unlock(self) -> None:
+        if self.lock:
+            self.lock.release()
+            self.lock = None
 
 
 class Pinned(Struct, frozen=True):
@@ -46,7 +46,7 @@ class Pinned(Struct, frozen=True):
 
     tokens: Tokens
     conversation: bytes | None
-    holding: Holding
+    lock: BlockLock
     bytes: int
     expires: float | None
 
@@ -75,10 +75,10 @@ class Registry:
             return
         if not session.written:
             del self.sessions[name]
-        elif session.holding is None or priority < session.priority:
-            session.let_go()
+        elif session.lock is None or priority < session.priority:
+            session.unlock()
             session.priority = min(session.priority, priority)
-            session.holding = self._cache.keep_idle(session.tokens, session.priority)
+            session.lock = self._cache.keep_idle(session.tokens, session.priority)
 
     def drop_session(self, name: str | None) -> None:
         if name not in self.sessions:
@@ -94,17 +94,17 @@ class Registry:
         """The cache must hold all of the session's state."""
         if name not in self.snapshots and len(self.snapshots) >= MAX_SNAPSHOTS:
             raise TooLarge(f"the snapshot {name!r} would be one more than the limit of {MAX_SNAPSHOTS}; drop some")
-        holding = Holding(self._cache, self._cache.tree.find(session.tokens).blocks(), Claim.SNAPSHOT)
+        lock = BlockLock(self._cache, self._cache.tree.find(session.tokens).blocks(), RefKind.SNAPSHOT)
         if name in self.snapshots:
-            self.snapshots[name].holding.release()
+            self.snapshots[name].lock.release()
         expires = None if ttl_s is None else time.monotonic() + ttl_s
         if expires is not None and (self.next_expiry is None or expires < self.next_expiry):
             self.next_expiry = expires
-        self.snapshots[name] = Pinned(session.tokens, session.conversation, holding, holding.bytes, expires)
+        self.snapshots[name] = Pinned(session.tokens, session.conversation, lock, lock.bytes, expires)
         return self.snapshots[name]
 
     def drop_snapshot(self, name: str) -> None:
-        self.snapshot(name).holding.release()
+        self.snapshot(name).lock.release()
         del self.snapshots[name]
 
     def expire(self) -> None:

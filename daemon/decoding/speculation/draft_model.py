@@ -15,12 +15,12 @@ from tokend.models.load import load_model
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.text.vocabulary import Vocabulary
 
-SEATS = 4
-SEAT_TOKENS = 2048
+SLOTS = 4
+SLOT_TOKENS = 2048
 MAX_GUESSES = 6  # in one draft
 CHUNK_TOKENS = 64  # the most that one tick spends on catching up
 
-_SLOTS = MAX_GUESSES + 2  # a seat's recurrent states: one that stands, one for each guess, and one to write
+_STATES = MAX_GUESSES + 2  # a slot's recurrent states: one that stands, one for each guess, and one to write
 
 
 def open_draft_model(path: Path, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
@@ -42,43 +42,43 @@ class DraftModel:
     def __init__(self, backend: Backend, context: int) -> None:
         self.backend = backend
         self.step_seconds: float | None = None
-        capacity, layout = min(context, SEAT_TOKENS), backend.state.layout
+        capacity, layout = min(context, SLOT_TOKENS), backend.state.layout
         pages = -(-capacity // PAGE_TOKENS)
-        needs = {Pool.FULL: pages, Pool.WINDOW: pages, Pool.RECURRENT: _SLOTS}
+        needs = {Pool.FULL: pages, Pool.WINDOW: pages, Pool.RECURRENT: _STATES}
         needs = {pool: units for pool, units in needs.items() if layout.unit_bytes(pool)}
-        available = backend.state.reserve(SEATS * sum(layout.unit_bytes(pool) * needs[pool] for pool in needs))
-        seats = min(SEATS, *(available[pool] // needs[pool] for pool in needs))
-        if not seats:
+        available = backend.state.reserve(SLOTS * sum(layout.unit_bytes(pool) * needs[pool] for pool in needs))
+        slots = min(SLOTS, *(available[pool] // needs[pool] for pool in needs))
+        if not slots:
             raise OutOfMemory("--draft-model: there is no room for its state; choose a smaller one, or none")
         self._free = [
-            Seat(self, capacity, {pool: range(seat * units, (seat + 1) * units) for pool, units in needs.items()})
-            for seat in range(seats)
+            Slot(self, capacity, {pool: range(slot * units, (slot + 1) * units) for pool, units in needs.items()})
+            for slot in range(slots)
         ]
 
-    def take_seat(self, context: Sequence[int]) -> "Seat | None":
-        """The free seat that holds most of this context already."""
+    def take_slot(self, context: Sequence[int]) -> "Slot | None":
+        """The free slot that holds most of this context already."""
         if not self._free:
             return None
-        seat = max(self._free, key=lambda seat: seat.shared_with(context))
-        self._free.remove(seat)
-        seat.adopt(context)
-        return seat
+        slot = max(self._free, key=lambda slot: slot.shared_with(context))
+        self._free.remove(slot)
+        slot.adopt(context)
+        return slot
 
-    def give_back(self, seat: "Seat") -> None:
-        self._free.append(seat)
+    def give_back(self, slot: "Slot") -> None:
+        self._free.append(slot)
 
     def close(self) -> None:
         self.backend.close()
 
 
-class Seat:
+class Slot:
     """The draft model's state for a stretch of one context. It need not begin at the start: a draft is only a guess."""
 
     def __init__(self, model: DraftModel, capacity: int, units: Mapping[Pool, range]) -> None:
         self._model, self._capacity = model, capacity
         self._pages = PageTables(list(units.get(Pool.FULL, ())), list(units.get(Pool.WINDOW, ())))
-        self._slots = units.get(Pool.RECURRENT, range(0))
-        self._saved: list[tuple[int, int]] = []  # rising (tokens run, slot)
+        self._states = units.get(Pool.RECURRENT, range(0))
+        self._saved: list[tuple[int, int]] = []  # rising (tokens run, state)
         self._origin = 0  # the position in the context of the first token held
         self._tokens: list[int] = []
         self._certain = 0  # leading tokens known to be the context's, and not a draft's
@@ -94,7 +94,7 @@ class Seat:
     def backlog(self, context: Sequence[int], draft: Sequence[int], look_back: int) -> list[int]:
         """Forget what does not lead up to the end of `context` and `draft`; return the tokens that remain to run.
 
-        A seat that is full, or far behind, starts again from the last `look_back` tokens.
+        A slot that is full, or far behind, starts again from the last `look_back` tokens.
         """
 
         def wanted(start: int, stop: int) -> list[int]:
@@ -115,23 +115,23 @@ class Seat:
         began, tokens = time.perf_counter(), backlog[:CHUNK_TOKENS]
         last, caught_up = len(tokens) - 1, len(tokens) == len(backlog)
         resume = self._saved[-1][1] if self._saved else None
-        saves = [(last, self._spare_slot())] if self._slots else []
+        saves = [(last, self._spare_state())] if self._states else []
         lane = Lane(tokens, len(self._tokens), self._pages, [last] * caught_up, int(caught_up), resume, saves)
         result = self._model.backend.start([lane]).run()
         assert result is not None  # nothing interrupts it
         self._tokens += tokens
-        self._saved += [(len(self._tokens), slot) for _, slot in saves]
+        self._saved += [(len(self._tokens), state) for _, state in saves]
         if len(tokens) <= 2:
             self._model.step_seconds = follow(self._model.step_seconds, time.perf_counter() - began)
         return result.logits if caught_up else None
 
-    def _spare_slot(self) -> int:
-        if len(self._saved) == len(self._slots):
+    def _spare_state(self) -> int:
+        if len(self._saved) == len(self._states):
             del self._saved[0]
-        return min(set(self._slots) - {slot for _, slot in self._saved})
+        return min(set(self._states) - {state for _, state in self._saved})
 
     def _truncate(self, length: int) -> None:
-        if self._slots:
+        if self._states:
             self._saved = [saved for saved in self._saved if saved[0] <= length]
             length = self._saved[-1][0] if self._saved else 0
         del self._tokens[length:]

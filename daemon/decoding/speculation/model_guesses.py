@@ -3,10 +3,10 @@
 from bisect import bisect
 from collections.abc import Sequence
 
-from tokend.daemon.decoding.frontier import Frontier
+from tokend.daemon.decoding.logits_processor import LogitsProcessor
+from tokend.daemon.decoding.speculation.acceptance import AcceptanceRate
 from tokend.daemon.decoding.speculation.costs import StepCosts
-from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Seat
-from tokend.daemon.decoding.speculation.odds import Odds
+from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Slot
 
 _TRIAL_GUESSES = 6  # made whatever they cost, to measure them
 _READING_SHARE = 0.04  # of the longest that a decode could take, for the draft model to read its prompt
@@ -18,12 +18,13 @@ _PRIORS_BY_CONFIDENCE = (0.35, 0.55, 0.75, 0.93)
 
 
 class ModelGuesses:
-    def __init__(self, model: DraftModel, costs: StepCosts, frontier: Frontier, max_tokens: int) -> None:
-        self.odds = Odds(_PRIOR)
-        self._model, self._costs, self._frontier = model, costs, frontier
-        self._by_confidence = [Odds(prior) for prior in _PRIORS_BY_CONFIDENCE]
-        self._seat: Seat | None = None
-        self._unjudged: list[tuple[int, list[int], Odds]] = []  # the context's length, and a draft ending in a guess
+    def __init__(self, model: DraftModel, costs: StepCosts, processor: LogitsProcessor, max_tokens: int) -> None:
+        self.acceptance = AcceptanceRate(_PRIOR)
+        self._model, self._costs, self._processor = model, costs, processor
+        self._by_confidence = [AcceptanceRate(prior) for prior in _PRIORS_BY_CONFIDENCE]
+        self._slot: Slot | None = None
+        # Guesses not yet known to be right or wrong: the context's length then, and a draft that ends in the guess.
+        self._unjudged: list[tuple[int, list[int], AcceptanceRate]] = []
         self._reading_budget = _READING_SHARE * max_tokens
         self._made = 0
         self._forgone = 0.0
@@ -40,37 +41,37 @@ class ModelGuesses:
 
     def judge(self) -> None:
         """Learn from the last draft's guesses, as far as the context has followed them."""
-        context = self._frontier.context
-        for start, path, odds in self._unjudged:
+        context = self._processor.context
+        for start, path, acceptance in self._unjudged:
             came = context[start : start + len(path)].tolist()
             if len(came) == len(path) and came[:-1] == path[:-1]:
-                odds.record(came == path)
-                self.odds.record(came == path)
+                acceptance.record(came == path)
+                self.acceptance.record(came == path)
         self._unjudged.clear()
 
     def guess(self, draft: Sequence[int]) -> tuple[int, float] | None:
         """A token and its chance. It is drawn as the real one will be, so the two agree at any temperature."""
-        context = self._frontier.context
-        self._seat = self._seat or self._model.take_seat(context)
-        if self._seat is None or len(self._unjudged) >= MAX_GUESSES:
+        context = self._processor.context
+        self._slot = self._slot or self._model.take_slot(context)
+        if self._slot is None or len(self._unjudged) >= MAX_GUESSES:
             return None
-        backlog = self._seat.backlog(context, draft, self._look_back())
-        if not self._worth_catching_up(len(backlog)) or (logits := self._seat.run(backlog)) is None:
+        backlog = self._slot.backlog(context, draft, self._look_back())
+        if not self._worth_catching_up(len(backlog)) or (logits := self._slot.run(backlog)) is None:
             return None
         self._made += 1
         self._forgone = 0.0
-        [pick] = logits.sample([self._frontier.draw(0, draft, alternatives=0)])
+        [pick] = logits.sample([self._processor.draw(0, draft, alternatives=0)])
         if pick.token is None or pick.logprob is None:
-            self.odds.record(False)
+            self.acceptance.record(False)
             return None
-        odds = self._by_confidence[bisect(_CONFIDENCE_STEPS, pick.logprob)]
-        self._unjudged.append((len(context), [*draft, pick.token], odds))
-        return pick.token, odds.chance
+        acceptance = self._by_confidence[bisect(_CONFIDENCE_STEPS, pick.logprob)]
+        self._unjudged.append((len(context), [*draft, pick.token], acceptance))
+        return pick.token, acceptance.chance
 
     def close(self) -> None:
-        if self._seat is not None:
-            self._model.give_back(self._seat)
-            self._seat = None
+        if self._slot is not None:
+            self._model.give_back(self._slot)
+            self._slot = None
 
     def _look_back(self) -> int:
         token_price = self.price * self._costs.relative(CHUNK_TOKENS) / CHUNK_TOKENS
@@ -78,5 +79,5 @@ class ModelGuesses:
 
     def _worth_catching_up(self, tokens: int) -> bool:
         """Not between one long copy and the next: only once doing without has cost as much as catching up would."""
-        self._forgone += max(self.odds.chance - self.price, 0)
+        self._forgone += max(self.acceptance.chance - self.price, 0)
         return self.on_trial or tokens <= 2 or self._forgone >= self.price * (self._costs.relative(tokens) - 1)

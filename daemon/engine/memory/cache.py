@@ -1,4 +1,4 @@
-"""Keeps blocks alive by their claims, and evicts the rest in order when room is needed."""
+"""Keeps blocks alive by their reference counts, and evicts the rest in order when room is needed."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.pools import Pools, Units, total
-from tokend.daemon.engine.memory.tree import Block, Checkpoint, Claim, Page, PrefixTree, Tokens, WindowPage
+from tokend.daemon.engine.memory.tree import Block, Checkpoint, Page, PrefixTree, RefKind, Tokens, WindowPage
 from tokend.daemon.engine.requests import Priority
 from tokend.kernels.state import Pool
 
@@ -18,26 +18,26 @@ SCRAP_BYTES = 512 << 20
 FEWEST_SCRAPS, MOST_SCRAPS = 16, 128
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
-_CLAIMS = tuple(Claim)
+_REF_KINDS = tuple(RefKind)
 
 
-class Holding:
-    """One claim on each of some blocks. It gives them up last first, so that leaves are evicted before their roots."""
+class BlockLock:
+    """A reference to each of some blocks. The last is dropped first, so that leaves are evicted before their roots."""
 
-    def __init__(self, cache: "Cache", blocks: list[Block], claim: Claim) -> None:
+    def __init__(self, cache: "Cache", blocks: list[Block], kind: RefKind) -> None:
         self.blocks = blocks
-        self.claim = claim
+        self.ref_kind = kind
         self._cache = cache
         for block in blocks:
-            cache.claim(block, claim)
-        cache.holders[claim].add(self)
+            cache.add_ref(block, kind)
+        cache.holders[kind].add(self)
 
     @property
     def bytes(self) -> int:
         return sum(self._cache.pools.sizes[block.pool] for block in self.blocks)
 
     def shrink(self) -> None:
-        self._cache.unclaim(self.blocks.pop(), self.claim)
+        self._cache.drop_ref(self.blocks.pop(), self.ref_kind)
 
     def release(self) -> None:
         while self.blocks:
@@ -49,78 +49,78 @@ class Cache:
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
         self.tree = PrefixTree(pools.store.layout)
-        self.units = [[0, 0, 0] for _ in Claim]  # in each pool, by strongest claim
-        self.holders: list[set[object]] = [set() for _ in Claim]
+        self.units = [[0, 0, 0] for _ in RefKind]  # in each pool, by strongest kind of reference
+        self.holders: list[set[object]] = [set() for _ in RefKind]
         self.evicted_units = 0
         self.evicted_sessions = 0
-        # Unclaimed blocks of each pool, oldest first. Stale ones are window pages far behind their context's end.
-        self._unclaimed: list[OrderedDict[Block, None]] = [OrderedDict() for _ in Pool]
+        # Unreferenced blocks of each pool, oldest first. Stale ones are window pages far behind their context's end.
+        self._unreferenced: list[OrderedDict[Block, None]] = [OrderedDict() for _ in Pool]
         self._stale: OrderedDict[Block, None] = OrderedDict()
-        self._idle: list[OrderedDict[Holding, None]] = [OrderedDict() for _ in Priority]
-        self._tips: OrderedDict[Block, None] = OrderedDict()  # where unclaimed branches end
+        self._idle: list[OrderedDict[BlockLock, None]] = [OrderedDict() for _ in Priority]
+        self._tips: OrderedDict[Block, None] = OrderedDict()  # where unreferenced branches end
         self._most_tips = max(FEWEST_SCRAPS, min(MOST_SCRAPS, SCRAP_BYTES // max(1, pools.bytes((2, 2, 2)))))
 
     def pinned(self) -> Units:
-        return total(self.units[Claim.SNAPSHOT], self.units[Claim.RUNNING])
+        return total(self.units[RefKind.SNAPSHOT], self.units[RefKind.RUNNING])
 
     def protected(self) -> Units:
         """What less urgent work must leave to idle interactive sessions."""
-        held = self.units[Claim.INTERACTIVE]
+        held = self.units[RefKind.INTERACTIVE]
         size, share = self.pools.bytes(held), int(self.pools.budget * INTERACTIVE_SHARE)
         return held if size <= share else [count * share // size for count in held]
 
-    def keep_idle(self, tokens: Tokens, priority: Priority) -> Holding:
+    def keep_idle(self, tokens: Tokens, priority: Priority) -> BlockLock:
         """Keeps what there is of an idle session's state until the room is needed, and thins its checkpoints."""
         match = self.tree.find(tokens)
-        holding = Holding(
-            self, match.blocks(), Claim.INTERACTIVE if priority is Priority.INTERACTIVE else Claim.SESSION
+        lock = BlockLock(
+            self, match.blocks(), RefKind.INTERACTIVE if priority is Priority.INTERACTIVE else RefKind.SESSION
         )
-        self._idle[priority][holding] = None
+        self._idle[priority][lock] = None
         self.thin(match.pages, len(tokens))
-        return holding
+        return lock
 
     def thin(self, path: Sequence[Page], end: int) -> None:
         for checkpoint in checkpoints.outdated(path, end):
-            if checkpoint.claim is Claim.NONE:
+            if checkpoint.ref_kind is RefKind.NONE:
                 self.unlink(checkpoint)
 
     def demote(self, window: WindowPage) -> None:
         """It lies too far back for an edit to be likely there, so it will be the first to go."""
-        if window.claim is Claim.NONE:
+        if window.ref_kind is RefKind.NONE:
             self._unqueue(window)
             self._stale[window] = None
 
-    def forget(self, holding: Holding) -> None:
-        self.holders[holding.claim].discard(holding)
+    def forget(self, lock: BlockLock) -> None:
+        self.holders[lock.ref_kind].discard(lock)
         for idle in self._idle:
-            idle.pop(holding, None)
+            idle.pop(lock, None)
 
-    def allocate(self, kind: type[AnyBlock]) -> AnyBlock:
+    def allocate(self, block_type: type[AnyBlock]) -> AnyBlock:
         """A block for running work, which has made room for it."""
-        block = kind(self.pools.take(kind.pool))
-        block.claims[Claim.RUNNING], block.claim = 1, Claim.RUNNING
-        self.units[Claim.RUNNING][block.pool] += 1
+        block = block_type(self.pools.take(block_type.pool))
+        block.ref_counts[RefKind.RUNNING], block.ref_kind = 1, RefKind.RUNNING
+        self.units[RefKind.RUNNING][block.pool] += 1
         return block
 
-    def claim(self, block: Block, claim: Claim) -> None:
-        block.claims[claim] += 1
-        if claim < block.claim:
-            if block.claim is Claim.NONE:
+    def add_ref(self, block: Block, kind: RefKind) -> None:
+        block.ref_counts[kind] += 1
+        if kind < block.ref_kind:
+            if block.ref_kind is RefKind.NONE:
                 self._unqueue(block)
-            self._reclassify(block, claim)
+            self._reclassify(block, kind)
 
-    def unclaim(self, block: Block, claim: Claim) -> None:
-        block.claims[claim] -= 1
-        if block.claims[block.claim]:
+    def drop_ref(self, block: Block, kind: RefKind) -> None:
+        block.ref_counts[kind] -= 1
+        if block.ref_counts[block.ref_kind]:
             return
-        if any(block.claims):
-            self._reclassify(block, next(kind for kind in _CLAIMS if block.claims[kind]))
+        if any(block.ref_counts):
+            self._reclassify(block, next(other for other in _REF_KINDS if block.ref_counts[other]))
             return
-        self._reclassify(block, Claim.NONE)
-        if block.home is None:
+        self._reclassify(block, RefKind.NONE)
+        if block.parent is None:
             self._free(block)
             return
-        self._unclaimed[block.pool][block] = None
+        self._unreferenced[block.pool][block] = None
         if isinstance(block, Page) and not block.children:
             self._tips[block] = None
             if len(self._tips) > self._most_tips:
@@ -133,52 +133,52 @@ class Cache:
                 self.unlink(victim)
                 self.evicted_units += 1
                 continue
-            holding = next(next(iter(idle)) for idle in reversed(self._idle) if idle)
-            if holding.blocks:
-                holding.shrink()
-            if not holding.blocks:
-                holding.release()
+            lock = next(next(iter(idle)) for idle in reversed(self._idle) if idle)
+            if lock.blocks:
+                lock.shrink()
+            if not lock.blocks:
+                lock.release()
                 self.evicted_sessions += 1
 
     def unlink(self, block: Block) -> None:
-        """Takes a block out of the tree, with all that hangs from it. A page must be an unclaimed leaf."""
-        home = block.home
-        assert home is not None
+        """Takes a block out of the tree, with all that hangs from it. A page must be an unreferenced leaf."""
+        parent = block.parent
+        assert parent is not None
         if isinstance(block, Page):
-            assert block.claim is Claim.NONE and not block.children
-            home.disown(block)
+            assert block.ref_kind is RefKind.NONE and not block.children
+            parent.disown(block)
             for checkpoint in block.own_checkpoints():
-                if next(home.covering(checkpoint.key), None) is None:
+                if next(parent.covering(checkpoint.key), None) is None:
                     self.unlink(checkpoint)
             if block.window:
                 self.unlink(block.window)
         elif isinstance(block, Checkpoint):
-            del home.checkpoints[block.key]
+            del parent.checkpoints[block.key]
         else:
-            home.window = None
-        block.home = None
-        if block.claim is Claim.NONE:
+            parent.window = None
+        block.parent = None
+        if block.ref_kind is RefKind.NONE:
             self._unqueue(block)
             self._free(block)
 
     def check(self, running: Iterable[Block] = ()) -> None:
-        """Asserts that every unit is accounted for, given the blocks that cursors claim."""
-        claims = Counter((block, Claim.RUNNING) for block in running)
+        """Asserts that every unit is accounted for, given the blocks that block tables refer to."""
+        references = Counter((block, RefKind.RUNNING) for block in running)
         for holder in set().union(*self.holders):
-            if isinstance(holder, Holding):
-                claims.update((block, holder.claim) for block in holder.blocks)
-        blocks = {block for block, _ in claims}
+            if isinstance(holder, BlockLock):
+                references.update((block, holder.ref_kind) for block in holder.blocks)
+        blocks = {block for block, _ in references}
         for page in [self.tree.root, *self.tree.pages()]:
             parts: list[Block] = [*page.children, *page.checkpoints.values(), *([page.window] if page.window else [])]
-            assert all(part.home is page for part in parts), "a block has lost its way home"
+            assert all(part.parent is page for part in parts), "a block names another parent than its own"
             assert [child.key for child in page.children] == sorted(child.key for child in page.children)
             assert all(any(page.covering(key)) for key in page.checkpoints), "a checkpoint has outlived its page"
             blocks.update(parts)
-        queued = [block for queue in (*self._unclaimed, self._stale) for block in queue]
-        assert Counter(queued) == Counter(block for block in blocks if block.claim is Claim.NONE)
-        assert all(block.claims == [claims[block, kind] for kind in _CLAIMS[:-1]] for block in blocks)
-        counts = Counter((block.claim, block.pool) for block in blocks)
-        assert self.units == [[counts[claim, pool] for pool in Pool] for claim in Claim]
+        queued = [block for queue in (*self._unreferenced, self._stale) for block in queue]
+        assert Counter(queued) == Counter(block for block in blocks if block.ref_kind is RefKind.NONE)
+        assert all(block.ref_counts == [references[block, kind] for kind in _REF_KINDS[:-1]] for block in blocks)
+        counts = Counter((block.ref_kind, block.pool) for block in blocks)
+        assert self.units == [[counts[kind, pool] for pool in Pool] for kind in RefKind]
         assert len({(block.pool, block.unit) for block in blocks}) == len(blocks), "two blocks share a unit"
         assert self.pools.used == total(*self.units), "a unit has leaked"
         assert not self.pools.lacking(self.pools.used), "the budget is overdrawn"
@@ -188,14 +188,16 @@ class Cache:
         if self._stale and WindowPage.pool in lacking:
             return next(iter(self._stale))
         for pool in lacking:
-            if self._unclaimed[pool] and (pool is Pool.FULL or self.pools.sizes[pool]):
-                return next(iter(self._unclaimed[pool]))
+            if self._unreferenced[pool] and (pool is Pool.FULL or self.pools.sizes[pool]):
+                return next(iter(self._unreferenced[pool]))
         return None
 
     def _sweep(self, tip: Block) -> None:
-        """Evicts the unclaimed branch that ends here, if it is short."""
+        """Evicts the unreferenced branch that ends here, if it is short."""
         branch = [tip]
-        while (parent := branch[-1].home) and parent.home and parent.claim is Claim.NONE and len(parent.children) == 1:
+        while (parent := branch[-1].parent) and parent.parent and parent.ref_kind is RefKind.NONE:
+            if len(parent.children) > 1:
+                break
             if len(branch) == SCRAP_PAGES:
                 return
             branch.append(parent)
@@ -203,15 +205,15 @@ class Cache:
             self.unlink(page)
         self.evicted_units += len(branch)
 
-    def _reclassify(self, block: Block, claim: Claim) -> None:
-        self.units[block.claim][block.pool] -= 1
-        self.units[claim][block.pool] += 1
-        block.claim = claim
+    def _reclassify(self, block: Block, kind: RefKind) -> None:
+        self.units[block.ref_kind][block.pool] -= 1
+        self.units[kind][block.pool] += 1
+        block.ref_kind = kind
 
     def _unqueue(self, block: Block) -> None:
-        for queue in (self._unclaimed[block.pool], self._stale, self._tips):
+        for queue in (self._unreferenced[block.pool], self._stale, self._tips):
             queue.pop(block, None)
 
     def _free(self, block: Block) -> None:
-        self.units[Claim.NONE][block.pool] -= 1
+        self.units[RefKind.NONE][block.pool] -= 1
         self.pools.give(block.pool, block.unit)

@@ -20,13 +20,13 @@ def outdated(path: Sequence[Page], end: int) -> list[Checkpoint]:
     """The checkpoints that a context no longer needs, leaving alone where others share its path or branch off it."""
     found, prompt_ends = [], 0
     for page in reversed(path):
-        if sum(page.claims) > 1:
+        if sum(page.ref_counts) > 1:
             break
         for checkpoint in reversed(page.own_checkpoints()):
             if checkpoint.position > end or on_schedule(checkpoint.position, end):
                 continue
             prompt_ends += 1
-            forks = page.home is not None and len(page.home.children) > 1
+            forks = page.parent is not None and len(page.parent.children) > 1
             if checkpoint.position % INTERVAL == 0 or (prompt_ends > PROMPT_ENDS and not forks):
                 found.append(checkpoint)
     return found

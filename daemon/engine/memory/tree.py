@@ -22,8 +22,8 @@ PAGE_KEY_BYTES = PAGE_TOKENS * TOKEN_BYTES
 _by_key = attrgetter("key")
 
 
-class Claim(IntEnum):
-    """Why a block is kept, strongest first. The first two pin it."""
+class RefKind(IntEnum):
+    """The kinds of reference that keep a block, strongest first. The first two pin it."""
 
     SNAPSHOT = 0
     RUNNING = 1
@@ -33,16 +33,16 @@ class Claim(IntEnum):
 
 
 class Block:
-    """A unit in use. Until it is linked into the tree, only its claims keep it."""
+    """A unit in use. Until it is linked into the tree, only references keep it."""
 
-    __slots__ = ("claim", "claims", "home", "unit")
+    __slots__ = ("parent", "ref_counts", "ref_kind", "unit")
     pool: Pool
 
     def __init__(self, unit: int) -> None:
         self.unit = unit
-        self.home: Page | None = None  # what it hangs from, once linked
-        self.claims = [0, 0, 0, 0]  # how many of each kind
-        self.claim = Claim.NONE  # the strongest
+        self.parent: Page | None = None  # what it hangs from, once linked
+        self.ref_counts = [0, 0, 0, 0]  # how many of each kind
+        self.ref_kind = RefKind.NONE  # the strongest
 
 
 class Page(Block):
@@ -75,7 +75,7 @@ class Page(Block):
         return max(neighbours, key=lambda pair: pair[1], default=(None, 0))
 
     def adopt(self, child: "Page") -> None:
-        child.home = self
+        child.parent = self
         insort(self.children, child, key=_by_key)
 
     def disown(self, child: "Page") -> None:
@@ -83,7 +83,7 @@ class Page(Block):
 
     def own_checkpoints(self) -> list["Checkpoint"]:
         """Those at this page's own tokens, in order."""
-        if self.home is None or not (checkpoints := self.home.checkpoints):
+        if self.parent is None or not (checkpoints := self.parent.checkpoints):
             return []
         keys = (self.key[:end] for end in range(TOKEN_BYTES, len(self.key) + 1, TOKEN_BYTES))
         return [checkpoints[key] for key in keys if key in checkpoints]

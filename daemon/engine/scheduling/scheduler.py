@@ -1,7 +1,7 @@
-"""Runs the admitted strands, a tick at a time."""
+"""Runs the admitted sequences, a tick at a time."""
 
 import time
-from collections.abc import Sequence
+from collections import abc
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from tokend.daemon.engine.inbox import Inbox
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
 from tokend.daemon.engine.scheduling.planner import PATIENCE, share_tokens
-from tokend.daemon.engine.scheduling.roster import Roster
-from tokend.daemon.engine.scheduling.strands import Decoding, Strand
+from tokend.daemon.engine.scheduling.queues import SequenceQueues
+from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
 from tokend.daemon.engine.scheduling.tick import Entry, Tick, validate
 from tokend.daemon.engine.stats import Meter
 from tokend.kernels.backend import Backend
@@ -24,7 +24,7 @@ class Scheduler:
     def __init__(
         self, backend: Backend, cache: Cache, decoders: Decoders, inbox: Inbox, meter: Meter, context: int, vocab: int
     ) -> None:
-        self.roster = Roster(cache, meter.counters)
+        self.queues = SequenceQueues(cache, meter.counters)
         self._backend, self._cache, self._decoders, self._inbox, self._meter = backend, cache, decoders, inbox, meter
         self._context = context
         self._budget = backend.chunk_tokens
@@ -32,110 +32,110 @@ class Scheduler:
 
     def draw_first_tokens(self) -> bool:
         """Decodes that stand at the end of their tokens draw from the hidden row there."""
-        ready = [s for s in self._free() if isinstance(s, Decoding) and not s.remaining]
+        ready = [s for s in self._free() if isinstance(s, DecodeSequence) and not s.remaining]
         if not ready:
             return False
-        draws: dict[Decoding, Draw] = {}
-        for strand in ready:
+        draws: dict[DecodeSequence, Draw] = {}
+        for sequence in ready:
             try:
-                (draws[strand],) = strand.decoder.draws(len(draws))
+                (draws[sequence],) = sequence.decoder.draws(len(draws))
             except Exception as error:
-                self.roster.end(strand, error)
+                self.queues.end(sequence, error)
         try:
-            rows = [strand.cursor.checkpoint.hidden for strand in draws if strand.cursor.checkpoint]
+            rows = [sequence.block_table.checkpoint.hidden for sequence in draws if sequence.block_table.checkpoint]
             picks = self._backend.head(np.stack(rows)).sample(list(draws.values())) if draws else []
         except Exception as error:
-            for strand in draws:
-                self.roster.end(strand, error)
+            for sequence in draws:
+                self.queues.end(sequence, error)
             return True
-        for strand, pick in zip(draws, picks, strict=True):
+        for sequence, pick in zip(draws, picks, strict=True):
             try:
-                strand.accept([pick])
+                sequence.accept([pick])
             except Exception as error:
-                self.roster.end(strand, error)
+                self.queues.end(sequence, error)
         self._end_finished(ready)
         return True
 
     def tick(self) -> bool:
         """Runs one batch to its end, or until it is interrupted. Returns whether anything happened."""
-        free = [strand for strand in self._free() if strand.remaining]
-        ticks = self.roster.ticks
-        if ticks and not any(strand.job.priority < ticks[-1].priority for strand in free):
+        free = [sequence for sequence in self._free() if sequence.remaining]
+        ticks = self.queues.ticks
+        if ticks and not any(sequence.job.priority < ticks[-1].priority for sequence in free):
             self._run(ticks[-1])
             return True
         # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
         if overdue := next((tick for tick in ticks if tick.passed_over >= PATIENCE), None):
-            self.roster.drop(overdue)
+            self.queues.drop(overdue)
             return True
         if not free:
             return False
-        suspect = next((strand for strand in free if strand.suspect), None)
+        suspect = next((sequence for sequence in free if sequence.suspect), None)
         plan, stalled = self._plan([suspect] if suspect else free)
         if stalled and self._relieve(stalled):
             return True
         if suspect and not plan:
-            plan, _ = self._plan([strand for strand in free if not strand.suspect] or free)
+            plan, _ = self._plan([sequence for sequence in free if not sequence.suspect] or free)
         if plan:
             self._start(plan, free)
         elif ticks:
             self._run(ticks[-1])
-        return bool(plan or ticks or self.roster.ended)
+        return bool(plan or ticks or self.queues.ended)
 
-    def _free(self) -> list[Strand]:
-        return [s for s in self.roster.active if not (s.ended or s.in_flight or s.job.congested())]
+    def _free(self) -> list[Sequence]:
+        return [s for s in self.queues.running if not (s.ended or s.in_flight or s.job.congested())]
 
-    def _plan(self, strands: Sequence[Strand]) -> tuple[list[Entry], Strand | None]:
-        """Also gives the most senior strand for which not one token would fit, even in a tick of its own."""
-        grants = share_tokens([strand.demand() for strand in strands], self._budget, self._scored_rows)
+    def _plan(self, sequences: abc.Sequence[Sequence]) -> tuple[list[Entry], Sequence | None]:
+        """Also gives the most senior sequence for which not one token would fit, even in a tick of its own."""
+        grants = share_tokens([sequence.demand() for sequence in sequences], self._budget, self._scored_rows)
         plan: list[Entry] = []
-        stalled: list[Strand] = []
+        stalled: list[Sequence] = []
         pinned = taken = self._cache.pinned()
-        rows = sum(strands[grant.index].decoding for grant in grants)
+        rows = sum(sequences[grant.index].decoding for grant in grants)
         for grant in grants:
-            strand = strands[grant.index]
-            count, frugal = self._fit(strand, grant.tokens, taken)
+            sequence = sequences[grant.index]
+            count, frugal = self._fit(sequence, grant.tokens, taken)
             if not count:
-                if not self._fit(strand, 1, pinned)[0]:
-                    stalled.append(strand)
+                if not self._fit(sequence, 1, pinned)[0]:
+                    stalled.append(sequence)
                 continue
             try:
-                entry = Entry(strand, *strand.lane(count, rows - 1, frugal=frugal))
+                entry = Entry(sequence, *sequence.lane(count, rows - 1, frugal=frugal))
             except Exception as error:
-                self.roster.end(strand, error)
+                self.queues.end(sequence, error)
                 continue
             plan.append(entry)
             taken = total(taken, entry.need())
-            rows += len(entry.tokens) - 1 if strand.decoding else 0
-        return plan, min(stalled, key=lambda strand: strand.seniority, default=None)
+            rows += len(entry.tokens) - 1 if sequence.decoding else 0
+        return plan, min(stalled, key=lambda sequence: sequence.seniority, default=None)
 
-    def _fit(self, strand: Strand, granted: int, taken: Units) -> tuple[int, bool]:
+    def _fit(self, sequence: Sequence, granted: int, taken: Units) -> tuple[int, bool]:
         """How many of the granted tokens memory allows, and whether only without spare checkpoints."""
-        cursor, kept = strand.cursor, self.roster.kept_from(strand)
+        table, reserved = sequence.block_table, self.queues.reserved_from(sequence)
         # Alone, it would wait for ever for the protected share, so it may have that as a last resort.
-        for protected in (kept, NOTHING) if self.roster.is_alone(strand) else (kept,):
+        for protected in (reserved, NOTHING) if self.queues.is_alone(sequence) else (reserved,):
             count, frugal, base = granted, False, total(taken, protected)
             while count:
-                need = cursor.need(cursor.position + count, len(strand.stops(count, frugal=frugal)))
+                need = table.need(table.position + count, len(sequence.stops(count, frugal=frugal)))
                 if not self._cache.pools.lacking(total(base, need)):
                     return count, frugal
                 count, frugal = count // 2 if frugal else count, True
         return 0, True
 
-    def _relieve(self, stalled: Strand) -> bool:
-        if self.roster.is_alone(stalled):
-            self.roster.end(stalled, self.roster.out_of_memory(stalled))
+    def _relieve(self, stalled: Sequence) -> bool:
+        if self.queues.is_alone(stalled):
+            self.queues.end(stalled, self.queues.out_of_memory(stalled))
             return True
-        return self.roster.preempt_for(stalled)
+        return self.queues.preempt_for(stalled)
 
-    def _start(self, plan: list[Entry], free: Sequence[Strand]) -> None:
+    def _start(self, plan: list[Entry], free: abc.Sequence[Sequence]) -> None:
         self._cache.make_room(validate(plan, self._cache, self._budget, self._context))
         tick = Tick(plan, self._cache)
-        for strand in free:
-            strand.waited = 0 if strand.in_flight else strand.waited + 1
-            self._meter.counters.deferred_prefills += not (strand.in_flight or strand.decoding)
-        for earlier in self.roster.ticks:
+        for sequence in free:
+            sequence.waited = 0 if sequence.in_flight else sequence.waited + 1
+            self._meter.counters.deferred_prefills += not (sequence.in_flight or sequence.decoding)
+        for earlier in self.queues.ticks:
             earlier.passed_over += 1
-        self.roster.ticks.append(tick)
+        self.queues.ticks.append(tick)
         self._run(tick)
 
     def _run(self, tick: Tick) -> None:
@@ -144,7 +144,7 @@ class Scheduler:
             with self._inbox.interruptible(tick.priority) as interrupt:
                 result = tick.run(self._backend, interrupt)
             if result:
-                tick.commit(result, self.roster.end)
+                tick.commit(result, self.queues.end)
         except Exception as error:
             self._isolate(tick, error)
             return
@@ -152,23 +152,23 @@ class Scheduler:
         tick.seconds += ended - began
         self._meter.ran(began, ended, tick.tokens, tick.lanes, tick.seconds if result else None)
         if result:
-            self.roster.close(tick)
+            self.queues.close(tick)
             if tick.decodes == tick.lanes:
                 self._decoders.observe(tick.tokens, tick.seconds)
-            for strand in tick.strands:
-                strand.suspect = False
-            self._end_finished(list(tick.strands))
+            for sequence in tick.sequences:
+                sequence.suspect = False
+            self._end_finished(list(tick.sequences))
 
     def _isolate(self, tick: Tick, error: Exception) -> None:
         """The backend failed a whole batch. Running each lane alone shows whose fault that was."""
-        self.roster.drop(tick)
-        for strand in tick.strands:
+        self.queues.drop(tick)
+        for sequence in tick.sequences:
             if tick.lanes > 1:
-                strand.suspect = True
-            elif not strand.ended:
-                self.roster.end(strand, error)
+                sequence.suspect = True
+            elif not sequence.ended:
+                self.queues.end(sequence, error)
 
-    def _end_finished(self, strands: Sequence[Strand]) -> None:
-        for strand in strands:
-            if not strand.ended and strand.finished:
-                self.roster.end(strand)
+    def _end_finished(self, sequences: abc.Sequence[Sequence]) -> None:
+        for sequence in sequences:
+            if not sequence.ended and sequence.finished:
+                self.queues.end(sequence)

@@ -8,7 +8,7 @@ from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.options import ConstraintSpec
-from tokend.daemon.decoding.speculation.draft_model import SEATS, Seat, open_draft_model
+from tokend.daemon.decoding.speculation.draft_model import SLOTS, Slot, open_draft_model
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
@@ -45,20 +45,20 @@ def decoders_with(draft_model, path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "mistral", "qwen35"])
-def test_a_seat_gives_a_cold_runs_logits_whatever_was_rejected(tiny_model, family):
+def test_a_slot_gives_a_cold_runs_logits_whatever_was_rejected(tiny_model, family):
     path, rng = tiny_model(family), random.Random(0)
     cold, context = cold_model(path), noise(70)
     with draft_model_of(path) as draft_model:
         for _ in range(4):
-            seat = draft_model.take_seat(context)
+            slot = draft_model.take_slot(context)
             for _ in range(6):
                 draft = rng.choices(range(256), k=rng.randrange(10))
                 for depth in range(len(draft) + 1):
-                    while (logits := seat.run(seat.backlog(context, draft[:depth], look_back=500))) is None:
+                    while (logits := slot.run(slot.backlog(context, draft[:depth], look_back=500))) is None:
                         pass
                     assert np.array_equal(logits.read(0), cold(context + draft[:depth]))
                 context += [*draft[: rng.randint(0, len(draft))], rng.randrange(256)]
-            draft_model.give_back(seat)
+            draft_model.give_back(slot)
             context = context[: rng.randrange(1, len(context))]
 
 
@@ -95,22 +95,22 @@ def test_a_context_beyond_the_draft_models_own_length_is_drafted_from_its_end(ti
 @pytest.mark.parametrize("price, least, most", [(0.4, 32, 32), (0.02, 300, 700), (0.001, 1000, 1030)])
 def test_a_cheaper_draft_model_reads_more_of_a_long_prompt(tiny_model, monkeypatch, price, least, most):
     monkeypatch.setattr(ModelGuesses, "price", price)
-    backlogs, run = [], Seat.run
-    monkeypatch.setattr(Seat, "run", lambda seat, backlog: backlogs.append(len(backlog)) or run(seat, backlog))
+    backlogs, run = [], Slot.run
+    monkeypatch.setattr(Slot, "run", lambda slot, backlog: backlogs.append(len(backlog)) or run(slot, backlog))
     path = tiny_model(context=4096)
     with draft_model_of(path) as draft_model:
         Run(decoders_with(draft_model, path), babbling(VOCAB), noise(3000), **SAMPLED).finish()
     assert least <= max(backlogs) <= most
 
 
-def test_decodes_take_turns_at_the_seats(tiny_model):
+def test_decodes_take_turns_at_the_slots(tiny_model):
     path = tiny_model()
     with draft_model_of(path) as draft_model:
         decoders, model = decoders_with(draft_model, path), cold_model(path)
-        runs = [Run(decoders, model, noise(9, seed), **SAMPLED) for seed in range(SEATS + 1)]
+        runs = [Run(decoders, model, noise(9, seed), **SAMPLED) for seed in range(SLOTS + 1)]
         for run in runs * 3:
             run.tick()
-        assert [len(run.context) > 9 + 3 for run in runs] == [True] * SEATS + [False]
+        assert [len(run.context) > 9 + 3 for run in runs] == [True] * SLOTS + [False]
         assert all(run.finish().accepted >= 20 for run in runs)
 
 

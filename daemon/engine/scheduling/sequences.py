@@ -1,15 +1,16 @@
-"""A strand is one context that the scheduler moves forward. Each kind says what its lane runs and what comes of it."""
+"""A sequence is one context that the scheduler moves forward. Each kind says what its lane runs and yields."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 
 from tokend.daemon.decoding.decoder import Advance, Decoder
 from tokend.daemon.engine.jobs import Job
 from tokend.daemon.engine.memory import checkpoints
+from tokend.daemon.engine.memory.block_table import BlockTable
 from tokend.daemon.engine.memory.cache import Cache
-from tokend.daemon.engine.memory.cursor import Cursor
 from tokend.daemon.engine.memory.pools import pages_for
 from tokend.daemon.engine.memory.tree import Match, Page, Tokens
 from tokend.daemon.engine.scheduling.planner import Demand
@@ -26,17 +27,19 @@ QUESTION_TOKENS = 64  # how far before its end the next prompt is likely to part
 _numbers = itertools.count()
 
 
-class Strand:
+class Sequence:
     """Brings the state to the end of `tokens`, with the hidden row there."""
 
-    cursor: Cursor  # while admitted
+    block_table: BlockTable  # while admitted
 
-    def __init__(self, job: Job, tokens: Tokens, held: int) -> None:
+    def __init__(self, job: Job, tokens: Tokens, num_seen_tokens: int) -> None:
         self.job = job
         self.tokens = tokens
-        self.held = held  # leading tokens that have run before, so that running them again is a replay
-        self.reached = 0  # the furthest position so far
-        self.found: int | None = None  # the position that the cache gave when it was first admitted
+        self.num_seen_tokens = (
+            num_seen_tokens  # leading tokens that have run before, so that running them again is a replay
+        )
+        self.max_position = 0  # the furthest position so far
+        self.num_cached_tokens: int | None = None  # the position that the cache gave when it was first admitted
         self.forks: set[int] = set()  # positions from which others are expected to go on
         self.on_progress: Callable[[int], None] | None = None  # is told how many tokens remain
         self.on_prompt_end: Callable[[Tokens], None] | None = None
@@ -49,7 +52,7 @@ class Strand:
         self.suspect = False  # it was in a batch that failed, and must run alone
         self.considered = False
         self.waited = 0
-        self.leader: tuple[Strand, int] | None = None  # who is computing its prefix, and as far as where
+        self.leader: tuple[Sequence, int] | None = None  # who is computing its prefix, and as far as where
 
     @property
     def seniority(self) -> tuple[int, int, int]:
@@ -58,7 +61,7 @@ class Strand:
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.cursor.position
+        return len(self.tokens) - self.block_table.position
 
     @property
     def finished(self) -> bool:
@@ -80,18 +83,18 @@ class Strand:
     def is_met_by(self, match: Match) -> bool:
         return match.position == len(self.tokens)
 
-    def shared_pages(self, match: Match) -> Sequence[Page]:
+    def shared_pages(self, match: Match) -> abc.Sequence[Page]:
         """The whole pages of a match that it would not have to allocate."""
         return match.pages[: match.position // PAGE_TOKENS]
 
-    def can_follow(self, leader: "Strand") -> bool:
+    def can_follow(self, leader: "Sequence") -> bool:
         return not leader.decoding and leader.job.priority <= self.job.priority and not leader.job.congested()
 
     def attach(self, cache: Cache, match: Match) -> None:
         self._pin(cache, match)
         self._recurrent = cache.tree.recurrent
-        if self.found is None:
-            self.found = match.position
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = match.position
         if self._recurrent:
             self.forks.add(match.known)
             if self.remaining > 2 * QUESTION_TOKENS:
@@ -102,34 +105,34 @@ class Strand:
         most = PROGRESS_TOKENS if self.on_progress else None
         return Demand(self.job.priority, self.remaining, self.decoding, self.waited, most)
 
-    def stops(self, count: int, *, frugal: bool) -> Sequence[int]:
+    def stops(self, count: int, *, frugal: bool) -> abc.Sequence[int]:
         """The positions that get a checkpoint if `count` tokens run."""
-        start, end = self.cursor.position, self.cursor.position + count
+        start, end = self.block_table.position, self.block_table.position + count
         return [end] if frugal else sorted({*self._landmarks(start, end), end})
 
-    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[Sequence[int], Sequence[int]]:
+    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
         """The tokens to run, at most `count`, and their stops. `beside` is how many rows other decodes have."""
-        start = self.cursor.position
+        start = self.block_table.position
         return self.tokens[start : start + count], self.stops(count, frugal=frugal)
 
     def logit_rows(self, count: int) -> int:
         """How many of a lane's last tokens need logits."""
         return 0
 
-    def draws(self, row: int, lane: Lane) -> Sequence[Draw]:
+    def draws(self, row: int, lane: Lane) -> abc.Sequence[Draw]:
         return ()
 
-    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
         """Commits a lane that has run. Its logits begin at `row`."""
         start, end = lane.start, lane.start + len(lane.tokens)
         rows = dict(zip(lane.outputs, hidden, strict=True))
-        stops = [rows[checkpoint.position - start - 1] for checkpoint in self.cursor.fresh]
-        self.cursor.commit(end, stops, {*self._landmarks(start, end), len(self.tokens)})
+        stops = [rows[checkpoint.position - start - 1] for checkpoint in self.block_table.fresh]
+        self.block_table.commit(end, stops, {*self._landmarks(start, end), len(self.tokens)})
         self._moved(start)
 
     def _pin(self, cache: Cache, match: Match) -> None:
-        self.cursor = Cursor(cache, self.tokens, match)
-        self.job.session.let_go()  # so that what it no longer shares is evicted before other sessions are
+        self.block_table = BlockTable(cache, self.tokens, match)
+        self.job.session.unlock()  # so that what it no longer shares is evicted before other sessions are
 
     def _landmarks(self, start: int, end: int) -> list[int]:
         """The positions after `start`, up to `end`, whose checkpoints are worth keeping."""
@@ -139,23 +142,23 @@ class Strand:
         return scheduled + [position for position in self.forks if start < position <= end]
 
     def _moved(self, start: int) -> None:
-        position = self.cursor.position
-        self.job.outcome.replayed += max(0, min(position, self.held) - start)
-        self.held = max(self.held, position)
-        if self.on_progress and position > self.reached:
+        position = self.block_table.position
+        self.job.outcome.replayed += max(0, min(position, self.num_seen_tokens) - start)
+        self.num_seen_tokens = max(self.num_seen_tokens, position)
+        if self.on_progress and position > self.max_position:
             self.on_progress(self.remaining)
-        self.reached = max(self.reached, position)
+        self.max_position = max(self.max_position, position)
         if position == len(self.tokens):
             if self.on_prompt_end and position > start:
                 self.on_prompt_end(self.tokens[:])
             self.on_progress = self.on_prompt_end = None
 
 
-class Decoding(Strand):
+class DecodeSequence(Sequence):
     """Then decodes. The newest token has not run: it leads the next lane, before the drafts."""
 
-    def __init__(self, job: Job, tokens: Tokens, held: int, decoder: Decoder, longest: int) -> None:
-        super().__init__(job, tokens, held)
+    def __init__(self, job: Job, tokens: Tokens, num_seen_tokens: int, decoder: Decoder, longest: int) -> None:
+        super().__init__(job, tokens, num_seen_tokens)
         self.decoder = decoder
         self._longest = longest
 
@@ -174,12 +177,12 @@ class Decoding(Strand):
     def is_met_by(self, match: Match) -> bool:
         return False
 
-    def stops(self, count: int, *, frugal: bool) -> Sequence[int]:
+    def stops(self, count: int, *, frugal: bool) -> abc.Sequence[int]:
         if not self.decoding:
             return super().stops(count, frugal=frugal)
         return range(len(self.tokens), len(self.tokens) + count)
 
-    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[Sequence[int], Sequence[int]]:
+    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
         if not self.decoding:
             return super().lane(count, beside, frugal=frugal)
         tokens = [self.tokens[-1], *(self.decoder.draft(count - 1, beside) if count > 1 else ())]
@@ -188,22 +191,22 @@ class Decoding(Strand):
     def logit_rows(self, count: int) -> int:
         return count if self.decoding else 0
 
-    def draws(self, row: int, lane: Lane) -> Sequence[Draw]:
+    def draws(self, row: int, lane: Lane) -> abc.Sequence[Draw]:
         return self.decoder.draws(row, lane.tokens[1:]) if lane.logits else ()
 
-    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
         if not lane.logits:
             super().absorb(lane, hidden, logits, row, picks)
             return
-        kept = self.accept(picks)
-        end = lane.start + kept
+        num_accepted = self.accept(picks)
+        end = lane.start + num_accepted
         landmarks = self._landmarks(lane.start, end)
-        self.cursor.commit(end, list(hidden[:kept]), landmarks)
+        self.block_table.commit(end, list(hidden[:num_accepted]), landmarks)
         if landmarks:
-            self.cursor.thin()
+            self.block_table.thin()
         self._moved(lane.start)
 
-    def accept(self, picks: Sequence[Pick]) -> int:
+    def accept(self, picks: abc.Sequence[Pick]) -> int:
         """Returns how many rows stand."""
         if self.job.decoding_since is None:
             self.job.decoding_since = time.monotonic()
@@ -217,10 +220,10 @@ class Decoding(Strand):
             self.job.request.listener.token(emitted)
 
 
-class Scoring(Strand):
+class ScoreSequence(Sequence):
     """Runs a continuation after `context`, for the log-probability of each token but its first."""
 
-    def __init__(self, job: Job, context: Tokens, continuation: Sequence[int]) -> None:
+    def __init__(self, job: Job, context: Tokens, continuation: abc.Sequence[int]) -> None:
         super().__init__(job, context[:], len(context))
         self.tokens.extend(continuation[:-1])
         self.scores: list[float] = []
@@ -234,16 +237,16 @@ class Scoring(Strand):
         return Demand(self.job.priority, self.remaining, waited=self.waited, scored=True)
 
     def logit_rows(self, count: int) -> int:
-        return max(0, self.cursor.position + count - self.reusable)
+        return max(0, self.block_table.position + count - self.reusable)
 
-    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: Sequence[Pick]) -> None:
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
         if lane.logits:
             targets = self._targets[len(self.scores) : len(self.scores) + lane.logits]
             self.scores += checked_scores(logits, range(row, row + lane.logits), targets)
         super().absorb(lane, hidden, logits, row, picks)
 
 
-class Loading(Strand):
+class LoadSequence(Sequence):
     """Gets pages for the state of the first `length` tokens, which its job will read from a file.
 
     If the cache turns out to have that state, there is nothing to fill.
@@ -265,11 +268,11 @@ class Loading(Strand):
     def is_met_by(self, match: Match) -> bool:
         return match.position == self._length
 
-    def shared_pages(self, match: Match) -> Sequence[Page]:
+    def shared_pages(self, match: Match) -> abc.Sequence[Page]:
         return super().shared_pages(match) if self._partial else ()
 
-    def can_follow(self, leader: Strand) -> bool:
-        return isinstance(leader, Loading)
+    def can_follow(self, leader: Sequence) -> bool:
+        return isinstance(leader, LoadSequence)
 
     def attach(self, cache: Cache, match: Match) -> None:
         if self.is_met_by(match):
@@ -281,17 +284,17 @@ class Loading(Strand):
         missing = pages_for(self._length) - len(pages)
         windows = pages_for(self._length) - self._window_start // PAGE_TOKENS if cache.tree.window else 0
         cache.make_room((missing, windows, 1))
-        self.cursor.prepare_load(self._length, self._window_start)
+        self.block_table.prepare_load(self._length, self._window_start)
 
     def target(self) -> tuple[PageTables, int] | None:
         """The pages and the slot to fill, if any."""
-        return (self.cursor.tables(), self.cursor.fresh[0].unit) if self.cursor.fresh else None
+        return (self.block_table.tables(), self.block_table.fresh[0].unit) if self.block_table.fresh else None
 
     def filled(self, hidden: Floats | None) -> None:
-        self.cursor.commit(self._length, [] if hidden is None else [hidden])
+        self.block_table.commit(self._length, [] if hidden is None else [hidden])
 
 
-def checked_scores(logits: Logits, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
+def checked_scores(logits: Logits, rows: abc.Sequence[int], tokens: abc.Sequence[int]) -> list[float]:
     scores = logits.score(rows, tokens)
     if any(map(math.isnan, scores)):
         raise not_finite()

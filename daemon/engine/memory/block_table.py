@@ -5,12 +5,12 @@ from collections.abc import Container, Sequence
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import Units, pages_for
-from tokend.daemon.engine.memory.tree import Block, Checkpoint, Claim, Match, Page, Tokens, WindowPage
+from tokend.daemon.engine.memory.tree import Block, Checkpoint, Match, Page, RefKind, Tokens, WindowPage
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.kernels.weights import Floats
 
 
-class Cursor:
+class BlockTable:
     """Each step is `prepare`, then `commit` or `retreat`. `tokens` is its owner's, and may grow."""
 
     def __init__(self, cache: Cache, tokens: Tokens, match: Match) -> None:
@@ -23,8 +23,8 @@ class Cursor:
         self._windows = list(match.windows)  # of the last few pages
         self._copied: Page | None = None  # the page that the last one began as
         for block in self.blocks():
-            cache.claim(block, Claim.RUNNING)
-        cache.holders[Claim.RUNNING].add(self)
+            cache.add_ref(block, RefKind.RUNNING)
+        cache.holders[RefKind.RUNNING].add(self)
 
     def blocks(self) -> list[Block]:
         return [*self._pages, *self._windows, *([self.checkpoint] if self.checkpoint else []), *self.fresh]
@@ -80,12 +80,12 @@ class Cursor:
     def retreat(self) -> None:
         """Gives back whatever was prepared beyond the position."""
         while self.fresh:
-            self._cache.unclaim(self.fresh.pop(), Claim.RUNNING)
+            self._cache.drop_ref(self.fresh.pop(), RefKind.RUNNING)
         while len(self._pages) > pages_for(self.position):
             if self._windows:
-                self._cache.unclaim(self._windows.pop(), Claim.RUNNING)
+                self._cache.drop_ref(self._windows.pop(), RefKind.RUNNING)
             self._units.pop()
-            self._cache.unclaim(self._pages.pop(), Claim.RUNNING)
+            self._cache.drop_ref(self._pages.pop(), RefKind.RUNNING)
 
     def publish(self) -> None:
         """Lets others find all of the state, the unfinished page too."""
@@ -98,15 +98,15 @@ class Cursor:
         self.retreat()
         self.publish()
         for block in reversed(self.blocks()):
-            self._cache.unclaim(block, Claim.RUNNING)
-        self._cache.holders[Claim.RUNNING].remove(self)
+            self._cache.drop_ref(block, RefKind.RUNNING)
+        self._cache.holders[RefKind.RUNNING].remove(self)
 
     def thin(self) -> None:
         self._cache.thin(self._pages, len(self._tokens))
 
     def _leave_window(self) -> None:
         old = self._window_skip() - checkpoints.RECENT // PAGE_TOKENS
-        self._cache.unclaim(self._windows.pop(0), Claim.RUNNING)
+        self._cache.drop_ref(self._windows.pop(0), RefKind.RUNNING)
         if old >= 0 and (window := self._pages[old].window):
             self._cache.demote(window)
 
@@ -114,12 +114,12 @@ class Cursor:
         return len(self._pages) - len(self._windows)
 
     def _must_copy(self) -> bool:
-        return self.position % PAGE_TOKENS > 0 and self._pages[-1].home is not None
+        return self.position % PAGE_TOKENS > 0 and self._pages[-1].parent is not None
 
     def _first_unlinked(self) -> int:
         index, skip = len(self._pages), self._window_skip()
         while index and (
-            self._pages[index - 1].home is None or (index > skip and self._windows[index - 1 - skip].home is None)
+            self._pages[index - 1].parent is None or (index > skip and self._windows[index - 1 - skip].parent is None)
         ):
             index -= 1
         return index
@@ -135,7 +135,7 @@ class Cursor:
 
     def _set_checkpoint(self, checkpoint: Checkpoint | None) -> None:
         if self.checkpoint:
-            self._cache.unclaim(self.checkpoint, Claim.RUNNING)
+            self._cache.drop_ref(self.checkpoint, RefKind.RUNNING)
         self.checkpoint = checkpoint
 
     def _copy_last(self) -> None:
@@ -144,19 +144,19 @@ class Cursor:
             window, copy = self._windows[-1], cache.allocate(WindowPage)
             cache.pools.copy(Pool.WINDOW, window.unit, copy.unit)
             copy.start, self._windows[-1] = window.start, copy
-            cache.unclaim(window, Claim.RUNNING)
+            cache.drop_ref(window, RefKind.RUNNING)
         self._copied = self._pages.pop()
         self._units.pop()
         self._add_page()
         cache.pools.copy(Pool.FULL, self._copied.unit, self._units[-1])
-        cache.unclaim(self._copied, Claim.RUNNING)
+        cache.drop_ref(self._copied, RefKind.RUNNING)
 
     def _link_page(self, index: int) -> None:
         """Links a page and its window page, or takes the tree's if it has the same tokens already."""
         page, parent = self._pages[index], self._pages[index - 1] if index else self._tree.root
         slot = index - self._window_skip()
         window = self._windows[slot] if slot >= 0 else None
-        if page.home is None:
+        if page.parent is None:
             stop = min(self.position, (index + 1) * PAGE_TOKENS)
             page.key = self._tokens[index * PAGE_TOKENS : stop].tobytes()
             # A longer page's window page cannot be made good from a shorter one's, so such a pair stays apart.
@@ -168,16 +168,18 @@ class Cursor:
                 self._units[index] = twin.unit
             else:
                 parent.adopt(page)
-        if window and window.home is None:
+        if window and window.parent is None:
             self._windows[slot] = self._link_window(page, window)
         copied, self._copied = self._copied, None
-        outgrown = copied and copied.home is parent and copied.claim is Claim.NONE and page.key.startswith(copied.key)
+        outgrown = (
+            copied and copied.parent is parent and copied.ref_kind is RefKind.NONE and page.key.startswith(copied.key)
+        )
         if copied and outgrown and _serves(page, copied.window):
             self._cache.unlink(copied)
 
     def _link_window(self, page: Page, window: WindowPage) -> WindowPage:
         if page.window is None:
-            page.window, window.home = window, page
+            page.window, window.parent = window, page
             return window
         if page.window.start > window.start:
             self._cache.pools.copy(Pool.WINDOW, window.unit, page.window.unit)
@@ -186,7 +188,7 @@ class Cursor:
         return page.window
 
     def _link_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.home is not None:
+        if checkpoint.parent is not None:
             return checkpoint
         index = (checkpoint.position - 1) // PAGE_TOKENS
         self._link_page(index)
@@ -196,13 +198,13 @@ class Cursor:
             self._swap(checkpoint, twin)
             return twin
         # The row is a view of its whole batch's, which must not live as long.
-        checkpoint.home, checkpoint.key, checkpoint.hidden = parent, key, checkpoint.hidden.copy()
+        checkpoint.parent, checkpoint.key, checkpoint.hidden = parent, key, checkpoint.hidden.copy()
         parent.checkpoints[key] = checkpoint
         return checkpoint
 
     def _swap(self, mine: Block, theirs: Block) -> None:
-        self._cache.claim(theirs, Claim.RUNNING)
-        self._cache.unclaim(mine, Claim.RUNNING)
+        self._cache.add_ref(theirs, RefKind.RUNNING)
+        self._cache.drop_ref(mine, RefKind.RUNNING)
 
 
 def _serves(page: Page, window: WindowPage | None) -> bool:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tokend.daemon.decoding.constraints.constraint import Constraint
 
 
-class Frontier:
+class LogitsProcessor:
     """A constraint applies to the text that the decode adds, so not to the bytes that healing spells again."""
 
     def __init__(

@@ -4,7 +4,7 @@ _PRIOR_WEIGHT = 6.0  # in guesses
 _MEMORY = 64.0
 
 
-class Odds:
+class AcceptanceRate:
     """A running average that begins at a prior, and forgets."""
 
     __slots__ = ("_weight", "chance")

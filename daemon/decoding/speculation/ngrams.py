@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from tokend.daemon.decoding.speculation.odds import Odds
+from tokend.daemon.decoding.speculation.acceptance import AcceptanceRate
 from tokend.daemon.decoding.speculation.suffixes import SuffixIndex
 
 _BOUNDARY = -1  # between the prediction and the context; it matches no token
@@ -28,13 +28,13 @@ class Place(Struct, frozen=True):
     resumed: bool  # whether it carries on an established copy, or the prediction
 
 
-class Copies:
-    """It guesses at every token, drafted or not, so its odds are measured even while no draft is worth a row."""
+class NgramProposer:
+    """It guesses at every token, drafted or not, so acceptance rates are measured even while nothing is drafted."""
 
     def __init__(self, context: "array[int]", prediction: Sequence[int]) -> None:
         self._tokens = array("i", [*prediction, _BOUNDARY]) + context
         self._index = SuffixIndex(self._tokens)
-        self._odds = [[Odds(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
+        self._rates = [[AcceptanceRate(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
         self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
         self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
 
@@ -47,28 +47,28 @@ class Copies:
             token = self._tokens[place.position + ahead % period]
             if token == _BOUNDARY:
                 return
-            yield token, self._odds_of(place.length + ahead, place.resumed).chance
+            yield token, self._rate_of(place.length + ahead, place.resumed).chance
 
     def take(self, token: int) -> None:
-        place, kept = self._place, None
+        place, continued = self._place, None
         if place is not None:
             right = self._tokens[place.position] == token
-            self._odds_of(place.length, place.resumed).record(right)
+            self._rate_of(place.length, place.resumed).record(right)
             if right:
-                kept = Place(place.position + 1, place.length + 1, place.resumed)
+                continued = Place(place.position + 1, place.length + 1, place.resumed)
             elif place.length >= (2 if place.resumed else _ESTABLISHED):
                 self._left = place.position, len(self._tokens)
         self._tokens.append(token)
-        is_long = kept is not None and kept.length >= _LONG and self._tokens[kept.position] != _BOUNDARY
-        self._place = kept if is_long else self._search(kept)
+        is_long = continued is not None and continued.length >= _LONG and self._tokens[continued.position] != _BOUNDARY
+        self._place = continued if is_long else self._search(continued)
 
-    def _odds_of(self, length: int, resumed: bool) -> Odds:
-        return self._odds[resumed][_CLASS_OF_LENGTH[min(length, _LONG)]]
+    def _rate_of(self, length: int, resumed: bool) -> AcceptanceRate:
+        return self._rates[resumed][_CLASS_OF_LENGTH[min(length, _LONG)]]
 
-    def _search(self, kept: Place | None) -> Place | None:
+    def _search(self, continued: Place | None) -> Place | None:
         """The likeliest place. Among equals: the present one, one that resumes, the longest match, the latest."""
         end = len(self._tokens)
-        places = [] if kept is None else [kept]
+        places = [] if continued is None else [continued]
         places += [Place(position, self._match_length(position), True) for position in self._resumptions()]
         found = self._index.candidates(near=end if self._left is None else self._left[0])
         matches = [(self._match_length(position), position) for position in found]

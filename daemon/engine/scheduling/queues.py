@@ -1,0 +1,174 @@
+"""Decides which sequences hold memory: admits them, makes them wait for a shared prefix or for room, and preempts."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from tokend.daemon.engine.memory.cache import Cache
+from tokend.daemon.engine.memory.pools import NOTHING, Units, total
+from tokend.daemon.engine.memory.tree import Match, Page, RefKind, common_prefix
+from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.scheduling.sequences import Sequence
+from tokend.daemon.engine.scheduling.tick import Tick
+from tokend.daemon.engine.stats import Counters
+from tokend.kernels.errors import OutOfMemory
+
+WORTH_SHARING = 16  # tokens, for which a sequence waits on another instead of computing them too
+
+
+class SequenceQueues:
+    def __init__(self, cache: Cache, counters: Counters) -> None:
+        self.waiting: dict[Sequence, None] = {}
+        self.running: dict[Sequence, None] = {}
+        self.ticks: list[Tick] = []  # under way or set aside, newest last
+        self.ended: deque[tuple[Sequence, Exception | None]] = deque()  # they stay pinned until they are removed
+        self._cache, self._pools, self._counters = cache, cache.pools, counters
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def end(self, sequence: Sequence, error: Exception | None = None) -> None:
+        sequence.ended = True
+        self.waiting.pop(sequence, None)
+        self.ended.append((sequence, error))
+
+    def remove(self, sequence: Sequence) -> None:
+        """What it computed stays in the cache."""
+        self.waiting.pop(sequence, None)
+        if not sequence.admitted:
+            return
+        if sequence.in_flight:
+            tick = self._tick_of(sequence)
+            if not tick.abandon(sequence):
+                self.drop(tick)
+        sequence.admitted = False
+        del self.running[sequence]
+        sequence.block_table.release()
+
+    def drop(self, tick: Tick) -> None:
+        self.close(tick)
+        self._counters.dropped_ticks += 1
+
+    def close(self, tick: Tick) -> None:
+        self.ticks.remove(tick)
+        tick.close()
+
+    def admit(self) -> bool:
+        """Goes through the waiting in order. Nothing passes one that lacks room, unless it needs none."""
+        moved = blocked = False
+        for sequence in sorted(self.waiting, key=lambda sequence: sequence.seniority):
+            if (blocked and sequence.considered) or _is_following(sequence) or sequence.job.congested():
+                continue
+            sequence.considered = True
+            match = self._cache.tree.find(sequence.tokens, sequence.reusable)
+            if not sequence.is_met_by(match):
+                if self._pools.lacking(self._least(sequence, match)):
+                    self.end(sequence, self.out_of_memory(sequence))
+                    moved = True
+                    continue
+                if self._follow(sequence, match):
+                    continue
+                preemptions = self._counters.preemptions
+                if blocked or not self._clear_room(sequence, match):
+                    blocked = True
+                    continue
+                if self._counters.preemptions > preemptions:  # which may have swept some of the match away
+                    match = self._cache.tree.find(sequence.tokens, sequence.reusable)
+            self._attach(sequence, match)
+            moved = True
+        return moved
+
+    def reserved_from(self, sequence: Sequence) -> Units:
+        return NOTHING if sequence.job.priority is Priority.INTERACTIVE else self._cache.protected()
+
+    def is_alone(self, sequence: Sequence) -> bool:
+        """Whether waiting could free nothing."""
+        return len(self._cache.holders[RefKind.RUNNING]) == sequence.admitted
+
+    def preempt_for(self, sequence: Sequence) -> bool:
+        """Takes the memory of a sequence that is paused or has less right to it. That one rebuilds its state later."""
+        return self._preempt(other for other in self.running if other.seniority > sequence.seniority)
+
+    def out_of_memory(self, sequence: Sequence) -> OutOfMemory:
+        needed = self._pools.bytes(self._pools.footprint(len(sequence.tokens)))
+        pinned = self._pools.bytes(self._cache.units[RefKind.SNAPSHOT])
+        advice = f", of which named snapshots pin {pinned}; drop some, or" if pinned else ";"
+        return OutOfMemory(
+            f"{len(sequence.tokens)} tokens need {needed} bytes of state, and the budget is {self._pools.budget}"
+            f"{advice} raise --cache-bytes",
+            needed=needed,
+            available=self._pools.budget - pinned,
+        )
+
+    def _attach(self, sequence: Sequence, match: Match) -> None:
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        sequence.attach(self._cache, match)
+        sequence.admitted = True
+        if sequence.finished:
+            self.end(sequence)
+
+    def _follow(self, sequence: Sequence, match: Match) -> bool:
+        """Waits for a sequence that is about to compute the same tokens."""
+        start, stop = match.position, match.position + WORTH_SHARING
+        if stop > sequence.reusable:
+            return False
+        upcoming, best = sequence.tokens[start:stop], stop - 1
+        sequence.leader = None
+        for other in self.running:
+            if other.tokens[start:stop] == upcoming and sequence.can_follow(other):
+                shared = min(common_prefix(other.tokens, sequence.tokens), sequence.reusable)
+                if shared > max(best, other.block_table.position):
+                    sequence.leader, best = (other, shared), shared
+        if sequence.leader:
+            sequence.leader[0].forks.add(best)
+        return sequence.leader is not None
+
+    def _least(self, sequence: Sequence, match: Match) -> Units:
+        """What memory would hold if nothing else ran."""
+        need = self._need(len(sequence.tokens), sequence.shared_pages(match), RefKind.SNAPSHOT)
+        return total(self._cache.units[RefKind.SNAPSHOT], need)
+
+    def _need(self, length: int, shared: Iterable[Page], pinned: RefKind) -> Units:
+        """The footprint of a context, less the shared pages that have this kind of reference or a stronger one."""
+        full, window, slots = self._pools.footprint(length)
+        return full - sum(page.ref_kind <= pinned for page in shared), window, slots
+
+    def _clear_room(self, sequence: Sequence, match: Match) -> bool:
+        while not self.is_alone(sequence):
+            need = self._need(sequence.expected_length, sequence.shared_pages(match), RefKind.RUNNING)
+            promised = [self._promised(other) for other in self.running]
+            if not self._pools.lacking(total(self._cache.pinned(), self.reserved_from(sequence), need, *promised)):
+                break
+            if not self._preempt(other for other in self.running if other.job.priority > sequence.job.priority):
+                return False
+        return True
+
+    def _promised(self, sequence: Sequence) -> Units:
+        """What an admitted sequence is expected to take yet."""
+        wanted = self._pools.footprint(sequence.expected_length)
+        return [max(0, want - has) for want, has in zip(wanted, sequence.block_table.units(), strict=True)]
+
+    def _preempt(self, candidates: Iterable[Sequence]) -> bool:
+        paused = [sequence for sequence in self.running if sequence.job.congested()]
+        victims = [s for s in paused if not s.ended] or [s for s in candidates if not s.ended]
+        if not victims:
+            return False
+        victim = max(victims, key=lambda sequence: sequence.seniority)
+        if victim.in_flight:
+            self.drop(self._tick_of(victim))
+        self.remove(victim)
+        self.add(victim)
+        self._counters.preemptions += 1
+        return True
+
+    def _tick_of(self, sequence: Sequence) -> Tick:
+        return next(tick for tick in self.ticks if sequence in tick.sequences)
+
+
+def _is_following(sequence: Sequence) -> bool:
+    if sequence.leader:
+        leader, shared = sequence.leader
+        if leader.admitted and leader.block_table.position < shared and sequence.can_follow(leader):
+            return True
+        sequence.leader = None
+    return False
