@@ -22,6 +22,8 @@ class Model(Struct, frozen=True, eq=False):
     family: str  # the GGUF architecture
     context: int  # the trained length
     graph: Graph
+    # Empty, unless one file can give several graphs. Then it names this one, and belongs in the keys of saved state.
+    variant: str = ""
 
 
 def architectures() -> list[str]:
@@ -30,10 +32,13 @@ def architectures() -> list[str]:
     return sorted(module.stem.replace("_", "-") for module in modules)
 
 
-def load_model(file: GGUFFile) -> Model:
-    """Checks everything that the maths depends on. It reads norms and biases, but no weight matrix."""
+def load_model(file: GGUFFile, ctx: int | None = None) -> Model:
+    """Checks everything that the maths depends on. It reads norms and biases, but no weight matrix.
+
+    `ctx` is the most tokens that a context will hold, or None for the trained length.
+    """
     try:
-        return _load(file)
+        return _load(file, ctx)
     except (BadModel, Unsupported) as error:
         if error.message.startswith(str(file.path)):
             raise
@@ -41,9 +46,9 @@ def load_model(file: GGUFFile) -> Model:
         raise type(error)(f"{file.path}: {error.message}. {advice}.") from None
 
 
-def _load(file: GGUFFile) -> Model:
+def _load(file: GGUFFile, ctx: int | None) -> Model:
     family = _architecture(file)
-    metadata, tensors = Metadata(file.metadata, family), Tensors(file)
+    metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file)
     module = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}")
     adapter: Adapter = module.ADAPTER(metadata, tensors)
     graph = Ops().record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
@@ -54,7 +59,8 @@ def _load(file: GGUFFile) -> Model:
     if isinstance(tokens, list) and len(tokens) != graph.vocab:
         raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {graph.vocab} rows")
     name = file.metadata.get("general.name")
-    return Model(file, name if isinstance(name, str) and name else file.path.stem, family, adapter.context, graph)
+    name = name if isinstance(name, str) and name else file.path.stem
+    return Model(file, name, family, adapter.context, graph, ",".join(sorted(metadata.choices)))
 
 
 def _architecture(file: GGUFFile) -> str:

@@ -26,11 +26,8 @@ class Granite(Llama):
         scale = self.metadata.scale("attention.scale", self.head_size**-0.5)
         return ops.attention(q, k, v, cache, rope=self.rope if self._has_rope else None, scale=scale)
 
-    def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
-        # A dense model may carry this key too, for the network that is its only one.
-        if self.routed and (shared := self.metadata.count("expert_shared_feed_forward_length", 0, least=0)):
-            residual = self.dense(ops, x, self.tensors.layer(index), shared, "_shexp", residual=residual)
-        return super().feed_forward(ops, x, index, residual=residual)
+    def shared_width(self, index: int) -> int:
+        return self.metadata.count("expert_shared_feed_forward_length", 0, least=0)
 
     def head(self, ops: Ops, x: Rows) -> Rows:
         return self.divided_head(ops, x, self.metadata.scale("logit_scale"))

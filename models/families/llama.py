@@ -40,10 +40,16 @@ class Llama(Adapter):
 
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         w = self.tensors.layer(index)
-        if self.routed:
-            (scores,) = ops.linear(x, self.router(w))
-            return ops.add(residual, self.experts(ops, x, scores, index))
-        return self.dense(ops, x, w, self.inner_width(index), residual=residual)
+        if not self.routed or index < self.metadata.count("leading_dense_block_count", 0, least=0):
+            return self.dense(ops, x, w, self.inner_width(index), residual=residual)
+        (scores,) = ops.linear(x, self.router(w))
+        if shared := self.shared_width(index):
+            residual = self.dense(ops, x, w, shared, "_shexp", residual=residual)
+        return ops.add(residual, self.experts(ops, x, scores, index))
+
+    def shared_width(self, index: int) -> int:
+        """Of the expert that every token uses beside its routed ones; 0 if there is none."""
+        return 0
 
     def before_rope(self, ops: Ops, q: Rows, k: Rows, w: Tensors) -> tuple[Rows, Rows]:
         return q, k

@@ -5,8 +5,9 @@ import pytest
 import torch
 import transformers
 from forward import forward, relative_errors
-from tiny_models import FAMILIES, VARIANTS, VOCAB, WINDOW, tiny_values, write_tiny_model
-from transformers_oracle import CONFIGS, transformers_logits
+from tiny_models import VARIANTS, VOCAB, WINDOW, tiny_values, write_tiny_model
+from transformers_configs import CONFIGS
+from transformers_oracle import transformers_logits
 
 from tokend.models.load import architectures
 
@@ -21,7 +22,7 @@ def assert_close(logits, expected, tolerance=0.004):
 
 
 def test_every_adapter_has_a_tiny_model():
-    assert sorted({VARIANTS[name].architecture for name in FAMILIES}) == architectures()
+    assert sorted({blueprint.architecture for blueprint in VARIANTS.values()}) == architectures()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -64,7 +65,12 @@ CHANGES = {
         {"rope.scaling.yarn_beta_fast": 8.0, "rope.scaling.yarn_beta_slow": 2.0},
         yarn(beta_fast=8.0, beta_slow=2.0),
     ),
-    "yarn's own magnitude": ("mixtral", {"rope.scaling.yarn_attn_factor": 0.9}, yarn(attention_factor=0.9)),
+    "yarn's own magnitude": ("mixtral", {"rope.scaling.yarn_attn_factor": 1.0}, yarn(attention_factor=1.0)),
+    "a factor that cancels yarn's magnitude, as in DeepSeek-R1-0528-Qwen3": (
+        "mixtral",
+        {"rope.scaling.yarn_attn_factor": 1 / (1 + 0.1 * float(np.log(8)))},
+        yarn(attention_factor=1.0),
+    ),
     "a magnitude on top of yarn's": (
         "mixtral",
         {"rope.scaling.attn_factor": 0.5},
@@ -83,6 +89,7 @@ CHANGES = {
     "a wider window": ("mistral", {"attention.sliding_window": WINDOW + 1}, {"sliding_window": WINDOW + 1}),
     "no cap": ("gemma3", {"final_logit_softcapping": None}, {"final_logit_softcapping": None}),
     "one expert": ("qwen3moe", {"expert_used_count": 1}, {"num_experts_per_tok": 1}),
+    "rope in all but every fourth layer": ("smollm3", {"attention.rope_pattern": None}, {"no_rope_layers": [1, 1]}),
 }
 
 
@@ -94,6 +101,14 @@ def test_a_key_that_changes_the_maths_is_honoured(tiny_model, tmp_path, change):
     expected = transformers_logits(path, variant, TOKENS, **settings)
     assert_close(forward(path, TOKENS), expected)
     assert np.median(relative_errors(forward(tiny_model(variant), TOKENS), expected)) > 0.01
+
+
+def test_longrope_takes_its_short_factors_if_the_context_limit_allows(tiny_model):
+    path, rope = tiny_model("phi3"), CONFIGS["phi3"][1]["rope_parameters"] | {"attention_factor": None}
+    short = transformers_logits(path, "phi3", TOKENS, rope_parameters=rope, original_max_position_embeddings=256)
+    assert_close(forward(path, TOKENS, ctx=256), short)
+    assert np.array_equal(forward(path, TOKENS, ctx=257), forward(path, TOKENS))
+    assert np.median(relative_errors(forward(path, TOKENS), short)) > 0.05
 
 
 def test_gemma3_27b_scales_queries_by_its_width_per_head(tiny_model):

@@ -47,6 +47,28 @@ def test_a_model_describes_itself(tiny_model):
     assert load_model(edited(tiny_model("qwen2"), metadata={"general.name": None})).name == "qwen2"
 
 
+def test_a_model_names_what_chose_its_maths_besides_its_bytes(tiny_model):
+    phi3 = open_gguf(tiny_model("phi3"))
+    long, short = "rope_factors_long", "rope_factors_short"
+    assert [load_model(phi3, ctx).variant for ctx in (None, 257, 256, 1)] == [long, long, short, short]
+    assert {load_model(open_gguf(tiny_model(name)), 100).variant for name in VARIANTS if name != "phi3"} == {""}
+    for factor, changed in (0.9, True), (1.0, False), (1.3, False):
+        file = edited(tiny_model("mixtral"), metadata={"llama.rope.scaling.yarn_attn_factor": factor})
+        assert bool(load_model(file).variant) == changed
+
+
+@pytest.mark.parametrize(
+    ("layers", "context", "stated", "window"),
+    [(32, 4096, None, 2047), (32, 4096, 0, None), (40, 16384, None, None), (32, 131072, 262144, None)],
+    ids=["the first Phi-3-mini-4k", "none stated", "Phi-4", "Phi-3.5-mini"],
+)
+def test_the_window_of_each_phi(tiny_model, layers, context, stated, window):
+    file = open_gguf(tiny_model("phi3-4k", layers=layers, context=context))
+    del file.metadata["phi3.attention.sliding_window"]
+    file.metadata |= {} if stated is None else {"phi3.attention.sliding_window": stated}
+    assert {cache.window for cache in load_model(file).graph.state.caches} == {window}
+
+
 def test_a_tied_output_is_the_very_embedding_table(tiny_model):
     graph = load(tiny_model("qwen2")).graph
     assert graph.head[-1].linear.weight is graph.embed[0].table

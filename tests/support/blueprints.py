@@ -37,6 +37,7 @@ class Blueprint(Struct, frozen=True):
     fused: bool = False  # projections of one input share a tensor
     biased: tuple[str, ...] = ()  # matrices with a bias, by the start of their names
     rope_factors: tuple[float, ...] = ()
+    longrope: tuple[tuple[float, ...], ...] = ()  # the short factors, and the long ones
     extra: Keys = {}  # more metadata, by key without the architecture; None leaves a key out
 
     def metadata(self) -> Keys:
@@ -61,8 +62,7 @@ class Blueprint(Struct, frozen=True):
         shapes: Shapes = {"token_embd": (self.vocab, self.width), "output_norm": (self.width,)}
         if not self.tied:
             shapes["output"] = (self.vocab, self.width)
-        if self.rope_factors:
-            shapes["rope_freqs"] = (len(self.rope_factors),)
+        shapes |= {name: (len(factors),) for name, factors in self.factors().items()}
         if self.architecture == "gpt2":
             shapes["position_embd"] = (self.context, self.width)
         if size := self.extra.get("embedding_length_per_layer_input"):
@@ -79,6 +79,11 @@ class Blueprint(Struct, frozen=True):
             if name.rpartition(".")[2].startswith(self.biased) and (len(shape) > 1 or self.architecture == "gpt2"):
                 named[f"{name}.bias"] = shape[:-1] or shape
         return named
+
+    def factors(self) -> dict[str, tuple[float, ...]]:
+        """The values of the tensors that slow the rope."""
+        named = dict(zip(["rope_factors_short", "rope_factors_long"], self.longrope, strict=False))
+        return named | ({"rope_freqs": self.rope_factors} if self.rope_factors else {})
 
     def at(self, key: str, index: int) -> Any:
         value = self.metadata()[key]
@@ -111,9 +116,21 @@ def _experts(b: Blueprint) -> Shapes:
     return shapes | {"ffn_gate_inp": (b.experts, b.width), "ffn_down_exps": (b.experts, b.width, b.expert_inner)}
 
 
+def _feed_forward(b: Blueprint, index: int) -> Shapes:
+    if not b.experts or index < b.extra.get("leading_dense_block_count", 0):
+        return _mlp(b, b.inner)
+    shared = b.extra.get("expert_shared_feed_forward_length", b.expert_inner * b.extra.get("expert_shared_count", 0))
+    return _experts(b) | (_mlp(b, shared, "_shexp") if shared else {})
+
+
 def _llama(b: Blueprint, index: int) -> Shapes:
     attention = _attention(b, normed=b.architecture.startswith("qwen3"))
-    return _norms(b.width, "attn_norm", "ffn_norm") | attention | (_experts(b) if b.experts else _mlp(b, b.inner))
+    return _norms(b.width, "attn_norm", "ffn_norm") | attention | _feed_forward(b, index)
+
+
+def _phi3(b: Blueprint, index: int) -> Shapes:
+    mlp = {"ffn_up": (2 * b.inner, b.width), "ffn_down": (b.width, b.inner)}
+    return _norms(b.width, "attn_norm", "ffn_norm") | _attention(b) | mlp
 
 
 def _gpt2(b: Blueprint, index: int) -> Shapes:
@@ -133,6 +150,10 @@ def _gemma_norms(b: Blueprint) -> Shapes:
 
 def _gemma3(b: Blueprint, index: int) -> Shapes:
     return _gemma_norms(b) | _attention(b, normed=True) | _mlp(b, b.inner)
+
+
+def _muse_glimmer(b: Blueprint, index: int) -> Shapes:
+    return _gemma3(b, index) | {"attn_gate": (b.heads * b.head_size, b.width)}
 
 
 def _gemma4(b: Blueprint, index: int) -> Shapes:
@@ -165,13 +186,14 @@ def _qwen35(b: Blueprint, index: int) -> Shapes:
         q, kv = b.heads * b.head_size, b.kv_heads * b.head_size
         shapes |= {"attn_q": (2 * q, b.width), "attn_k": (kv, b.width), "attn_v": (kv, b.width)}
         shapes |= {"attn_output": (b.width, q)} | _norms(b.head_size, "attn_q_norm", "attn_k_norm")
-    if not b.experts:
-        return shapes | _mlp(b, b.inner)
-    shared = _mlp(b, b.extra["expert_shared_feed_forward_length"], "_shexp")
-    return shapes | _experts(b) | shared | {"ffn_gate_inp_shexp": (b.width,)}
+    return shapes | _feed_forward(b, index) | ({"ffn_gate_inp_shexp": (b.width,)} if b.experts else {})
 
 
-_LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3moe", "granite"], _llama) | {
+_LAYERS = {
+    **dict.fromkeys(["llama", "smollm3", "granite", "granitemoe"], _llama),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"], _llama),
+    "phi3": _phi3,
+    "muse-glimmer": _muse_glimmer,
     "gpt2": _gpt2,
     "gpt-oss": _gpt_oss,
     "gemma3": _gemma3,

@@ -9,9 +9,9 @@ from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
 
-def forward(path, tokens, device="reference", chunk=50):
+def forward(path, tokens, device="reference", chunk=50, ctx=None):
     """A row for each token. It runs in chunks, so that the stored state counts too."""
-    graph = load_model(open_gguf(path)).graph
+    graph = load_model(open_gguf(path), ctx).graph
     backend = open_backend(graph, device, threads=1)
     units = -(-len(tokens) // PAGE_TOKENS) + 2
     full, window, recurrent = sizes = [graph.state.unit_bytes(pool) for pool in Pool]

@@ -10,7 +10,7 @@ import numpy as np
 from blueprints import CONTROL, VOCAB, Blueprint, is_quantized, start_file
 from msgspec.structs import replace
 
-__all__ = ["CONTROL", "FAMILIES", "VARIANTS", "VOCAB", "WINDOW", "write_tiny_model"]
+__all__ = ["CONTROL", "FAMILIES", "LONGROPE", "VARIANTS", "VOCAB", "WINDOW", "write_tiny_model"]
 
 WINDOW = 20
 _QKV = ("attn_q", "attn_k", "attn_v")
@@ -36,6 +36,9 @@ _QWEN35 = {
     "ssm.inner_size": 64,
 }
 _GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.6, "attention.scale": 0.125, "logit_scale": 2.0}
+_QWEN3VL = {"rope.freq_base": 5e6, "rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 2}
+_UNSTATED_HEAD_SIZE = {"attention.key_length": None, "attention.value_length": None}
+LONGROPE = (1.0, 1.1, 1.2, 1.4, 1.7, 2.0), (1.1, 1.5, 3.0, 8.0, 20.0, 40.0)
 
 
 def llama3_factors(head_size, base, factor, trained):
@@ -98,8 +101,28 @@ _FAMILIES = {
     ),
     "gpt2": Blueprint("gpt2", kv_heads=4, head_size=16, tied=True, fused=True, biased=("attn_", "ffn_", "output_norm")),
     "granite": Blueprint("granite", head_size=16, tied=True, extra=_GRANITE | {"attention.head_count_kv": [2, 2]}),
+    "phi3": Blueprint(
+        "phi3",
+        head_size=16,
+        fused=True,
+        longrope=LONGROPE,
+        extra=_UNSTATED_HEAD_SIZE
+        | {
+            "rope.dimension_count": 12,
+            "rope.scaling.original_context_length": 256,
+            "rope.scaling.attn_factor": 1.5**0.5,
+            "attention.sliding_window": 262144,
+        },
+    ),
+    "smollm3": Blueprint("smollm3", tied=True, extra={"attention.rope_pattern": [False, True]}),
+    "qwen3vl": Blueprint("qwen3vl", extra=_QWEN3VL),
+    "muse-glimmer": Blueprint(
+        "muse-glimmer",
+        extra=_WINDOWED
+        | {"attention.sliding_window_pattern": [True, False], "final_logit_softcapping": 3.0, "logit_scale": 0.7},
+    ),
 }
-FAMILIES = list(_FAMILIES)  # every adapter, and every kind of layer
+FAMILIES = list(_FAMILIES)  # every adapter's class, and every kind of layer
 VARIANTS = _FAMILIES | {
     "llama3": Blueprint(
         "llama",
@@ -110,6 +133,9 @@ VARIANTS = _FAMILIES | {
     ),
     "mistral": Blueprint("llama", fused=True, extra=_WINDOWED | _LINEAR),
     "mixtral": Blueprint("llama", experts=4, experts_used=2, expert_inner=96, extra=_YARN),
+    "granitemoe": Blueprint("granitemoe", head_size=16, experts=4, experts_used=2, expert_inner=96, extra=_GRANITE),
+    "qwen3vlmoe": Blueprint("qwen3vlmoe", experts=4, experts_used=2, extra=_QWEN3VL),
+    "phi3-4k": Blueprint("phi3", head_size=16, fused=True, extra=_UNSTATED_HEAD_SIZE | _WINDOWED),
 }
 
 
@@ -135,8 +161,10 @@ def write_tiny_model(path, variant, *, seed=0, kind="F16", metadata=None, tensor
     """
     blueprint = replace(VARIANTS[variant], **sizes)
     arrays = {name: tiny_values(name, shape, seed) for name, shape in blueprint.shapes().items()}
-    if blueprint.rope_factors:
-        arrays["rope_freqs.weight"] = np.array(blueprint.rope_factors)
+    if blueprint.architecture == "muse-glimmer":  # its checkpoints have no weights for these norms, only a scale
+        for name in [name for name in arrays if name.endswith(("q_norm.weight", "k_norm.weight"))]:
+            arrays[name] = np.full(blueprint.head_size, 1.5 if "q_norm" in name else 1.0)
+    arrays |= {f"{name}.weight": np.array(factors) for name, factors in blueprint.factors().items()}
     writer = start_file(path, blueprint, f"tiny-{variant}", metadata)
     for name, array in (arrays | (tensors or {})).items():
         if array is not None:

@@ -1,88 +1,13 @@
 """A tiny model's logits according to transformers, given its weights with the converter's changes undone."""
 
+import copy
+
 import gguf
 import numpy as np
 import torch
 import transformers
-from tiny_models import VARIANTS, WINDOW
-
-_LINEAR = {"rope_type": "linear", "factor": 4.0}
-_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
-_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def _rope(base=1e4, **scaling):
-    return {"rope_type": "default", "rope_theta": base} | scaling
-
-
-def _gemma(**global_scaling):
-    ropes = {"sliding_attention": _rope(1e3), "full_attention": _rope(1e6, **global_scaling)}
-    return {"sliding_window": WINDOW, "final_logit_softcapping": 6.0, "rope_parameters": ropes}
-
-
-def _gemma4(pairs):
-    layers = ["sliding_attention", "full_attention"] * pairs
-    sizes = {"head_dim": 32, "global_head_dim": 64, "layer_types": layers, "vocab_size_per_layer_input": 275}
-    return _gemma(rope_type="proportional", partial_rotary_factor=0.25) | sizes
-
-
-_QWEN35 = {
-    "rope_parameters": _rope(1e5, partial_rotary_factor=0.25, mrope_section=[2, 1, 1]),
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-_TWO_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-_GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.6, "attention_multiplier": 0.125, "logits_scaling": 2}
-
-# Each variant in transformers' own terms, written out so that a misread key cannot cancel itself.
-CONFIGS = {
-    "llama": ("llama", {}),
-    "llama3": (
-        "llama",
-        {
-            "rope_parameters": _rope(5e5, **_LLAMA3, original_max_position_embeddings=64),
-            "attention_bias": True,
-            "mlp_bias": True,
-        },
-    ),
-    "mistral": ("mistral", {"rope_parameters": _rope(**_LINEAR), "sliding_window": WINDOW}),
-    "mixtral": ("mixtral", {"rope_parameters": _rope(**_YARN), "num_local_experts": 4, "num_experts_per_tok": 2}),
-    "qwen2": ("qwen2", {"rope_parameters": _rope(1e6)}),
-    "qwen3": ("qwen3", {}),
-    "qwen3moe": ("qwen3_moe", _TWO_EXPERTS | {"num_experts": 6, "norm_topk_prob": True}),
-    "gpt-oss": (
-        "gpt_oss",
-        {
-            "rope_parameters": _rope(1.5e5, **_YARN, truncate=False),
-            "sliding_window": WINDOW,
-            "intermediate_size": 64,
-            "num_local_experts": 5,
-            "num_experts_per_tok": 3,
-        },
-    ),
-    "gemma3": ("gemma3_text", _gemma(**_LINEAR) | {"query_pre_attn_scalar": 32}),
-    "gemma4": (
-        "gemma4_text",
-        _gemma4(2) | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32},
-    ),
-    "gemma4-moe": (
-        "gemma4_text",
-        _gemma4(1)
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
-    ),
-    "qwen35": ("qwen3_5_text", _QWEN35),
-    "qwen35moe": (
-        "qwen3_5_moe_text",
-        _QWEN35
-        | _TWO_EXPERTS
-        | {"num_experts": 4, "shared_expert_intermediate_size": 32, "full_attention_interval": 2},
-    ),
-    "gpt2": ("gpt2", {"n_inner": 96}),
-    "granite": ("granite", _GRANITE),
-}
+from tiny_models import VARIANTS
+from transformers_configs import CONFIGS
 
 _ODD_NAMES = {
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
@@ -94,7 +19,11 @@ _ODD_NAMES = {
     "layer_scalar": "layer_output_scale.weight",
     "sinks": "attn_sinks.weight",
     "dt_bias": "ssm_dt.bias",
+    "self_attn.gate_proj.weight": "attn_gate.weight",
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
 }
+_NAMED_AS = {"muse-glimmer": "gemma3"}  # architectures that the gguf package does not know
+_PERMUTED = ("llama", "smollm3", "granite", "muse-glimmer")  # by the start of the architecture
 
 
 def _read_tensors(path, blueprint):
@@ -124,7 +53,7 @@ def _transposed(array, axis, *shape):
 
 def _undo_conversion(name, array, blueprint):
     family = blueprint.architecture
-    if family in ("llama", "granite") and (".attn_q." in name or ".attn_k." in name):
+    if family.startswith(_PERMUTED) and (".attn_q." in name or ".attn_k." in name):
         return _transposed(array, 0, len(array) // blueprint.head_size, blueprint.head_size // 2, 2)
     if family == "gpt2" and name.startswith("blk."):
         return array.T
@@ -133,7 +62,10 @@ def _undo_conversion(name, array, blueprint):
         return array.swapaxes(1, 2) if array.ndim == 3 else array
     if family.startswith(("gemma3", "qwen35")) and name.endswith("norm.weight") and "ssm" not in name:
         return array - 1
-    if any(part in name for part in (".ssm_", ".attn_qkv.", ".attn_gate.")) and "norm" not in name:
+    if family == "muse-glimmer" and name.startswith("blk.") and name.endswith("norm.weight"):
+        return array - 1
+    recurrent = any(part in name for part in (".ssm_", ".attn_qkv.", ".attn_gate.")) and "norm" not in name
+    if family.startswith("qwen35") and recurrent:
         # transformers keeps the value heads of one key head together.
         keys, values = blueprint.extra["ssm.group_count"], blueprint.extra["ssm.time_step_rank"]
         array = np.log(-array) if name.endswith("ssm_a") else array
@@ -144,20 +76,37 @@ def _undo_conversion(name, array, blueprint):
     return array
 
 
+def _new_model(model_type, settings):
+    """The text model of a family that sees images gets its head from the whole model, with the least vision tower."""
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM.from_config(config, **eager)
+    vision = {"depth": 0, "num_hidden_layers": 0, "hidden_size": 64, "deepstack_visual_indexes": []}
+    small = {"out_hidden_size": 8, "projector_hidden_size": 8, "tie_word_embeddings": False}
+    whole = transformers.AutoConfig.for_model(
+        model_type.removesuffix("_text"), text_config=config, vision_config=vision, **small
+    )
+    return transformers.AutoModelForImageTextToText.from_config(whole, **eager)
+
+
 def transformers_logits(path, variant, tokens, **changes):
     """A row for each token. `changes` go to the variant's configuration."""
     b, (model_type, settings) = VARIANTS[variant], CONFIGS[variant]
     sizes = {"vocab_size": b.vocab, "hidden_size": b.width, "intermediate_size": b.inner, "head_dim": b.head_size}
     sizes |= {"num_hidden_layers": b.layers, "num_attention_heads": b.heads, "num_key_value_heads": b.kv_heads}
     sizes |= {"max_position_embeddings": b.context, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    )
+    sizes |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    settings = copy.deepcopy(sizes | settings | changes)  # a configuration writes into its rope's parameters
+    model = _new_model(model_type, settings)
 
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == b.architecture)
-    names, tensors = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), _read_tensors(path, b)
-    for key, parameter in model.state_dict().items():
+    family = _NAMED_AS.get(b.architecture, b.architecture)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
+    names, tensors = gguf.get_tensor_name_map(architecture, settings["num_hidden_layers"]), _read_tensors(path, b)
+    for whole_key, parameter in model.state_dict().items():
+        if whole_key.startswith(("model.visual.", "model.vision_")):
+            continue
+        key = whole_key.replace("language_model.", "")
         odd = [f"blk.{key.split('.')[2]}.{name}" for end, name in _ODD_NAMES.items() if key.endswith(end)]
         name = odd[0] if odd else names.get_name(key, try_suffixes=(".weight", ".bias"))
         assert name in tensors, f"the file has nothing for {key}"

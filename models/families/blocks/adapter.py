@@ -43,6 +43,12 @@ class Adapter(ABC):
         output = self.output()
         return ops.linear(normed, Linear(output.weight, None if output.bias is None else output.bias / divisor))[0]
 
+    def capped_head(self, ops: Ops, x: Rows, divisor: float = 1.0) -> Rows:
+        """cap * tanh(logits / divisor / cap), if the file has a cap."""
+        if cap := self.metadata.number("final_logit_softcapping", 0.0):
+            return ops.scale(ops.activate(self.divided_head(ops, x, divisor * cap), Activation.TANH), cap)
+        return self.divided_head(ops, x, divisor)
+
     def output(self) -> Linear:
         """The embedding table serves a file that has no output matrix."""
         name = "output" if "output" in self.tensors else "token_embd"

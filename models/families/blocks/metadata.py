@@ -35,6 +35,10 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
     "num_loops": (0, 1),
     "residual_scale": (0, 1),
     "rope.scaling.alpha": (0,),
+    "rope.scaling.beta_fast": (0, 32),  # this and the next three are ollama's spellings
+    "rope.scaling.beta_slow": (0, 1),
+    "rope.scaling.mscale_all_dim": (0,),
+    "rope.scaling_beta": (0,),
     "rope.scaling.yarn_log_multiplier": (0,),
     "router_logit_softcapping": (0,),
     "swiglu_clamp": (0,),
@@ -45,7 +49,9 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = {
 class Metadata:
     """Keys are given without the architecture in front. One with no default is required."""
 
-    def __init__(self, values: Mapping[str, object], architecture: str) -> None:
+    def __init__(self, values: Mapping[str, object], architecture: str, ctx: int | None = None) -> None:
+        self.ctx = ctx  # the context limit that was asked for, if any
+        self.choices: set[str] = set()  # whatever decides the maths besides the file's bytes; see `Model.variant`
         self._values = values
         self._prefix = f"{architecture}."
         self._read: set[str] = set()

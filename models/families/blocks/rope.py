@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel
 from tokend.kernels.graph import Rope
+from tokend.kernels.weights import Floats
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
 
 DEFAULT_BASE = 10000.0
+_LONGROPE = ("rope_factors_short", "rope_factors_long")
 _Doubles = NDArray[np.float64]
 
 
@@ -20,22 +22,19 @@ def read_rope(
     """With the file's frequency factors and scaling."""
     base = base or metadata.number("rope.freq_base", DEFAULT_BASE, above=1)
     frequencies = _frequencies(metadata, "rope.dimension_count", head_size, base)
-    kind = metadata.choice("rope.scaling.type", "linear", "none", "yarn")
     if "rope_freqs" in tensors:
-        factors = tensors.floats("rope_freqs", frequencies.size)
-        if not (factors > 1e-6).all():
-            raise BadModel("rope_freqs.weight holds a factor that is not positive")
-        frequencies /= factors
+        frequencies /= _factors(tensors, "rope_freqs", frequencies.size)
+    if any(name in tensors for name in _LONGROPE):
+        frequencies /= _longrope_factors(metadata, tensors, frequencies.size)
 
-    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
-    factor = metadata.number(factor_key, 0.0) or 1.0
+    kind, factor = _scaling(metadata)
     magnitude = metadata.number("rope.scaling.attn_factor", 1.0, above=0)
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
         slowed = _yarn_ramp(metadata, frequencies.size, base)
         frequencies *= 1 - slowed + slowed / factor
-        magnitude *= metadata.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)), above=0)
+        magnitude *= _yarn_magnitude(metadata)
     return Rope(frequencies.astype(np.float32), interleaved, magnitude)
 
 
@@ -44,6 +43,51 @@ def read_window_rope(metadata: Metadata, head_size: int) -> Rope:
     base = metadata.number("rope.freq_base_swa", DEFAULT_BASE, above=1)
     width_key = "rope.dimension_count_swa" if "rope.dimension_count_swa" in metadata else "rope.dimension_count"
     return Rope(_frequencies(metadata, width_key, head_size, base).astype(np.float32), interleaved=False)
+
+
+def yarn_mscale(metadata: Metadata, mscale: float = 1.0) -> float:
+    """1 + 0.1 * mscale * ln(factor), by which YaRN sharpens attention. It is 1 in a file without YaRN."""
+    kind, factor = _scaling(metadata)
+    return 1 + 0.1 * mscale * math.log(max(factor, 1)) if kind == "yarn" else 1.0
+
+
+def original_context(metadata: Metadata) -> int:
+    """The length that the model was trained on before its rope was stretched."""
+    return metadata.count("rope.scaling.original_context_length", 0, least=0) or metadata.count("context_length")
+
+
+def _scaling(metadata: Metadata) -> tuple[str, float]:
+    factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
+    return metadata.choice("rope.scaling.type", "linear", "none", "yarn"), metadata.scale(factor_key)
+
+
+def _factors(tensors: Tensors, name: str, pairs: int) -> Floats:
+    factors = tensors.floats(name, pairs)
+    if not (factors > 1e-6).all():
+        raise BadModel(f"{name}.weight holds a factor that is not positive")
+    return factors
+
+
+def _longrope_factors(metadata: Metadata, tensors: Tensors, pairs: int) -> Floats:
+    """The context limit chooses, not the position, so that stored keys stay valid as a context grows."""
+    factors = {name: _factors(tensors, name, pairs) for name in _LONGROPE}
+    chosen = _LONGROPE[(metadata.ctx or metadata.count("context_length")) > original_context(metadata)]
+    metadata.choices.add(chosen)
+    return factors[chosen]
+
+
+def _yarn_magnitude(metadata: Metadata) -> float:
+    """llama.cpp's converter writes either of two settings under one key, and only the value tells which it was.
+
+    transformers' `attention_factor` is the whole magnitude, which sharpens attention and so is at least 1. vLLM's
+    `attn_factor` multiplies the usual magnitude: DeepSeek-R1-0528-Qwen3 has 0.878, to bring it back to 1.
+    """
+    usual = yarn_mscale(metadata)
+    stated = metadata.number("rope.scaling.yarn_attn_factor", usual, above=0)
+    if stated >= 1:
+        return stated
+    metadata.choices.add("yarn_attn_factor_multiplies")  # state saved when it replaced the magnitude is not valid
+    return usual * stated
 
 
 def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float) -> _Doubles:
@@ -55,7 +99,7 @@ def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float
 
 def _yarn_ramp(metadata: Metadata, pairs: int, base: float) -> _Doubles:
     """How far each pair is slowed: 0 if it turned often over the trained length, rising to 1 if it hardly did."""
-    trained = metadata.count("rope.scaling.original_context_length", 0, least=0) or metadata.count("context_length")
+    trained = original_context(metadata)
 
     def pair_that_turns(key: str, default: float) -> float:
         turns = metadata.number(key, default, above=0)

@@ -45,8 +45,12 @@ class Tensors:
         """Projections of one input, which a file holds either under their own names or in order in `fused`."""
         if fused not in self:
             return [self.linear(name, count) for name, count in rows.items()]
-        whole, parts, start = self.linear(fused, sum(rows.values())), [], 0
-        for count in rows.values():
+        return self.split(fused, *rows.values())
+
+    def split(self, fused: str, *rows: int) -> list[Linear]:
+        """The consecutive parts of one matrix, without a copy."""
+        whole, parts, start = self.linear(fused, sum(rows)), [], 0
+        for count in rows:
             bias = None if whole.bias is None else whole.bias[..., start : start + count].copy()
             parts.append(Linear(whole.weight.row_range(start, start + count), bias))
             start += count
