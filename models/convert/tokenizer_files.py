@@ -1,6 +1,6 @@
 """A folder's tokenizer.json and its companions, as GGUF metadata."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.models.convert.checkpoint import read_json
-from tokend.models.text.pretokenizers import PRE_TOKENIZERS
+from tokend.models.text.pretokenizers import GPT2_PATTERN, PRE_TOKENIZERS, split_words
 from tokend.models.text.schemes import BYTE_SPELLING, SPACE
 from tokend.models.text.vocabulary import TokenKind
 
@@ -50,6 +50,7 @@ class _Model(Struct):
     vocab: dict[str, int] | list[Any] = {}
     merges: list[str | tuple[str, str]] = []
     byte_fallback: bool = False
+    ignore_merges: bool = False
     unk_token: str | None = None
 
 
@@ -144,23 +145,19 @@ def _name_pre_tokenizer(path: Path, file: _TokenizerFile) -> str:
         if step.type != "NFC":  # GGUF tokenizers leave it out, and most text is in that form already
             raise _unsupported(path, f"the normalizer {step.type}")
     steps = list(_steps(file.pre_tokenizer))
-    words = [_PROBE]
     try:
-        for step in steps:
-            if pattern := _pattern(path, step):
-                words = [part for word in words for part in _cut(pattern, word) if part]
+        words = _cut_probe(pattern for step in steps if (pattern := _pattern(path, step)))
     except (regex.error, TimeoutError) as error:
         raise _unsupported(path, f"a pre-tokenizer pattern that fails ({error})") from error
-    if any(step.type == "ByteLevel" for step in steps):
-        for name, known in PRE_TOKENIZERS.items():
-            if regex.findall(known.pattern, _PROBE) == words:
-                return name
+    alike = {name: known for name, known in PRE_TOKENIZERS.items() if _cut_probe(known.splits) == words}
+    if alike and any(step.type == "ByteLevel" for step in steps):
+        return min(alike, key=lambda name: alike[name].whole_words != file.model.ignore_merges)
     raise _unsupported(path, f"an unknown pre-tokenizer ({', '.join(step.type for step in steps) or 'none'})")
 
 
 def _pattern(path: Path, step: _Step) -> str | None:
     if step.type == "ByteLevel" and not step.add_prefix_space:
-        return PRE_TOKENIZERS["gpt-2"].pattern if step.use_regex else None
+        return GPT2_PATTERN if step.use_regex else None
     if step.type == "Digits":
         return r"\p{N}" if step.individual_digits else r"\p{N}+"
     if step.type == "Split" and "Regex" in step.pattern and (step.behavior == "Isolated" or step.invert):
@@ -168,12 +165,9 @@ def _pattern(path: Path, step: _Step) -> str | None:
     raise _unsupported(path, f"the pre-tokenizer {step.type}, or a setting of it")
 
 
-def _cut(pattern: str, text: str) -> Iterator[str]:
-    done = 0
-    for match in regex.finditer(pattern, text, timeout=_PROBE_SECONDS):
-        yield from (text[done : match.start()], match[0])
-        done = match.end()
-    yield text[done:]
+def _cut_probe(patterns: Iterable[str]) -> list[str]:
+    compiled = [regex.compile(pattern, regex.V1) for pattern in patterns]  # V1 reads `&&` in a set as tokenizers does
+    return list(split_words(compiled, _PROBE, _PROBE_SECONDS))
 
 
 def _steps(step: _Step | None) -> Iterator[_Step]:

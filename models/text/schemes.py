@@ -16,7 +16,7 @@ import numpy as np
 import regex  # type: ignore[import-untyped]
 
 from tokend.kernels.errors import Unsupported
-from tokend.models.text.pretokenizers import PRE_TOKENIZERS
+from tokend.models.text.pretokenizers import PRE_TOKENIZERS, split_words
 from tokend.models.text.vocabulary import TokenKind, Vocabulary
 
 SPACE = "▁"  # how SentencePiece writes one
@@ -129,10 +129,10 @@ class ByteLevel(MergeList):
         rules = PRE_TOKENIZERS[name]
         self.adds_bos = rules.adds_bos
         self._whole_words = rules.whole_words
-        self._pattern = regex.compile(rules.pattern)
+        self._splits = [regex.compile(pattern) for pattern in rules.splits]
 
     def words(self, text: str) -> Iterator[str]:
-        return (match[0] for match in self._pattern.finditer(text))
+        return split_words(self._splits, text)
 
     def encode_word(self, word: str) -> list[int]:
         shown = word.encode().decode("latin-1").translate(_SHOW_BYTES)

@@ -43,8 +43,8 @@ _INFILL = {
     ),
     "middle": ("fim_mid middle", "<|fim_middle|> <fim_middle> <fim-middle> <｜fim▁end｜> ▁<MID> <MID> <|code_middle|>"),
     "pad": ("fim_pad", "<|fim_pad|> <fim_pad> <fim-pad>"),
-    "repository": ("fim_rep", "<|repo_name|> <|fim_repo|> <repo_name> <reponame> <fim-repo>"),
-    "file": ("fim_sep", "<|file_sep|> <|file_separator|> <file_sep> <filename>"),
+    "repository": ("fim_rep", "<|repo_name|> <|fim_repo|> <|reponame|> <repo_name> <reponame> <fim-repo>"),
+    "file": ("fim_sep", "<|file_sep|> <|file_separator|> <|filename|> <file_sep> <filename>"),
 }
 # Files name one end token at most for each job, and models use more.
 _END_SPELLINGS = (
@@ -52,11 +52,13 @@ _END_SPELLINGS = (
     *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "</s>", "▁<EOT>", "<EOT>"),  # Llama and Mistral
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
     *("<|return|>", "<|call|>"),  # gpt-oss
-    "<｜end▁of▁sentence｜>",  # DeepSeek
+    *("<｜end▁of▁sentence｜>", "<|EOT|>"),  # DeepSeek
+    *("[EOS]", "[EOT]"),  # Kimi
+    "<|eot|>",  # Muse, whose <|eom|> ends one message of a turn
 )
 _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")  # gpt-oss's message frame
 # Some vocabularies learnt these from HTML, so they have a job only where the file calls them control tokens.
-_ALSO_PLAIN_TEXT = {"</s>", "<EOT>", "<PRE>", "<SUF>", "<MID>", "<filename>"}
+_ALSO_PLAIN_TEXT = {"</s>", "<EOT>", "[EOS]", "[EOT]", "<PRE>", "<SUF>", "<MID>", "<filename>"}
 
 
 class Vocabulary:
@@ -72,6 +74,7 @@ class Vocabulary:
         self.eos = self.named("eos")
         self.infill = InfillMarkers(**{job: self._marker(*known) for job, known in _INFILL.items()})
         self.end_tokens = self._find_end_tokens()
+        self.suppressed = self._read_suppressed()  # those that a decode must never draw
         # Converters often mark such tokens as user-defined, which would let a user's text end the turn.
         markers = [self.bos, self.infill.prefix, self.infill.suffix, self.infill.middle, *self._spelled(_HARMONY)]
         for token in [*markers, *self.end_tokens]:
@@ -143,4 +146,15 @@ class Vocabulary:
         ends |= {self.infill.pad, self.infill.repository, self.infill.file}  # the model has left the hole
         if "<|return|>" in self.ids and "<|call|>" in self.ids:
             ends.discard(self.ids.get("<|end|>"))  # in gpt-oss it ends the reasoning, and the answer follows
+        if "[gMASK]" in self.ids:
+            ends.update(self._spelled(("<|user|>", "<|observation|>")))  # GLM ends its turn by opening the next
         return frozenset(token for token in ends if token is not None)
+
+    def _read_suppressed(self) -> frozenset[int]:
+        if self.setting("suppress_tokens", list) is None:
+            return frozenset()
+        # Converters copy the list unchecked, and an id that is no token can never be drawn anyway.
+        tokens = frozenset(token for token in self.array("suppress_tokens", int) if 0 <= token < len(self.spellings))
+        if len(tokens) == len(self.spellings):
+            raise self.damaged("suppress_tokens", "leaves no token to draw")
+        return tokens
