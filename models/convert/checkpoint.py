@@ -1,5 +1,8 @@
 """Reading a Hugging Face folder: its JSON files, and its tensors one at a time."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,8 +48,25 @@ def as_floats(values: NDArray[Any]) -> Floats:
 
 def read_json(path: Path, kind: type[T], optional: bool = False) -> T:
     """A missing file that is `optional` reads as an empty object."""
-    try:
+    with _explaining_failures(path):
         return msgspec.json.decode(b"{}" if optional and not path.exists() else path.read_bytes(), type=kind)
+
+
+def read_config(folder: Path, kind: type[T]) -> T:
+    """config.json. Where it wraps a language model with an image encoder, the fields are the language model's."""
+    path = folder / "config.json"
+    with _explaining_failures(path):
+        config = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])  # json, as some hold an `Infinity`
+        if text := msgspec.convert(config.get("text_config"), dict[str, Any] | None):
+            # The two levels often disagree on whether the embeddings are tied, so the tensors decide.
+            config |= text | {"tie_word_embeddings": None}
+        return msgspec.convert(config, kind)
+
+
+@contextmanager
+def _explaining_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BadModel(f"Cannot read {path}: {error.strerror}. A model's folder needs it.") from error
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -14,8 +15,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
-from tokend.models.convert.architectures import Architecture, read_architecture
-from tokend.models.convert.checkpoint import StoredTensor, as_floats, list_tensors
+from tokend.models.convert.architectures import read_architecture
+from tokend.models.convert.checkpoint import as_floats
+from tokend.models.convert.generation_config import add_generation_config
+from tokend.models.convert.tensors import EMBEDDING, OUTPUT, plan_tensors
 from tokend.models.convert.tokenizer_files import tokenizer_metadata
 from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository, is_checkpoint_file
@@ -33,7 +36,8 @@ QUANTS = {
     "Q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
     "MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
 }
-_EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
+# Small or sensitive tensors of more than one dimension, which llama.cpp keeps whole too.
+_ALWAYS_F32 = re.compile(r"position_embd\.|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\.|norm\.)|\.shortconv\.conv\.")
 _CHUNK_WEIGHTS = 1 << 20
 
 
@@ -46,7 +50,7 @@ def convert(source: str | Path, target: Path, quant: str = "Q8_0") -> None:
     name = folder.resolve().name
     if not os.path.isdir(folder):
         repository = Repository(str(source))
-        read_architecture(repository.download(["config.json"]) / "config.json")  # refuse before fetching the weights
+        read_architecture(repository.download(["config.json"]))  # refuse before fetching the weights
         folder = repository.download([file for file in repository.files if is_checkpoint_file(file)])
         name = repository.name
     try:
@@ -62,23 +66,20 @@ def convert(source: str | Path, target: Path, quant: str = "Q8_0") -> None:
 
 
 def _write(folder: Path, path: Path, quant: str, name: str) -> None:
-    architecture = read_architecture(folder / "config.json")
-    tensors = _rename(folder, architecture)
-    writer = gguf.GGUFWriter(path, architecture.gguf_name)
+    architecture = read_architecture(folder)
+    tensors = plan_tensors(folder, architecture)
+    writer = gguf.GGUFWriter(path, architecture.family)
     writer.add_name(name)
     writer.add_file_type(QUANTS[quant])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    metadata = {f"{architecture.gguf_name}.{key}": value for key, value in architecture.settings().items()}
+    writer.add_block_count(architecture.layers)
+    metadata = {f"{architecture.family}.{key}": value for key, value in architecture.settings().items()}
     for key, value in (metadata | tokenizer_metadata(folder, architecture.vocab_size)).items():
         if value is not None:
             _add_metadata(writer, key, value)
+    add_generation_config(writer, folder)
 
-    extras = architecture.extra_tensors()
-
-    def values(tensor: str) -> NDArray[Any]:
-        return extras[tensor] if tensor in extras else architecture.rearrange(tensor, tensors[tensor].mapped())
-
-    shapes = {tensor: values(tensor).shape for tensor in [*extras, *tensors]}
+    shapes = {tensor: planned.shape for tensor, planned in tensors.items()}
     kinds = {tensor: _choose_type(tensor, shape, Quant[quant]) for tensor, shape in shapes.items()}
     for tensor, kind in kinds.items():
         byte_shape = gguf.quant_shape_to_byte_shape(shapes[tensor], kind)
@@ -89,7 +90,7 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor, kind in tqdm(kinds.items(), unit="tensor", leave=False, disable=None):
-            writer.write_tensor_data(_quantize(tensor, values(tensor), kind))
+            writer.write_tensor_data(_quantize(tensor, tensors[tensor].read(), kind))
     finally:
         writer.close()
 
@@ -102,31 +103,10 @@ def _check(path: Path, source: str | Path) -> None:
         raise type(error)(error.message.replace(str(path), str(source))) from None
 
 
-def _rename(folder: Path, architecture: Architecture) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors by their GGUF names."""
-    family = next(family for family, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.gguf_name)
-    names = gguf.get_tensor_name_map(family, int(architecture.settings()["block_count"] or 0))
-    tensors = {}
-    for stored_name, tensor in list_tensors(folder, architecture.ignored_tensors).items():
-        # A model saved without its head has no prefix on its names.
-        found = (
-            names.get_name(prefix + stored_name, (".weight", ".bias")) for prefix in ("", "model.", "transformer.")
-        )
-        name = next(filter(None, found), None)
-        if name is None:
-            raise Unsupported(f"{tensor.path} holds {stored_name}, which has no place in {architecture.gguf_name}.")
-        tensors[name] = tensor
-    if architecture.tie_word_embeddings and _OUTPUT in tensors:
-        tensors.setdefault(_EMBEDDING, tensors.pop(_OUTPUT))
-    if not architecture.tie_word_embeddings and _OUTPUT not in tensors:
-        raise BadModel(f"{folder} has no lm_head.weight, and config.json does not tie it to the embeddings.")
-    if _EMBEDDING not in tensors or tensors[_EMBEDDING].shape[0] != architecture.vocab_size:
-        raise BadModel(f"{folder} lacks embeddings for the {architecture.vocab_size} tokens that config.json declares.")
-    return tensors
-
-
 def _add_metadata(writer: gguf.GGUFWriter, key: str, value: object) -> None:
     if type(value) is int:
+        if value >= 2**32:
+            raise BadModel(f"config.json makes {key} {value}, which no model can have. Download it again.")
         writer.add_uint32(key, value)
     elif isinstance(value, list):
         writer.add_array(key, value)
@@ -136,13 +116,13 @@ def _add_metadata(writer: gguf.GGUFWriter, key: str, value: object) -> None:
 
 def _choose_type(name: str, shape: tuple[int, ...], wanted: Quant) -> Quant:
     block = gguf.GGML_QUANT_SIZES[wanted][0]
-    if len(shape) == 1 or name == "position_embd.weight":
+    if len(shape) == 1 or _ALWAYS_F32.search(name):
         return Quant.F32
     if shape[-1] % block:
         print(f"tokend: {name} stays F16, as its rows of {shape[-1]} are not blocks of {block}", file=sys.stderr)
         return Quant.F16
     # Few bits cost most quality in the tensors that face the vocabulary.
-    return Quant.Q8_0 if block > 1 and name in (_EMBEDDING, _OUTPUT) else wanted
+    return Quant.Q8_0 if block > 1 and name in (EMBEDDING, OUTPUT) else wanted
 
 
 def _quantize(name: str, values: NDArray[Any], kind: Quant) -> NDArray[np.uint8]:

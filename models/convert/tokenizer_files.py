@@ -8,7 +8,7 @@ import regex  # type: ignore[import-untyped]
 from msgspec import Struct
 
 from tokend.kernels.errors import BadModel, Unsupported
-from tokend.models.convert.checkpoint import read_json
+from tokend.models.convert.checkpoint import read_config, read_json
 from tokend.models.text.pretokenizers import GPT2_PATTERN, PRE_TOKENIZERS, split_words
 from tokend.models.text.schemes import BYTE_SPELLING, SPACE
 from tokend.models.text.vocabulary import TokenKind
@@ -186,8 +186,8 @@ def _special_ids(folder: Path, config: _TokenizerConfig, spellings: list[str]) -
         return [spellings.index(spelling)] if spelling is not None and spelling in spellings else []
 
     starts, ends = spelled(config.bos_token), spelled(config.eos_token)
-    for name in ("config.json", "generation_config.json"):
-        ids = read_json(folder / name, _TokenIds, optional=True)
+    model = read_config(folder, _TokenIds) if (folder / "config.json").exists() else _TokenIds()
+    for ids in (model, read_json(folder / "generation_config.json", _TokenIds, optional=True)):
         starts.append(ids.bos_token_id)
         ends += ids.eos_token_id if isinstance(ids.eos_token_id, list) else [ids.eos_token_id]
     found: dict[str, int] = {}

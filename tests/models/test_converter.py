@@ -18,6 +18,23 @@ TOKENS = np.random.default_rng(0).integers(0, 1000, 48).tolist()
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
 LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = STRETCHED | {"rope_type": "yarn"}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "long_factor": [1.0, 2.0, 5.0, 9.0],
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+}
+MULTIPLIERS = {"attention_multiplier": 0.1, "embedding_multiplier": 3, "residual_multiplier": 0.3, "logits_scaling": 4}
+GRANITE_4 = MULTIPLIERS | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
 CASES = {
     "llama, sharded": {"shard_size": "100KB"},
     "llama, biased and tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 32},
@@ -32,6 +49,17 @@ CASES = {
     "qwen2": {"model_type": "qwen2", "dtype": torch.float16},
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "gpt2": {"model_type": "gpt2"},
+    "granite": {"model_type": "granite", **MULTIPLIERS},
+    "granite 4": GRANITE_4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "phi3": {"model_type": "phi3", "sliding_window": 16},
+    "phi3, longrope": {"model_type": "phi3", "original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
+    "qwen3vl": {
+        "model_type": "qwen3_vl_text",
+        "head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 5, 5]},
+        "wrapper": {"model_type": "qwen3_vl", "vision_config": QWEN_VISION},
+    },
 }
 
 
