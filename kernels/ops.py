@@ -9,7 +9,7 @@ from tokend.kernels.state import KVCache, Recurrent, StateLayout
 from tokend.kernels.weights import Floats, Weight
 
 MAX_HEAD_SIZE = 512
-MAX_LATENT_SIZE = 1024
+MAX_LATENT_SIZE = 640  # a latent key: values of up to MAX_HEAD_SIZE, after at most 128 other elements
 MAX_EXPERTS = 4096
 MAX_TAPS = 64
 
@@ -99,8 +99,9 @@ class Ops:
         most = MAX_LATENT_SIZE if latent else MAX_HEAD_SIZE
         _require(heads > 0 and 0 < head_size <= most, f"{heads} heads of size {head_size} cannot be run")
         value_size = None if value_size == head_size else value_size
-        fits = value_size is None or 0 < value_size <= (head_size if latent else most)
-        _require(fits, f"values of size {value_size} cannot be run with keys of size {head_size}")
+        size = head_size if value_size is None else value_size
+        fits = 0 < size <= MAX_HEAD_SIZE and (not latent or 0 < head_size - size <= MAX_LATENT_SIZE - MAX_HEAD_SIZE)
+        _require(fits, f"values of size {size} cannot be run with keys of size {head_size}")
         _require(window is None or 0 < window < 2**31, f"a window of {window} tokens cannot be run")
         self._caches.append(KVCache(len(self._caches), heads, head_size, window, value_size, latent))
         return self._caches[-1]

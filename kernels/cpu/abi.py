@@ -7,6 +7,7 @@ MAX_PROJECTIONS = 4
 PANEL_ROWS = 16
 SLICE_COLUMNS = 32
 QUANTS_BYTES = 52  # of one slice of quantized activations
+NO_ACTIVATION = -1
 
 
 class RowSet(IntEnum):
@@ -50,7 +51,7 @@ class Projection(Structure):
 
 
 class Cache(Structure):
-    _fields_ = _fields(("pool offset heads head_size window", c_int64))
+    _fields_ = _fields(("pool offset heads head_size value_size latent window", c_int64))
 
 
 class Rope(Structure):
@@ -89,8 +90,22 @@ class ColumnsOp(Structure):
     _fields_ = _fields(("out x", Value), ("start groups", c_int64))
 
 
+class ScaleByPositionOp(Structure):
+    _fields_ = _fields(("out x", Value), ("period", c_int64), ("growth", c_double))
+
+
+class ConcatOp(Structure):
+    _fields_ = _fields(("out a b", Value), ("groups shared", c_int64))
+
+
 class NormOp(Structure):
-    _fields_ = _fields(("out x", Value), ("size centered", c_int64), ("eps", c_double), ("gain bias", c_void_p))
+    _fields_ = _fields(
+        ("out x", Value), ("size centered gain_width", c_int64), ("eps", c_double), ("gain bias", c_void_p)
+    )
+
+
+class ProjectHeadsOp(Structure):
+    _fields_ = _fields(("out", Value), ("x", Input), ("matrix", Matrix))
 
 
 class ProjectOp(Structure):
@@ -111,6 +126,12 @@ class AttendOp(Structure):
     )
 
 
+class Routing(Structure):
+    _fields_ = _fields(
+        ("sigmoid groups groups_used group_top normalized", c_int64), ("scale", c_double), ("bias", c_void_p)
+    )
+
+
 class ExpertsOp(Structure):
     _fields_ = _fields(
         ("out scores", Value),
@@ -118,16 +139,30 @@ class ExpertsOp(Structure):
         ("gate up down", Matrix),
         ("used activation", c_int64),
         ("scales", c_void_p),
+        ("routing", Routing),
         ("routes sources results", Value),
         ("inner", Input),
     )
 
 
+class ConvolveOp(Structure):
+    _fields_ = _fields(("out x", Value), ("offset taps activation", c_int64), ("weights bias", c_void_p))
+
+
+class ScanOp(Structure):
+    _fields_ = _fields(
+        ("out xbc steps gates", Value),
+        ("offset groups state_size head_size", c_int64),
+        ("decay step_bias skip", c_void_p),
+    )
+
+
 class DeltaOp(Structure):
     _fields_ = _fields(
-        ("out qkv alpha beta mixed", Value),
-        ("offset key_heads value_heads key_size value_size taps", c_int64),
-        ("convolution decay alpha_bias", c_void_p),
+        ("out alpha beta", Value),
+        ("convolution", ConvolveOp),
+        ("key_heads value_heads key_size value_size grouped", c_int64),
+        ("decay alpha_bias", c_void_p),
         ("eps", c_double),
     )
 
@@ -149,6 +184,11 @@ OP_KINDS: tuple[type[Structure], ...] = (
     AttendOp,
     ExpertsOp,
     DeltaOp,
+    ScaleByPositionOp,
+    ConcatOp,
+    ProjectHeadsOp,
+    ConvolveOp,
+    ScanOp,
 )
 
 

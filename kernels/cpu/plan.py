@@ -12,7 +12,7 @@ from tokend.kernels.cpu.abi import RowSet, Value
 from tokend.kernels.cpu.arena import ArenaLayout
 from tokend.kernels.cpu.packing import PackedWeights
 from tokend.kernels.cpu.store import HostStore
-from tokend.kernels.graph import Graph, Linear, Node, Rows, Stage
+from tokend.kernels.graph import Activation, Graph, Linear, Node, Rows, Stage
 from tokend.kernels.weights import Floats
 
 Product = graph.Project | graph.Gated
@@ -31,7 +31,7 @@ def _rows_needed(nodes: Sequence[Node], wanted: dict[Rows, RowSet]) -> dict[Rows
     """The smallest set of rows that each value is read for. Past the last stored state, that is the outputs alone."""
     needed = dict(wanted)
     for node in reversed(nodes):
-        if isinstance(node, graph.DeltaNet):
+        if isinstance(node, graph.Recurrence):
             needed[node.out] = RowSet.ALL
         for x, rows in _reads(node, needed.setdefault(node.out, RowSet.OUTPUTS)):
             needed[x] = min(rows, needed.get(x, rows))
@@ -109,7 +109,10 @@ class Plan:
                 return abi.EmbedOp(out, self._matrix(Linear(node.table)), node.by_position)
             case graph.Norm():
                 vectors = self._vector(node.gain), self._vector(node.bias)
-                return abi.NormOp(out, read(node.x), node.size, node.centered, node.eps, *vectors)
+                gain_width = 0 if node.gain is None else node.gain.size
+                return abi.NormOp(out, read(node.x), node.size, node.centered, gain_width, node.eps, *vectors)
+            case graph.ProjectHeads():
+                return abi.ProjectHeadsOp(out, self._input(node.x, rows, [node.linear]), self._matrix(node.linear))
             case graph.Activate():
                 return abi.ActivateOp(out, read(node.x), node.activation)
             case graph.Add():
@@ -118,12 +121,20 @@ class Plan:
                 return abi.MultiplyOp(out, read(node.a), read(node.b))
             case graph.Scale():
                 return abi.ScaleOp(out, read(node.x), node.factor)
+            case graph.ScaleByPosition():
+                return abi.ScaleByPositionOp(out, read(node.x), node.period, node.growth)
+            case graph.Concat():
+                return abi.ConcatOp(out, read(node.a), read(node.b), node.groups, node.shared)
             case graph.Columns():
                 return abi.ColumnsOp(out, read(node.x), node.start, node.groups)
             case graph.Attention():
                 return self._attention(node, out, rows)
             case graph.Experts():
                 return self._experts(node, out, rows)
+            case graph.Convolve():
+                return self._convolve(node, out, node.x, node.bias, node.activation)
+            case graph.SelectiveScan():
+                return self._selective_scan(node, out)
             case graph.DeltaNet():
                 return self._delta_net(node, out)
         raise TypeError(f"the CPU backend has no op for {type(node).__name__}")
@@ -140,33 +151,60 @@ class Plan:
 
     def _attention(self, node: graph.Attention, out: Value, rows: RowSet) -> abi.AttendOp:
         kv = node.cache
-        cache = abi.Cache(kv.pool, self._store.offsets[kv], kv.heads, kv.head_size, kv.window or 0)
-        if node.k is not None and node.v is not None:
-            k, v = self._floats(node.k, RowSet.ALL), self._floats(node.v, RowSet.ALL)
+        sizes = kv.heads, kv.head_size, kv.value_size
+        cache = abi.Cache(kv.pool, self._store.offsets[kv], *sizes, kv.latent, kv.window or 0)
+        if node.k is not None:
+            k, v = self._floats(node.k, RowSet.ALL), self._floats(node.v, RowSet.ALL) if node.v else Value()
             self._emit(abi.StoreOp(k, v, cache, self._rope(node.rope, RowSet.ALL)))
         q, rope = self._floats(node.q, rows), self._rope(node.rope, rows)
         blocks = self._space(rows, 3 * node.q.width // kv.head_size)
         return abi.AttendOp(out, q, cache, rope, node.scale, self._vector(node.sinks), blocks)
 
     def _experts(self, node: graph.Experts, out: Value, rows: RowSet) -> abi.ExpertsOp:
-        assert node.gate
-        scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate, node.up])
-        matrices = [self._matrix(linear) for linear in (node.gate, node.up, node.down)]
+        scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate or node.up, node.up])
+        matrices = [self._matrix(linear) if linear else abi.Matrix() for linear in (node.gate, node.up, node.down)]
         spaces = [self._space(rows, node.used * words) for words in (3, 1, node.out.width)]
-        width = node.used * node.gate.weight.rows
+        width = node.used * node.up.weight.rows
         inner = abi.Input(self._space(rows, width))
         if _is_quantized(node.down):
             inner.quants = self._space(rows, width, _quants_stride(width))
-        scales = self._vector(node.scales)
-        return abi.ExpertsOp(out, scores, x, *matrices, node.used, node.activation, scales, *spaces, inner)
+        scales, how = self._vector(node.scales), node.routing
+        groups = how.groups, how.groups_used, how.group_top
+        routing = abi.Routing(how.sigmoid, *groups, how.normalized, how.scale, self._vector(how.bias))
+        return abi.ExpertsOp(out, scores, x, *matrices, node.used, node.activation, scales, routing, *spaces, inner)
+
+    def _convolve(
+        self,
+        node: graph.Convolve | graph.DeltaNet,
+        out: Value,
+        x: Rows,
+        bias: Floats | None,
+        activation: Activation | None,
+    ) -> abi.ConvolveOp:
+        settings = (
+            self._store.offsets[node.block],
+            node.block.taps,
+            abi.NO_ACTIVATION if activation is None else activation,
+        )
+        vectors = self._vector(node.convolution.T), self._vector(bias)
+        return abi.ConvolveOp(out, self._floats(x, RowSet.ALL), *settings, *vectors)
+
+    def _selective_scan(self, node: graph.SelectiveScan, out: Value) -> abi.ScanOp:
+        block = node.block
+        inputs = [self._floats(x, RowSet.ALL) for x in (node.xbc, node.steps)]
+        gates = self._space(RowSet.ALL, 2 * block.value_heads)
+        sizes = block.key_heads, block.key_size, block.value_size
+        vectors = [self._vector(vector) for vector in (node.decay, node.step_bias, node.skip)]
+        return abi.ScanOp(out, *inputs, gates, self._store.offsets[block], *sizes, *vectors)
 
     def _delta_net(self, node: graph.DeltaNet, out: Value) -> abi.DeltaOp:
         block = node.block
-        inputs = [self._floats(x, RowSet.ALL) for x in (node.qkv, node.alpha, node.beta)]
+        inputs = [self._floats(x, RowSet.ALL) for x in (node.alpha, node.beta)]
         mixed = self._space(RowSet.ALL, block.channels + 2 * block.value_heads)
-        sizes = block.key_heads, block.value_heads, block.key_size, block.value_size, block.taps
-        vectors = [self._vector(vector) for vector in (node.convolution.T, node.decay, node.alpha_bias)]
-        return abi.DeltaOp(out, *inputs, mixed, self._store.offsets[block], *sizes, *vectors, node.eps)
+        convolution = self._convolve(node, mixed, node.qkv, None, Activation.SILU)
+        sizes = block.key_heads, block.value_heads, block.key_size, block.value_size
+        vectors = self._vector(node.decay), self._vector(node.alpha_bias)
+        return abi.DeltaOp(out, *inputs, convolution, *sizes, node.grouped, *vectors, node.eps)
 
     def _rope(self, rope: graph.Rope | None, rows: RowSet) -> abi.Rope:
         if rope is None or not rope.frequencies.size:

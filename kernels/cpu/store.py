@@ -53,7 +53,8 @@ class HostStore:
             self.regions[pool].discard(unit * self.strides[pool], (unit + 1) * self.strides[pool])
 
     def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
-        keys, values = np.empty((2, stop - start, cache.heads, cache.head_size), np.float16)
+        keys = np.empty((stop - start, cache.heads, cache.head_size), np.float16)
+        values = np.empty((stop - start, cache.heads, cache.stored_value_size), np.float16)
         for rows, page_keys, page_values in self._pieces(cache, pages, start, stop):
             keys[rows], values[rows] = page_keys, page_values
         return keys, values
@@ -79,15 +80,15 @@ class HostStore:
     def _pieces(
         self, cache: KVCache, pages: PageTables, start: int, stop: int
     ) -> Iterator[tuple[slice, Halves, Halves]]:
-        """For each page: which of the positions it holds, and views of them as [positions, heads, head size]."""
+        """For each page: which of the positions it holds, and views of them as [positions, heads, elements]."""
         position = start
         while position < stop:
             slot = position % PAGE_TOKENS
             count = min(PAGE_TOKENS - slot, stop - position)
             page = self._bytes(cache.pool, pages.page(cache.pool, position), self.offsets[cache], cache.page_bytes)
-            halves = page.view(np.float16)
-            keys = halves.reshape(cache.heads, 2, cache.head_size, PAGE_TOKENS)[:, 0, :, slot : slot + count]
-            values = halves.reshape(cache.heads, 2, PAGE_TOKENS, cache.head_size)[:, 1, slot : slot + count]
+            halves = page.view(np.float16).reshape(cache.heads, -1, PAGE_TOKENS)
+            keys = halves[:, : cache.head_size, slot : slot + count]
+            values = halves[:, cache.head_size :].reshape(cache.heads, PAGE_TOKENS, -1)[:, slot : slot + count]
             yield slice(position - start, position - start + count), keys.transpose(2, 0, 1), values.transpose(1, 0, 2)
             position += count
 

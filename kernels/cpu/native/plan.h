@@ -10,7 +10,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512, MAX_EXPERTS = 4096, MAX_PROJECTIONS = 4 };
+enum { PAGE_TOKENS = 32, MAX_LATENT_SIZE = 640, MAX_EXPERTS = 4096, MAX_PROJECTIONS = 4 };
 
 typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU_SQUARED } Activation;
 
@@ -71,8 +71,9 @@ typedef struct {
     Value residual, out;
 } Projection;
 
-/* Within a page: [heads][keys: head_size, PAGE_TOKENS | values: PAGE_TOKENS, head_size], in float16. */
-typedef struct { int64_t pool, offset, heads, head_size, window; } Cache;
+/* Within a page: [heads][keys: head_size, PAGE_TOKENS | values: PAGE_TOKENS, value_size], in float16.
+   A latent cache has the keys alone. */
+typedef struct { int64_t pool, offset, heads, head_size, value_size, latent, window; } Cache;
 
 /* Each row of `turns` holds n cosines, then n sines. */
 typedef struct { Value turns; int64_t interleaved; } Rope;
@@ -83,7 +84,10 @@ typedef struct { Value out, a, b; } BinaryOp;
 typedef struct { Value out, x; int64_t activation; } ActivateOp;
 typedef struct { Value out, x; double factor; } ScaleOp;
 typedef struct { Value out, x; int64_t start, groups; } ColumnsOp;
-typedef struct { Value out, x; int64_t size, centered; double eps; const float *gain, *bias; } NormOp;
+typedef struct { Value out, x; int64_t period; double growth; } ScaleByPositionOp;
+typedef struct { Value out, a, b; int64_t groups, shared; } ConcatOp;
+typedef struct { Value out, x; int64_t size, centered, gain_width; double eps; const float *gain, *bias; } NormOp;
+typedef struct { Value out; Input x; Matrix matrix; } ProjectHeadsOp;
 typedef struct { Input x; int64_t count; Projection projections[MAX_PROJECTIONS]; } ProjectOp;
 typedef struct { Value out; const float *frequencies; double magnitude; } TurnsOp;
 typedef struct { Value k, v; Cache cache; Rope rope; } StoreOp;
@@ -98,27 +102,48 @@ typedef struct {
 } AttendOp;
 
 typedef struct {
+    int64_t sigmoid, groups, groups_used, group_top, normalized;
+    double scale;
+    const float *bias;
+} Routing;
+
+typedef struct {
     Value out, scores;
     Input x;
-    Matrix gate, up, down;
+    Matrix gate, up, down; /* `gate` may be absent */
     int64_t used, activation;
     const float *scales;
+    Routing routing;
     Value routes, sources, results; /* working space, like `inner`: for each expert used, 3, 1 and out.width words */
     Input inner;
 } ExpertsOp;
 
 typedef struct {
-    Value out, qkv, alpha, beta;
-    Value mixed; /* working space, as wide as qkv */
-    int64_t offset, key_heads, value_heads, key_size, value_size, taps;
-    const float *convolution; /* [taps, channels] */
+    Value out, x;
+    int64_t offset, taps, activation; /* `offset` is the block's, in a slot */
+    const float *weights; /* [taps, channels] */
+    const float *bias;
+} ConvolveOp;
+
+typedef struct {
+    Value out, xbc, steps;
+    Value gates; /* working space: two floats for each head */
+    int64_t offset, groups, state_size, head_size;
+    const float *decay, *step_bias, *skip;
+} ScanOp;
+
+typedef struct {
+    Value out, alpha, beta;
+    ConvolveOp convolution; /* its result is working space, with two more floats for each value head */
+    int64_t key_heads, value_heads, key_size, value_size, grouped;
     const float *decay, *alpha_bias;
     double eps;
 } DeltaOp;
 
 typedef enum {
     OP_EMBED, OP_GATHER, OP_QUANTIZE, OP_ADD, OP_MULTIPLY, OP_ACTIVATE, OP_SCALE, OP_COLUMNS, OP_NORM,
-    OP_PROJECT, OP_TURNS, OP_STORE, OP_ATTEND, OP_EXPERTS, OP_DELTA,
+    OP_PROJECT, OP_TURNS, OP_STORE, OP_ATTEND, OP_EXPERTS, OP_DELTA, OP_SCALE_BY_POSITION, OP_CONCAT,
+    OP_PROJECT_HEADS, OP_CONVOLVE, OP_SCAN,
 } OpKind;
 
 typedef struct { int64_t kind; const void *arguments; } Op;

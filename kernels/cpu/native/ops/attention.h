@@ -4,27 +4,15 @@
    them in rising order. That is the same arithmetic whether one task walks all the segments, as in a prefill, or
    several threads share them, as in a decode. */
 #pragma once
-#include "cache.h"
+#include "latent.h"
 #include "rowwise.h"
 
 enum {
-    SEGMENT = 256,
     TILE_QUERIES = 3,   /* times STRIP_VECTORS sums, they fill the registers */
     STRIP_VECTORS = 4,
     STRIP = STRIP_VECTORS * LANES,
     BLOCK_QUERIES = 48, /* they share a segment while it is in the cache */
 };
-
-/* A softmax under way: the highest score, the sum of e^(score - peak), and the values under those weights. */
-typedef struct {
-    float peak, total;
-    _Alignas(32) float values[];
-} Partial;
-
-typedef struct {
-    float *vector;
-    int32_t from, to; /* the positions that it sees */
-} Query;
 
 /* Queries of one lane and one cache head, counted row by row from a first row, `group` to a row. */
 typedef struct { int32_t row, first, count; } QueryBlock;
@@ -38,13 +26,6 @@ typedef struct {
     int64_t segments, queries;
     char *shared;
 } AttendJob;
-
-/* Where a task reads. */
-typedef struct { const Batch *batch; const Cache *cache; int lane; int64_t head; } Pages;
-
-INLINE Half *keys_at(const Pages *pages, int64_t position) {
-    return page_keys(pages->batch, pages->cache, pages->lane, pages->head, position);
-}
 
 /* out[q][0..STRIP) (+)= the sum over i of factors[q][i] * halves[i * stride ..], in rising i. */
 INLINE void weigh_strip(int queries, int resume, float *const factors[], int64_t from, int64_t count,
@@ -82,7 +63,7 @@ INLINE void score_keys(int queries, const Pages *pages, float *const vectors[], 
 /* sums[q] += weights[q][position - start] * values. A last strip may read past its head; those lanes go unused. */
 INLINE void weigh_values(int queries, const Pages *pages, float *const weights[], float *const sums[], int64_t start,
                          int64_t from, int64_t to, const Half *afterwards) {
-    const int64_t size = pages->cache->head_size;
+    const int64_t size = pages->cache->value_size;
     for (int64_t end; from < to; from = end) {
         end = MIN(to, from - from % PAGE_TOKENS + PAGE_TOKENS);
         const Half *values = page_values(keys_at(pages, from), pages->cache) + from % PAGE_TOKENS * size;
@@ -142,6 +123,13 @@ INLINE void attend_tile(int count, const AttendJob *job, const Pages *pages, con
 
 static void attend_segment(const AttendJob *job, const Pages *pages, const Query *queries, int count, int64_t start,
                            void *partials) {
+    if (pages->cache->latent) {
+        Partial *each[LATENT_QUERIES];
+        memset(partials, 0, count * job->partial_bytes);
+        for (int q = 0; q < count; q++) each[q] = partial_at(job, partials, q);
+        attend_latent(pages, queries, count, start, each);
+        return;
+    }
     for (int q = 0, tile; q < count; q += tile) {
         tile = count - q == 4 ? 2 : MIN(TILE_QUERIES, count - q); /* one query alone cannot fill the pipelines */
         if (tile == 3) attend_tile(3, job, pages, queries + q, start, partial_at(job, partials, q));
@@ -204,7 +192,7 @@ static void attend_unit(const void *context, int64_t unit) {
     const AttendJob *job = context;
     const AttendOp *op = job->op;
     const QueryBlock *block = &job->blocks[unit % job->block_count];
-    const int64_t size = op->cache.head_size, head = unit / job->block_count;
+    const int64_t size = op->cache.value_size, head = unit / job->block_count;
     Floats wholes[block->count * job->partial_bytes / sizeof(Floats)], own[sizeof wholes / sizeof(Floats)];
     memset(wholes, 0, sizeof wholes);
     for (int q = 0; q < block->count; q++) {
@@ -213,7 +201,7 @@ static void attend_unit(const void *context, int64_t unit) {
     }
 
     Query queries[BLOCK_QUERIES];
-    float vectors[block->count * size];
+    float vectors[block->count * op->cache.head_size];
     const Pages pages = job->shared ? (Pages){0} : prepare_queries(job, block, head, queries, vectors);
     for (int64_t segment = 0, count = segment_count(job, block); segment < count; segment++) {
         void *parts = own;
@@ -243,15 +231,16 @@ static void attend_shared_segment(const void *context, int64_t task) {
 
 static void run_attend(const Batch *batch, const AttendOp *op) {
     const Row *rows = batch->rows[op->q.set];
-    const int64_t count = row_count(batch, op->q), size = op->cache.head_size;
+    const int64_t count = row_count(batch, op->q), size = op->cache.value_size;
+    const int64_t most = op->cache.latent ? LATENT_QUERIES : BLOCK_QUERIES;
     QueryBlock *blocks = row_of(batch, op->blocks, 0);
-    AttendJob job = {batch, op, blocks, .group = op->q.width / size / op->cache.heads,
+    AttendJob job = {batch, op, blocks, .group = op->out.width / size / op->cache.heads,
                      .partial_bytes = sizeof(Partial) + CEIL_DIV(size, STRIP) * STRIP * sizeof(float)};
     for (int64_t row = 0, end; row < count; row = end) {
         for (end = row + 1; end < count && rows[end].lane == rows[row].lane;) end++;
-        for (int64_t first = 0, queries = (end - row) * job.group; first < queries; first += BLOCK_QUERIES) {
+        for (int64_t first = 0, queries = (end - row) * job.group; first < queries; first += most) {
             QueryBlock *block = &blocks[job.block_count++];
-            *block = (QueryBlock){row, first, MIN(BLOCK_QUERIES, queries - first)};
+            *block = (QueryBlock){row, first, MIN(most, queries - first)};
             job.queries = MAX(job.queries, block->count);
             job.segments = MAX(job.segments, segment_count(&job, block));
         }

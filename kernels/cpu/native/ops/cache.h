@@ -10,10 +10,11 @@ typedef uint16_t Half;
 INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t head, int64_t position) {
     const int64_t page = batch->tables[batch->lanes[lane].pages[cache->pool] + position / PAGE_TOKENS];
     char *unit = batch->pools[cache->pool] + page * batch->unit_strides[cache->pool];
-    return (Half *)(unit + cache->offset) + head * 2 * PAGE_TOKENS * cache->head_size;
+    const int64_t stored = cache->head_size + (cache->latent ? 0 : cache->value_size);
+    return (Half *)(unit + cache->offset) + head * PAGE_TOKENS * stored;
 }
 
-/* The values that follow them: [PAGE_TOKENS, head_size]. */
+/* The values that follow them: [PAGE_TOKENS, value_size]. */
 INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TOKENS * cache->head_size; }
 
 static void rotate(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,
@@ -34,7 +35,7 @@ static void rotate(const Batch *batch, const Rope *rope, int64_t row, const floa
         }
 }
 
-static void round_to_halves(const float *x, Half out[MAX_HEAD_SIZE], int64_t size) {
+static void round_to_halves(const float *x, Half out[MAX_LATENT_SIZE], int64_t size) {
     for (int64_t i = 0; i < size; i += LANES)
         store_halves(out + i, clamp(load_some(x + i, size - i), -LARGEST_HALF, LARGEST_HALF));
 }
@@ -45,18 +46,19 @@ typedef struct { const Batch *batch; const StoreOp *op; } StoreJob;
 static void store_task(const void *context, int64_t task) {
     const Batch *batch = ((const StoreJob *)context)->batch;
     const StoreOp *op = ((const StoreJob *)context)->op;
-    const int64_t size = op->cache.head_size, head = task % op->cache.heads;
+    const int64_t size = op->cache.head_size, value_size = op->cache.value_size, head = task % op->cache.heads;
     const int64_t first = task / op->cache.heads * PAGE_TOKENS;
     for (int64_t row = first; row < MIN(first + PAGE_TOKENS, row_count(batch, op->k)); row++) {
         const Row *at = &batch->rows[ALL_ROWS][row];
         const int slot = at->position % PAGE_TOKENS;
-        Half *keys = page_keys(batch, &op->cache, at->lane, head, at->position), halves[MAX_HEAD_SIZE];
-        float rotated[MAX_HEAD_SIZE];
+        Half *keys = page_keys(batch, &op->cache, at->lane, head, at->position), halves[MAX_LATENT_SIZE];
+        float rotated[MAX_LATENT_SIZE];
         rotate(batch, &op->rope, row, (float *)row_of(batch, op->k, row) + head * size, rotated, size);
         round_to_halves(rotated, halves, size);
         for (int64_t i = 0; i < size; i++) keys[i * PAGE_TOKENS + slot] = halves[i];
-        round_to_halves((float *)row_of(batch, op->v, row) + head * size, halves, size);
-        memcpy(page_values(keys, &op->cache) + slot * size, halves, size * sizeof(Half));
+        if (op->cache.latent) continue;
+        round_to_halves((float *)row_of(batch, op->v, row) + head * value_size, halves, value_size);
+        memcpy(page_values(keys, &op->cache) + slot * value_size, halves, value_size * sizeof(Half));
     }
 }
 

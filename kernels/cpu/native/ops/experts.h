@@ -1,41 +1,46 @@
-/* Routed experts. Rows are grouped by expert, so each chosen expert's weights are read once, and no other's at all. */
+/* Products with stacks of matrices: one for each head, or routed experts. Rows are grouped by expert, so each chosen
+   expert's weights are read once, and no other's at all. */
 #pragma once
 #include "matmul.h"
-#include "rowwise.h"
+#include "routing.h"
 
 enum { EXPERTS_AT_ONCE = 64 };
 
-typedef struct {
-    int32_t expert;
-    int32_t slot; /* the row of the working space; an expert's slots are consecutive */
-    float share;
-} Route;
+/* One of `heads` equal parts of each row. */
+INLINE Strided head_columns(const Batch *batch, Value value, int64_t head, int64_t heads) {
+    const Strided whole = strided(batch, value);
+    return (Strided){whole.first ? whole.first + head * (whole.stride / heads) : NULL, whole.stride};
+}
+
+static void run_project_heads(const Batch *batch, const ProjectHeadsOp *op) {
+    const int64_t heads = op->out.width / op->matrix.rows;
+    Product products[EXPERTS_AT_ONCE];
+    for (int64_t head = 0, count = 0; head < heads; head++) {
+        products[count++] = (Product){
+            .matrix = &op->matrix,
+            .expert = head,
+            .tokens = row_count(batch, op->out),
+            .floats = head_columns(batch, op->x.floats, head, heads),
+            .quants = head_columns(batch, op->x.quants, head, heads),
+            .out = head_columns(batch, op->out, head, heads),
+        };
+        if (count == EXPERTS_AT_ONCE || head == heads - 1) {
+            run_products(batch, products, count);
+            count = 0;
+        }
+    }
+}
 
 INLINE Strided slots(const Batch *batch, const ExpertsOp *op, Value space) {
     return (Strided){strided(batch, space).first, space.stride / op->used};
 }
 
-/* Best first. NaN scores still give valid experts, and NaN shares. */
-static void route_row(const Batch *batch, const void *arguments, int64_t row) {
+/* Readies a row for `down`. With a gate, the product has applied the activation already. */
+static void finish_inner_row(const Batch *batch, const void *arguments, int64_t row) {
     const ExpertsOp *op = arguments;
-    const float *scores = row_of(batch, op->scores, row);
-    Route *routes = row_of(batch, op->routes, row);
-    for (int32_t expert = 0; expert < op->scores.width; expert++) {
-        int64_t rank = MIN(expert, op->used);
-        for (; rank > 0 && scores[expert] > scores[routes[rank - 1].expert]; rank--)
-            if (rank < op->used) routes[rank] = routes[rank - 1];
-        if (rank < op->used) routes[rank].expert = expert;
-    }
-    float total = 0;
-    for (int64_t i = 0; i < op->used; i++)
-        total += routes[i].share = exponential(splat(scores[routes[i].expert] - scores[routes[0].expert]))[0];
-    for (int64_t i = 0; i < op->used; i++)
-        routes[i].share = routes[i].share / total * (op->scales ? op->scales[routes[i].expert] : 1);
-}
-
-static void quantize_inner_row(const Batch *batch, const void *arguments, int64_t row) {
-    const ExpertsOp *op = arguments;
-    quantize_row(row_of(batch, op->inner.floats, row), row_of(batch, op->inner.quants, row), op->inner.floats.width);
+    float *inner = row_of(batch, op->inner.floats, row);
+    if (!op->gate.data) activate_floats(inner, inner, op->inner.floats.width, op->activation);
+    if (op->inner.quants.width) quantize_row(inner, row_of(batch, op->inner.quants, row), op->inner.floats.width);
 }
 
 static void combine_row(const Batch *batch, const void *arguments, int64_t row) {
@@ -85,13 +90,14 @@ static void run_experts(const Batch *batch, const ExpertsOp *op) {
     for (int64_t i = 0; i < route_count; i++) sources[routes[i].slot += starts[routes[i].expert]] = i / op->used;
 
     const Strided inner = slots(batch, op, op->inner.floats);
-    const Product inward = {.matrix = &op->gate, .up = &op->up, .activation = op->activation, .sources = sources,
+    const Product inward = {.matrix = op->gate.data ? &op->gate : &op->up, .up = op->gate.data ? &op->up : NULL,
+                            .activation = op->activation, .sources = sources,
                             .floats = strided(batch, op->x.floats), .quants = strided(batch, op->x.quants),
                             .out = inner};
     const Product outward = {.matrix = &op->down, .floats = inner, .quants = slots(batch, op, op->inner.quants),
                              .out = slots(batch, op, op->results)};
     run_for_experts(batch, inward, starts, experts);
-    if (op->inner.quants.width) for_rows(batch, op, op->inner.floats, quantize_inner_row);
+    if (op->inner.quants.width || !op->gate.data) for_rows(batch, op, op->inner.floats, finish_inner_row);
     run_for_experts(batch, outward, starts, experts);
     for_rows(batch, op, op->results, combine_row);
 }

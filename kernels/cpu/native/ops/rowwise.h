@@ -59,12 +59,20 @@ static void scale_row(const Batch *batch, const void *arguments, int64_t row) {
     scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, op->factor);
 }
 
+static void scale_by_position_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ScaleByPositionOp *op = arguments;
+    const double factor = 1 + op->growth * log1p(batch->rows[op->out.set][row].position / op->period);
+    scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, factor);
+}
+
+static void activate_floats(float *out, const float *x, int64_t count, Activation activation) {
+    for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES)
+        store_some(out + i, activate(activation, load_some(x + i, left)), left);
+}
+
 static void activate_row(const Batch *batch, const void *arguments, int64_t row) {
     const ActivateOp *op = arguments;
-    const float *x = row_of(batch, op->x, row);
-    float *out = row_of(batch, op->out, row);
-    for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
-        store_some(out + i, activate(op->activation, load_some(x + i, left)), left);
+    activate_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, op->activation);
 }
 
 static void columns_row(const Batch *batch, const void *arguments, int64_t row) {
@@ -76,19 +84,31 @@ static void columns_row(const Batch *batch, const void *arguments, int64_t row) 
         memcpy(out + i * count, x + i * distance + op->start, count * sizeof(float));
 }
 
+static void concat_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ConcatOp *op = arguments;
+    const float *a = row_of(batch, op->a, row), *b = row_of(batch, op->b, row);
+    float *out = row_of(batch, op->out, row);
+    const int64_t from_b = op->b.width / op->groups, from_a = op->out.width / op->groups - from_b;
+    for (int64_t i = 0; i < op->groups; i++, out += from_a + from_b) {
+        memcpy(out, a + (op->shared ? 0 : i * from_a), from_a * sizeof(float));
+        memcpy(out + from_a, b + i * from_b, from_b * sizeof(float));
+    }
+}
+
 static void norm_row(const Batch *batch, const void *arguments, int64_t row) {
     const NormOp *op = arguments;
     const int64_t size = op->size;
     for (int64_t start = 0; start < op->out.width; start += size) {
         const float *x = (float *)row_of(batch, op->x, row) + start;
         float *out = (float *)row_of(batch, op->out, row) + start;
+        const int64_t gain_start = op->gain_width > size ? start : 0;
         Floats sums = {0};
         for (int64_t i = 0; op->centered && i < size; i += LANES) sums += load_some(x + i, size - i);
         const float mean = sum_lanes(sums) / size;
         const float factor = 1 / sqrtf(sum_squares(x, size, mean) / size + (float)op->eps);
         for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES) {
             Floats result = (load_some(x + i, left) - mean) * factor;
-            if (op->gain) result *= load_some(op->gain + i, left);
+            if (op->gain) result *= load_some(op->gain + gain_start + i, left);
             if (op->bias) result += load_some(op->bias + i, left);
             store_some(out + i, result, left);
         }

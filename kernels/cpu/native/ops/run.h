@@ -3,19 +3,23 @@
 #include "attention.h"
 #include "delta_net.h"
 #include "experts.h"
+#include "selective_scan.h"
 
 static void run_op(const Batch *batch, const Op *op) {
     static RowFunction *const ROW_FUNCTIONS[] = {
         [OP_EMBED] = embed_row,       [OP_GATHER] = gather_row,     [OP_QUANTIZE] = quantize_op_row,
         [OP_ADD] = add_row,           [OP_MULTIPLY] = multiply_row, [OP_ACTIVATE] = activate_row,
         [OP_SCALE] = scale_row,       [OP_COLUMNS] = columns_row,   [OP_NORM] = norm_row,
-        [OP_TURNS] = turns_row,
+        [OP_TURNS] = turns_row,       [OP_CONCAT] = concat_row,     [OP_SCALE_BY_POSITION] = scale_by_position_row,
     };
     switch (op->kind) {
     case OP_PROJECT: run_project(batch, op->arguments); break;
+    case OP_PROJECT_HEADS: run_project_heads(batch, op->arguments); break;
     case OP_STORE: run_store(batch, op->arguments); break;
     case OP_ATTEND: run_attend(batch, op->arguments); break;
     case OP_EXPERTS: run_experts(batch, op->arguments); break;
+    case OP_CONVOLVE: run_convolve(batch, op->arguments); break;
+    case OP_SCAN: run_selective_scan(batch, op->arguments); break;
     case OP_DELTA: run_delta_net(batch, op->arguments); break;
     default: /* the arguments of each of these begin with `out` */
         for_rows(batch, op->arguments, *(const Value *)op->arguments, ROW_FUNCTIONS[op->kind]);

@@ -68,6 +68,8 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 INLINE Floats activate(Activation activation, Floats x) {
     switch (activation) {
     case SILU: return x * sigmoid(x);
