@@ -15,6 +15,8 @@ from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
 from tokend.models.gguf_file import GGUFFile
 
+_WITH_UNDERSCORES = ("nemotron_h", "nemotron_h_moe")  # in any other module's name, an underscore stands for a hyphen
+
 
 class Model(Struct, frozen=True, eq=False):
     file: GGUFFile
@@ -29,11 +31,13 @@ class Model(Struct, frozen=True, eq=False):
 def architectures() -> list[str]:
     """Those that have an adapter."""
     modules = Path(families.__file__).parent.glob("[!_]*.py")
-    return sorted(module.stem.replace("_", "-") for module in modules)
+    return sorted(
+        module.stem if module.stem in _WITH_UNDERSCORES else module.stem.replace("_", "-") for module in modules
+    )
 
 
 def load_model(file: GGUFFile, ctx: int | None = None) -> Model:
-    """Checks everything that the maths depends on. It reads norms and biases, but no weight matrix.
+    """Checks all that the maths depends on. It reads norms and biases, and only those matrices that it must reorder.
 
     `ctx` is the most tokens that a context will hold, or None for the trained length.
     """

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tokend.kernels.graph import Rows
+from tokend.kernels.graph import Routing, Rows
 from tokend.kernels.ops import Ops
 from tokend.kernels.state import KVCache
 from tokend.models.families.blocks.adapter import Adapter
@@ -45,7 +45,10 @@ class Llama(Adapter):
         (scores,) = ops.linear(x, self.router(w))
         if shared := self.shared_width(index):
             residual = self.dense(ops, x, w, shared, "_shexp", residual=residual)
-        return ops.add(residual, self.experts(ops, x, scores, index))
+        return ops.add(residual, self.experts(ops, x, scores, index, self.routing(w)))
+
+    def routing(self, w: Tensors) -> Routing:
+        return Routing()
 
     def shared_width(self, index: int) -> int:
         """Of the expert that every token uses beside its routed ones; 0 if there is none."""

@@ -4,8 +4,11 @@ The converter has already added 1 to the norms' weights, and put the value heads
 On text, its rope's three position axes are all equal, so `rope.dimension_sections` makes no difference.
 """
 
+from typing import ClassVar
+
 from tokend.kernels.graph import Activation, Rows
 from tokend.kernels.ops import Ops
+from tokend.kernels.state import Recurrent
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.rope import read_rope
@@ -15,6 +18,8 @@ _UNIT_LENGTH_EPS = 1e-6  # fixed by the architecture
 
 
 class Qwen35(Adapter):
+    grouped_value_heads: ClassVar[bool] = False  # whether those of one key head lie together
+
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
         self.rope = read_rope(metadata, tensors, self.head_size)
@@ -32,6 +37,15 @@ class Qwen35(Adapter):
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         return self.dense(ops, x, self.tensors.layer(index), self.inner_width(index), residual=residual)
 
+    def delta_net_inputs(self, ops: Ops, x: Rows, w: Tensors, block: Recurrent) -> list[Rows]:
+        """q, k and v together; the output's gate; beta; and alpha."""
+        heads = block.value_heads
+        return ops.linear(
+            x,
+            *w.linears("attn_qkv_gate", {"attn_qkv": block.channels, "attn_gate": heads * block.value_size}),
+            *w.linears("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
+        )
+
     def _attention(self, ops: Ops, x: Rows, index: int) -> Rows:
         w, heads, size = self.tensors.layer(index), self.heads(index), self.head_size
         q_and_gate, k, v = ops.linear(x, *heads.qkv(w, query_parts=2))
@@ -48,11 +62,7 @@ class Qwen35(Adapter):
         block = ops.recurrent(
             count("ssm.group_count"), heads, count("ssm.state_size"), inner // heads, count("ssm.conv_kernel")
         )
-        qkv, gate, beta, alpha = ops.linear(
-            x,
-            *w.linears("attn_qkv_gate", {"attn_qkv": block.channels, "attn_gate": inner}),
-            *w.linears("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
-        )
+        qkv, gate, beta, alpha = self.delta_net_inputs(ops, x, w, block)
         mixed = ops.delta_net(
             qkv,
             alpha,
@@ -62,6 +72,7 @@ class Qwen35(Adapter):
             decay=w.bare("ssm_a", heads),
             alpha_bias=w.floats("ssm_dt.bias", heads),
             eps=_UNIT_LENGTH_EPS,
+            grouped=self.grouped_value_heads,
         )
         return ops.multiply(self.norm(ops, mixed, w, "ssm_norm", block.value_size), ops.activate(gate, Activation.SILU))
 

@@ -50,8 +50,8 @@ def test_gpt_oss_clamps_its_mxfp4_experts(tmp_path, device):
     assert np.median(relative_errors(logits, transformers_logits(path, "gpt-oss", TOKENS, swiglu_limit=99.0))) > 0.1
 
 
-def yarn(**settings):
-    return {"rope_parameters": CONFIGS["mixtral"][1]["rope_parameters"] | settings}
+def yarn(variant="mixtral", **settings):
+    return {"rope_parameters": CONFIGS[variant][1]["rope_parameters"] | settings}
 
 
 def layer_types(pattern):
@@ -90,6 +90,37 @@ CHANGES = {
     "no cap": ("gemma3", {"final_logit_softcapping": None}, {"final_logit_softcapping": None}),
     "one expert": ("qwen3moe", {"expert_used_count": 1}, {"num_experts_per_tok": 1}),
     "rope in all but every fourth layer": ("smollm3", {"attention.rope_pattern": None}, {"no_rope_layers": [1, 1]}),
+    "yarn's magnitude kept, as in Devstral-2-123B": (
+        "mistral3",
+        {"rope.scaling.yarn_log_multiplier": 0.0, "attention.temperature_scale": 0.0},
+        yarn("mistral3", mscale_all_dim=0.0, llama_4_scaling_beta=0.0),
+    ),
+    "a hybrid with rope, as in Bamba": (
+        "granitehybrid",
+        {"rope.scaling.finetuned": True},
+        {"position_embedding_type": "rope"},
+    ),
+    "an epsilon under a residual scale": (
+        "granitehybrid",
+        {"attention.layer_norm_rms_epsilon": 0.3},
+        {"rms_norm_eps": 0.3},
+    ),
+    "shares left as they are": ("nemotron_h_moe", {"expert_weights_norm": False}, {"norm_topk_prob": False}),
+    "no groups of experts, as in Kimi K2 and GLM-4.7-Flash": (
+        "deepseek2",
+        {"expert_group_count": 1, "expert_group_used_count": 1},
+        {"n_group": 1, "topk_group": 1},
+    ),
+    "groups ranked by their best expert, as in DeepSeek-V2": (
+        "deepseek2-lite",
+        {"expert_group_count": 2, "expert_group_used_count": 1, "expert_weights_scale": 4.0},
+        {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 1, "routed_scaling_factor": 4.0},
+    ),
+    "yarn on the turned part of a latent key alone": (
+        "deepseek2",
+        {"rope.scaling.yarn_log_multiplier": None},
+        yarn("deepseek2", mscale_all_dim=0.0),
+    ),
 }
 
 

@@ -89,7 +89,7 @@ def test_loading_imports_nothing_heavy(tiny_model):
     subprocess.run([sys.executable, "-P", "-c", program, *map(tiny_model, FAMILIES)], check=True)
 
 
-@pytest.mark.parametrize("architecture", ["mamba", "blocks", "gpt_oss", "../load", "__init__", ""])
+@pytest.mark.parametrize("architecture", ["mamba", "blocks", "gpt_oss", "nemotron-h", "../load", "__init__", ""])
 def test_an_unknown_architecture_is_named(tiny_model, architecture):
     message = refusal(edited(tiny_model(), metadata={"general.architecture": architecture}), Unsupported)
     assert repr(architecture) in message and "qwen35moe" in message
@@ -109,6 +109,11 @@ def test_an_unknown_architecture_is_named(tiny_model, architecture):
         ("qwen3moe", "qwen3moe.expert_weights_norm", False),
         ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
         ("qwen35", "qwen35.attention.sliding_window", 64),
+        ("deepseek2", "deepseek2.expert_gating_func", 4),
+        ("lfm2", "lfm2.attention.causal", False),
+        ("nemotron_h", "nemotron_h.expert_count", 8),
+        ("mistral3", "mistral3.rope.scaling_beta", 0.1),
+        ("smollm3", "smollm3.attention.temperature_scale", 0.1),
     ],
 )
 def test_maths_that_would_be_ignored_is_refused(tiny_model, variant, key, value):
@@ -118,6 +123,26 @@ def test_maths_that_would_be_ignored_is_refused(tiny_model, variant, key, value)
 def test_keys_that_change_nothing_are_accepted(tiny_model):
     keys = {"attention.causal": True, "expert_group_count": 0, "rope.scaling.finetuned": True, "a_new_note": "hello"}
     assert load_model(edited(tiny_model(), metadata={f"llama.{key}": value for key, value in keys.items()})).graph
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys"),
+    [
+        ("granite", {"expert_count": 0, "expert_shared_feed_forward_length": 96, "ssm.state_size": 64}),
+        ("granite", {"rope.scaling.finetuned": True, "deepstack_mapping": [-1, 1]}),
+        ("granitehybrid", {"expert_used_count": 0, "expert_shared_feed_forward_length": 96, "rope.freq_base": 1e7}),
+        ("nemotron_h", {"attention.layer_norm_rms_epsilon": 1e-5, "attention.layer_norm_epsilon": None}),
+        ("nemotron_h_moe", {"expert_gating_func": 2, "expert_group_used_count": 1, "expert_used_count": [0, 2, 0, 2]}),
+        ("deepseek2", {"expert_gating_func": None}),
+        ("deepseek2-lite", {"expert_gating_func": 1, "expert_weights_scale": 1.0, "expert_weights_norm": False}),
+        ("deepseek2-lite", {"expert_group_count": 1, "expert_group_used_count": 1, "attention.q_lora_rank": 1536}),
+        ("qwen3next", {"attention.recurrent_layers": [True, False], "full_attention_interval": None}),
+    ],
+)
+def test_each_way_that_real_files_describe_a_model_gives_the_same_bits(tiny_model, tmp_path, variant, keys):
+    metadata = {f"{VARIANTS[variant].architecture}.{key}": value for key, value in keys.items()}
+    path = write_tiny_model(tmp_path / "m.gguf", variant, metadata=metadata)
+    assert np.array_equal(forward(path, TOKENS, "cpu"), forward(tiny_model(variant), TOKENS, "cpu"))
 
 
 def test_a_dense_gemma4_may_count_experts(tiny_model):
@@ -138,13 +163,14 @@ def test_a_tokenizer_of_another_size_is_refused(tiny_model):
 @pytest.mark.parametrize("name", ["blk.0.surprise.weight", "blk.9.attn_q.weight", "blk.0.attn_output.scale"])
 def test_an_unused_tensor_is_named(tiny_model, variant, name):
     file = open_gguf(tiny_model(variant))
-    file.tensors[name] = file.tensors["output_norm.weight"]
+    file.tensors[name] = file.tensors["blk.0.attn_norm.weight"]
     assert name in refusal(file)
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_a_missing_tensor_is_named(tiny_model, variant):
     optional = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "layer_output_scale.weight", "ffn_down_exps.scale")
+    optional += ("ssm_conv1d.bias", "exp_probs_b.bias") if variant == "deepseek2" else ("ssm_conv1d.bias",)
     for name in open_gguf(tiny_model(variant)).tensors:
         if name.endswith(optional) or name == "output.weight" or (variant.startswith("gemma4") and "attn_v" in name):
             continue
@@ -154,7 +180,7 @@ def test_a_missing_tensor_is_named(tiny_model, variant):
         assert (name[:10] if fused else name) in message and "missing" in message
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_a_tensor_of_another_shape_is_refused(tiny_model, variant):
     for name, tensor in open_gguf(tiny_model(variant)).tensors.items():
         for axis in [axis for axis, size in enumerate(tensor.shape) if size > 1]:
@@ -247,14 +273,25 @@ def test_sharing_layers_may_carry_keys_and_values_of_their_own(tiny_model, tmp_p
     assert np.array_equal(forward(larger, TOKENS), forward(path, TOKENS))
 
 
+def with_keys(variant, keys):
+    return variant, {"extra": VARIANTS[variant].extra | keys}
+
+
 @pytest.mark.parametrize(
     ("variant", "sizes"),
     [
         ("qwen3", {"head_size": 512, "layers": 1}),
         ("qwen35moe", {"experts": 256, "experts_used": 8, "expert_inner": 32}),
         ("gemma3", {"vocab": 262144, "layers": 1, "width": 32, "extra": {}}),
+        ("nemotron-super", {"experts": 512, "experts_used": 22, "expert_inner": 32}),
+        with_keys("nemotron_h", {"ssm.inner_size": 8 * 80, "ssm.state_size": 256, "ssm.group_count": 8}),
+        with_keys(
+            "deepseek2",
+            {"attention.kv_lora_rank": 512, "rope.dimension_count": 64}
+            | {"attention.key_length_mla": 256, "attention.value_length_mla": 256},
+        ),
     ],
-    ids=["head size", "experts", "vocabulary"],
+    ids=["head size", "experts", "vocabulary", "experts used", "scan", "latent"],
 )
 def test_the_largest_real_sizes_run(tmp_path, variant, sizes):
     path = write_tiny_model(tmp_path / "m.gguf", variant, **sizes)

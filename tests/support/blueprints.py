@@ -50,7 +50,7 @@ class Blueprint(Struct, frozen=True):
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
-            f"attention.layer_norm{'' if self.architecture == 'gpt2' else '_rms'}_epsilon": 1e-5,
+            f"attention.layer_norm{'' if self.architecture.startswith(('gpt2', 'nemotron')) else '_rms'}_epsilon": 1e-5,
         }
         if self.experts:
             keys |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
@@ -59,7 +59,8 @@ class Blueprint(Struct, frozen=True):
 
     def shapes(self) -> Shapes:
         """By tensor name, in numpy's order."""
-        shapes: Shapes = {"token_embd": (self.vocab, self.width), "output_norm": (self.width,)}
+        last_norm = "token_embd_norm" if self.architecture.startswith("lfm2") else "output_norm"
+        shapes: Shapes = {"token_embd": (self.vocab, self.width), last_norm: (self.width,)}
         if not self.tied:
             shapes["output"] = (self.vocab, self.width)
         shapes |= {name: (len(factors),) for name, factors in self.factors().items()}
@@ -75,7 +76,7 @@ class Blueprint(Struct, frozen=True):
 
         named: Shapes = {}
         for name, shape in shapes.items():
-            named[name if name.endswith((".scale", ".bias", "ssm_a")) else f"{name}.weight"] = shape
+            named[name if name.endswith((".scale", ".bias", "ssm_a", "ssm_d")) else f"{name}.weight"] = shape
             if name.rpartition(".")[2].startswith(self.biased) and (len(shape) > 1 or self.architecture == "gpt2"):
                 named[f"{name}.bias"] = shape[:-1] or shape
         return named
@@ -120,7 +121,9 @@ def _feed_forward(b: Blueprint, index: int) -> Shapes:
     if not b.experts or index < b.extra.get("leading_dense_block_count", 0):
         return _mlp(b, b.inner)
     shared = b.extra.get("expert_shared_feed_forward_length", b.expert_inner * b.extra.get("expert_shared_count", 0))
-    return _experts(b) | (_mlp(b, shared, "_shexp") if shared else {})
+    biased = b.extra.get("expert_gating_func") == 2 or b.architecture == "nemotron_h_moe"  # routed by a sigmoid
+    shapes = _experts(b) | ({"exp_probs_b.bias": (b.experts,)} if biased else {})
+    return shapes | (_mlp(b, shared, "_shexp") if shared else {})
 
 
 def _llama(b: Blueprint, index: int) -> Shapes:
@@ -178,8 +181,11 @@ def _qwen35(b: Blueprint, index: int) -> Shapes:
     if (index + 1) % b.extra["full_attention_interval"]:
         heads, values = b.extra["ssm.time_step_rank"], b.extra["ssm.inner_size"]
         channels = 2 * b.extra["ssm.group_count"] * b.extra["ssm.state_size"] + values
-        shapes |= _projections(b, "attn_qkv_gate", attn_qkv=channels, attn_gate=values)
-        shapes |= _projections(b, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
+        if b.architecture == "qwen3next":
+            shapes |= _projections(b, "ssm_in", attn_qkv=channels, attn_gate=values) | {"ssm_ba": (2 * heads, b.width)}
+        else:
+            shapes |= _projections(b, "attn_qkv_gate", attn_qkv=channels, attn_gate=values)
+            shapes |= _projections(b, "ssm_beta_alpha", ssm_beta=heads, ssm_alpha=heads)
         shapes |= {"ssm_conv1d": (channels, b.extra["ssm.conv_kernel"]), "ssm_a": (heads,), "ssm_dt.bias": (heads,)}
         shapes |= {"ssm_norm": (values // heads,), "ssm_out": (b.width, values)}
     else:
@@ -189,8 +195,60 @@ def _qwen35(b: Blueprint, index: int) -> Shapes:
     return shapes | _feed_forward(b, index) | ({"ffn_gate_inp_shexp": (b.width,)} if b.experts else {})
 
 
+def _lfm2(b: Blueprint, index: int) -> Shapes:
+    shapes = _norms(b.width, "attn_norm", "ffn_norm") | _feed_forward(b, index)
+    if b.at("attention.head_count_kv", index):
+        return shapes | _attention(b, normed=True)
+    projections = {"shortconv.in_proj": (3 * b.width, b.width), "shortconv.out_proj": (b.width, b.width)}
+    return shapes | projections | {"shortconv.conv": (b.width, b.extra["shortconv.l_cache"])}
+
+
+def _attention_or_mamba2(b: Blueprint, index: int) -> Shapes:
+    if b.at("attention.head_count_kv", index):
+        return _attention(b)
+    heads, inner, groups = (b.extra[f"ssm.{key}"] for key in ("time_step_rank", "inner_size", "group_count"))
+    channels = inner + 2 * groups * b.extra["ssm.state_size"]
+    shapes: Shapes = {"ssm_in": (inner + channels + heads, b.width), "ssm_out": (b.width, inner)}
+    shapes |= {"ssm_conv1d": (channels, b.extra["ssm.conv_kernel"]), "ssm_conv1d.bias": (channels,)}
+    shapes |= {"ssm_a": (heads, 1), "ssm_d": (heads, 1), "ssm_dt.bias": (heads,)}
+    return shapes | {"ssm_norm": (groups, inner // groups)}
+
+
+def _granite_hybrid(b: Blueprint, index: int) -> Shapes:
+    return _norms(b.width, "attn_norm", "ffn_norm") | _attention_or_mamba2(b, index) | _feed_forward(b, index)
+
+
+def _nemotron_h(b: Blueprint, index: int) -> Shapes:
+    if not b.at("feed_forward_length", index):
+        return _norms(b.width, "attn_norm") | _attention_or_mamba2(b, index)
+    gates = ("ffn_gate", "ffn_gate_exps", "ffn_gate_shexp")
+    shapes = {name: shape for name, shape in _feed_forward(b, index).items() if name not in gates}
+    if size := b.extra.get("moe_latent_size"):
+        shapes |= {"ffn_latent_down": (size, b.width), "ffn_latent_up": (b.width, size)}
+        shapes |= {"ffn_up_exps": (b.experts, b.expert_inner, size), "ffn_down_exps": (b.experts, size, b.expert_inner)}
+    return _norms(b.width, "attn_norm") | shapes
+
+
+def _deepseek2(b: Blueprint, index: int) -> Shapes:
+    """Without the keys that end in _mla, it has the older layout."""
+    keys, suffix = b.metadata(), "_mla" if "attention.key_length_mla" in b.extra else ""
+    key, value = keys[f"attention.key_length{suffix}"], keys[f"attention.value_length{suffix}"]
+    rank, rope = keys["attention.kv_lora_rank"], keys["rope.dimension_count"]
+    shapes: Shapes = {"attn_kv_a_mqa": (rank + rope, b.width), "attn_kv_a_norm": (rank,)}
+    if q_rank := keys.get("attention.q_lora_rank"):
+        shapes |= {"attn_q_a": (q_rank, b.width), "attn_q_a_norm": (q_rank,), "attn_q_b": (b.heads * key, q_rank)}
+    else:
+        shapes["attn_q"] = (b.heads * key, b.width)
+    if suffix:
+        shapes |= {"attn_k_b": (b.heads, rank, key - rope), "attn_v_b": (b.heads, value, rank)}
+    else:
+        shapes["attn_kv_b"] = (b.heads * (key - rope + value), rank)
+    shapes["attn_output"] = (b.width, b.heads * value)
+    return _norms(b.width, "attn_norm", "ffn_norm") | shapes | _feed_forward(b, index)
+
+
 _LAYERS = {
-    **dict.fromkeys(["llama", "smollm3", "granite", "granitemoe"], _llama),
+    **dict.fromkeys(["llama", "mistral3", "smollm3", "granite", "granitemoe"], _llama),
     **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"], _llama),
     "phi3": _phi3,
     "muse-glimmer": _muse_glimmer,
@@ -198,14 +256,17 @@ _LAYERS = {
     "gpt-oss": _gpt_oss,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
-    "qwen35": _qwen35,
-    "qwen35moe": _qwen35,
+    **dict.fromkeys(["qwen35", "qwen35moe", "qwen3next"], _qwen35),
+    **dict.fromkeys(["lfm2", "lfm2moe"], _lfm2),
+    "granitehybrid": _granite_hybrid,
+    **dict.fromkeys(["nemotron_h", "nemotron_h_moe"], _nemotron_h),
+    "deepseek2": _deepseek2,
 }
 
 
 def is_quantized(name: str, shape: Shape) -> bool:
-    """As in real files, vectors, routers, convolutions and positions stay in float32."""
-    plain = ("ffn_gate_inp", "ssm_conv1d", "position_embd")
+    """As in real files, vectors, norms, routers, convolutions and positions stay in float32."""
+    plain = ("ffn_gate_inp", "ssm_conv1d", "ssm_norm", "shortconv.conv", "position_embd")
     return name.endswith(".weight") and len(shape) > 1 and not any(part in name for part in plain)
 
 

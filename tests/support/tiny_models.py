@@ -39,6 +39,29 @@ _GRANITE = {"embedding_scale": 12.0, "residual_scale": 0.6, "attention.scale": 0
 _QWEN3VL = {"rope.freq_base": 5e6, "rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 2}
 _UNSTATED_HEAD_SIZE = {"attention.key_length": None, "attention.value_length": None}
 LONGROPE = (1.0, 1.1, 1.2, 1.4, 1.7, 2.0), (1.1, 1.5, 3.0, 8.0, 20.0, 40.0)
+_QWEN3NEXT = _QWEN35 | {"rope.dimension_sections": None, "full_attention_interval": 2}
+_LFM2 = {"shortconv.l_cache": 3, "rope.freq_base": 1e6} | _UNSTATED_HEAD_SIZE
+_MAMBA2 = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.time_step_rank": 8, "ssm.inner_size": 128}
+_GRANITE_HYBRID = _GRANITE | _MAMBA2 | {"ssm.group_count": 1, "rope.scaling.finetuned": False}
+_NEMOTRON = _MAMBA2 | {"ssm.group_count": 2, "rope.dimension_count": 16, "rope.scaling.finetuned": False}
+_NEMOTRON |= {"attention.head_count_kv": [0, 0, 2, 0], "feed_forward_length": [0, 96, 0, 96]}
+_NEMOTRON_MOE = _NEMOTRON | {"expert_weights_norm": True, "expert_weights_scale": 2.5, "expert_group_count": 1}
+_DEEPSEEK = _YARN | {"attention.kv_lora_rank": 64, "rope.dimension_count": 16, "leading_dense_block_count": 1}
+_DEEPSEEK3 = _DEEPSEEK | {
+    "attention.q_lora_rank": 32,
+    "attention.key_length": 80,
+    "attention.value_length": 64,
+    "attention.key_length_mla": 48,
+    "attention.value_length_mla": 24,
+    "rope.scaling.yarn_log_multiplier": 0.1,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_group_count": 4,
+    "expert_group_used_count": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 2.5,
+}
+_SHARED_EXPERT = {"expert_shared_feed_forward_length": 32}
 
 
 def llama3_factors(head_size, base, factor, trained):
@@ -97,7 +120,7 @@ _FAMILIES = {
         "qwen35moe",
         experts=4,
         experts_used=2,
-        extra=_QWEN35 | {"full_attention_interval": 2, "expert_shared_feed_forward_length": 32},
+        extra=_QWEN35 | _SHARED_EXPERT | {"full_attention_interval": 2},
     ),
     "gpt2": Blueprint("gpt2", kv_heads=4, head_size=16, tied=True, fused=True, biased=("attn_", "ffn_", "output_norm")),
     "granite": Blueprint("granite", head_size=16, tied=True, extra=_GRANITE | {"attention.head_count_kv": [2, 2]}),
@@ -121,6 +144,40 @@ _FAMILIES = {
         extra=_WINDOWED
         | {"attention.sliding_window_pattern": [True, False], "final_logit_softcapping": 3.0, "logit_scale": 0.7},
     ),
+    "mistral3": Blueprint(
+        "mistral3",
+        extra=_YARN
+        | {
+            "rope.scaling.original_context_length": 16,
+            "rope.scaling.yarn_log_multiplier": 1.0,
+            "attention.temperature_scale": 0.2,
+        },
+    ),
+    "qwen3next": Blueprint("qwen3next", experts=4, experts_used=2, extra=_QWEN3NEXT | _SHARED_EXPERT),
+    "lfm2": Blueprint("lfm2", layers=3, head_size=16, tied=True, extra=_LFM2 | {"attention.head_count_kv": [0, 2, 0]}),
+    "lfm2moe": Blueprint(
+        "lfm2moe",
+        head_size=16,
+        experts=6,
+        experts_used=2,
+        extra=_LFM2 | {"attention.head_count_kv": [2, 0], "leading_dense_block_count": 1, "expert_gating_func": 2},
+    ),
+    "granitehybrid": Blueprint(
+        "granitehybrid", head_size=16, tied=True, extra=_GRANITE_HYBRID | {"attention.head_count_kv": [0, 2]}
+    ),
+    "granitehybrid-moe": Blueprint(
+        "granitehybrid",
+        head_size=16,
+        experts=4,
+        experts_used=2,
+        expert_inner=96,
+        extra=_GRANITE_HYBRID | _SHARED_EXPERT | {"attention.head_count_kv": [2, 0]},
+    ),
+    "nemotron_h": Blueprint("nemotron_h", layers=4, extra=_NEMOTRON),
+    "nemotron_h_moe": Blueprint(
+        "nemotron_h_moe", layers=4, experts=6, experts_used=2, extra=_NEMOTRON_MOE | _SHARED_EXPERT
+    ),
+    "deepseek2": Blueprint("deepseek2", kv_heads=1, experts=12, experts_used=3, expert_inner=32, extra=_DEEPSEEK3),
 }
 FAMILIES = list(_FAMILIES)  # every adapter's class, and every kind of layer
 VARIANTS = _FAMILIES | {
@@ -136,6 +193,27 @@ VARIANTS = _FAMILIES | {
     "granitemoe": Blueprint("granitemoe", head_size=16, experts=4, experts_used=2, expert_inner=96, extra=_GRANITE),
     "qwen3vlmoe": Blueprint("qwen3vlmoe", experts=4, experts_used=2, extra=_QWEN3VL),
     "phi3-4k": Blueprint("phi3", head_size=16, fused=True, extra=_UNSTATED_HEAD_SIZE | _WINDOWED),
+    "qwen3next-first": replace(_FAMILIES["qwen3next"], fused=True),
+    "nemotron-super": replace(
+        _FAMILIES["nemotron_h_moe"], extra=_NEMOTRON_MOE | _SHARED_EXPERT | {"moe_latent_size": 32}
+    ),
+    "mistral-large": replace(
+        _FAMILIES["deepseek2"],
+        extra=_DEEPSEEK3
+        | {"expert_gating_func": 1, "expert_group_count": 1, "expert_group_used_count": 1}
+        | {"attention.temperature_scale": 0.2, "attention.temperature_length": 16}
+        | {"rope.scaling.original_context_length": 16},
+    ),
+    "deepseek2-lite": Blueprint(
+        "deepseek2",
+        kv_heads=4,
+        head_size=48,
+        experts=8,
+        experts_used=3,
+        expert_inner=32,
+        extra=_DEEPSEEK
+        | {"attention.value_length": 24, "rope.scaling.yarn_log_multiplier": 0.0707, "expert_shared_count": 2},
+    ),
 }
 
 
@@ -147,10 +225,10 @@ def tiny_values(name, shape, seed):
         return -np.exp(noise - 3)
     if name.endswith((".bias", "attn_sinks.weight")):
         return noise * (1 if "sinks" in name else 0.3)
-    if name.startswith(("token_embd", "output.", "position_embd")):
+    if name.startswith(("token_embd.", "output.", "position_embd")):
         return noise * 0.5 / shape[-1] ** 0.5
-    if len(shape) == 1 and "gate_inp_shexp" not in name:
-        return (1 + 0.2 * noise) * (4 if name == "output_norm.weight" else 1)
+    if (len(shape) == 1 and "gate_inp_shexp" not in name) or name.endswith(("ssm_d", "ssm_norm.weight")):
+        return (1 + 0.2 * noise) * (4 if name in ("output_norm.weight", "token_embd_norm.weight") else 1)
     return noise * (1.5 if "attn_q" in name or "attn_k" in name else 1) / shape[-1] ** 0.5
 
 

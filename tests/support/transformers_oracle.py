@@ -21,9 +21,15 @@ _ODD_NAMES = {
     "dt_bias": "ssm_dt.bias",
     "self_attn.gate_proj.weight": "attn_gate.weight",
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "experts.up_proj": "ffn_up_exps.weight",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "expert_bias": "exp_probs_b.bias",
+    "in_proj_qkvz.weight": "ssm_in.weight",
+    "shared_mlp.input_linear.weight": "ffn_gate_up_shexp.weight",
+    "shared_mlp.output_linear.weight": "ffn_down_shexp.weight",
 }
 _NAMED_AS = {"muse-glimmer": "gemma3"}  # architectures that the gguf package does not know
-_PERMUTED = ("llama", "smollm3", "granite", "muse-glimmer")  # by the start of the architecture
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "muse-glimmer")  # by the start of the architecture
 
 
 def _read_tensors(path, blueprint):
@@ -42,7 +48,27 @@ def _read_tensors(path, blueprint):
         if "ffn_gate_exps" in name:
             both = [array, tensors[name.replace("gate", "up")]]
             tensors[name.replace("gate", "gate_up")] = np.concatenate(both, axis=1)
+    for index in range(blueprint.layers):
+        prefix = f"blk.{index}."
+        layer = {name.removeprefix(prefix).removesuffix(".weight"): array for name, array in tensors.items()}
+        tensors |= {f"{prefix}{name}.weight": array for name, array in _joined(layer, blueprint).items()}
     return tensors
+
+
+def _joined(layer, blueprint):
+    """The matrices that the converter cuts up, made whole again."""
+    if "attn_k_b" in layer:
+        both = np.concatenate([layer["attn_k_b"].swapaxes(1, 2), layer["attn_v_b"]], axis=1)
+        return {"attn_kv_b": both}
+    if "ssm_ba" in layer and "attn_gate" in layer:
+        heads = blueprint.extra["ssm.group_count"]
+        keys = heads * blueprint.extra["ssm.state_size"]
+        parts = [*np.split(layer["attn_qkv"], [keys, 2 * keys]), layer["attn_gate"]]
+        return {"ssm_in": np.concatenate([part.reshape(heads, -1) for part in parts], axis=1)}
+    if blueprint.architecture == "granitehybrid":  # where a dense model's network is the shared expert
+        gate, up, down = (layer[f"ffn_{part}{'_shexp' * bool(blueprint.experts)}"] for part in ("gate", "up", "down"))
+        return {"ffn_gate_up_shexp": np.concatenate([gate, up]), "ffn_down_shexp": down}
+    return {}
 
 
 def _transposed(array, axis, *shape):
@@ -53,6 +79,7 @@ def _transposed(array, axis, *shape):
 
 def _undo_conversion(name, array, blueprint):
     family = blueprint.architecture
+    array = np.log(-array) if name.endswith("ssm_a") else array
     if family.startswith(_PERMUTED) and (".attn_q." in name or ".attn_k." in name):
         return _transposed(array, 0, len(array) // blueprint.head_size, blueprint.head_size // 2, 2)
     if family == "gpt2" and name.startswith("blk."):
@@ -60,7 +87,7 @@ def _undo_conversion(name, array, blueprint):
     if family == "gpt-oss" and "_exps" in name:
         array = _transposed(array, 1, 2, blueprint.expert_inner) if "gate_up" in name else array
         return array.swapaxes(1, 2) if array.ndim == 3 else array
-    if family.startswith(("gemma3", "qwen35")) and name.endswith("norm.weight") and "ssm" not in name:
+    if family.startswith(("gemma3", "qwen35", "qwen3next")) and name.endswith("norm.weight") and "ssm" not in name:
         return array - 1
     if family == "muse-glimmer" and name.startswith("blk.") and name.endswith("norm.weight"):
         return array - 1
@@ -68,7 +95,6 @@ def _undo_conversion(name, array, blueprint):
     if family.startswith("qwen35") and recurrent:
         # transformers keeps the value heads of one key head together.
         keys, values = blueprint.extra["ssm.group_count"], blueprint.extra["ssm.time_step_rank"]
-        array = np.log(-array) if name.endswith("ssm_a") else array
         if "ssm_out" in name:
             return _transposed(array, 1, values // keys, keys)
         first = 2 * keys * blueprint.extra["ssm.state_size"] if "qkv" in name or "conv1d" in name else 0
@@ -82,6 +108,8 @@ def _new_model(model_type, settings):
     config = transformers.AutoConfig.for_model(model_type, **settings)
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM.from_config(config, **eager)
+    if not model_type.endswith("_text"):
+        return transformers.AutoModelForImageTextToText.from_config(config, **eager)
     vision = {"depth": 0, "num_hidden_layers": 0, "hidden_size": 64, "deepstack_visual_indexes": []}
     small = {"out_hidden_size": 8, "projector_hidden_size": 8, "tie_word_embeddings": False}
     whole = transformers.AutoConfig.for_model(
@@ -107,7 +135,9 @@ def transformers_logits(path, variant, tokens, **changes):
         if whole_key.startswith(("model.visual.", "model.vision_")):
             continue
         key = whole_key.replace("language_model.", "")
+        key = key.replace("model.", "backbone.") if model_type == "nemotron_h" else key  # as in its checkpoints
         odd = [f"blk.{key.split('.')[2]}.{name}" for end, name in _ODD_NAMES.items() if key.endswith(end)]
+        odd += ["output.weight"] if key == "lm_head.weight" else []
         name = odd[0] if odd else names.get_name(key, try_suffixes=(".weight", ".bias"))
         assert name in tensors, f"the file has nothing for {key}"
         parameter.copy_(torch.tensor(_undo_conversion(name, tensors[name], b)).reshape(parameter.shape))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tokend.kernels.errors import BadModel
-from tokend.kernels.graph import Activation, Linear, Rows
+from tokend.kernels.graph import Activation, Linear, Routing, Rows
 from tokend.kernels.ops import Ops
 from tokend.models.families.blocks.attention import Heads, read_head_size, read_heads
 from tokend.models.families.blocks.metadata import Metadata
@@ -15,15 +15,18 @@ class Adapter(ABC):
     """A family's maths, as calls to `Ops`. `embed`, each `layer` in order and `head` are called once, at load."""
 
     activation: ClassVar[Activation] = Activation.SILU
-    eps_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
+    eps_key: str = "attention.layer_norm_rms_epsilon"
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         self.metadata = metadata
         self.tensors = tensors
         self.context = metadata.count("context_length")
         self.width = metadata.count("embedding_length")
-        self.head_size = read_head_size(metadata)
+        self.head_size = self.read_head_size()
         self.eps = metadata.number(self.eps_key)
+
+    def read_head_size(self) -> int:
+        return read_head_size(self.metadata)
 
     def embed(self, ops: Ops) -> Rows:
         x = ops.embed(self.tensors.weight("token_embd"))
@@ -79,13 +82,14 @@ class Adapter(ABC):
     def router(self, w: Tensors) -> Linear:
         return w.linear("ffn_gate_inp", self.metadata.count("expert_count"))
 
-    def experts(self, ops: Ops, x: Rows, scores: Rows, index: int) -> Rows:
+    def experts(self, ops: Ops, x: Rows, scores: Rows, index: int, routing: Routing | None = None) -> Rows:
         w = self.tensors.layer(index)
         down = w.linear("ffn_down_exps", self.width)
         inner = self.metadata.count("expert_feed_forward_length", down.weight.columns, layer=index)
         gate, up = w.linears("ffn_gate_up_exps", {"ffn_gate_exps": inner, "ffn_up_exps": inner})
         used = self.metadata.count("expert_used_count", layer=index, most=scores.width)
-        scales = w.floats("ffn_down_exps.scale", scores.width) if "ffn_down_exps.scale" in w else None
+        scaled = "ffn_down_exps.scale" in w and down.weight.scale is None  # an NVFP4 weight has taken its own
+        scales = w.floats("ffn_down_exps.scale", scores.width) if scaled else None
         if scales is not None and down.bias is not None:
             raise BadModel(f"{down.weight.name} has both a scale and a bias")
-        return ops.experts(x, scores, used, gate, up, down, self.activation, scales=scales)
+        return ops.experts(x, scores, used, gate, up, down, self.activation, scales=scales, routing=routing)

@@ -1,11 +1,12 @@
-"""The sizes of a layer's attention, and which layers see only a window."""
+"""The sizes of a layer's attention, which layers see only a window, and the scale of far queries."""
 
 from msgspec import Struct
 
-from tokend.kernels.graph import Linear
+from tokend.kernels.graph import Linear, Rows
 from tokend.kernels.ops import MAX_HEAD_SIZE, Ops
 from tokend.kernels.state import KVCache
 from tokend.models.families.blocks.metadata import Metadata
+from tokend.models.families.blocks.rope import original_context
 from tokend.models.families.blocks.tensors import Tensors
 
 
@@ -42,6 +43,11 @@ def read_heads(metadata: Metadata, layer: int, size: int) -> Heads:
     return Heads(query, kv, size)
 
 
+def has_attention(metadata: Metadata, layer: int) -> bool:
+    """A hybrid model's file marks its other layers by giving them no key heads."""
+    return metadata.count("attention.head_count_kv", layer=layer, least=0) > 0
+
+
 def read_windows(metadata: Metadata, period: int | None) -> list[int | None]:
     """Each layer's window. Unless the file says otherwise, the last of every `period` layers has none; 0 is never."""
     key, layers = "attention.sliding_window_pattern", range(metadata.layers)
@@ -52,6 +58,14 @@ def read_windows(metadata: Metadata, period: int | None) -> list[int | None]:
         return [window if metadata.flag(key, layer=index) else None for index in layers]
     period = metadata.count(key, period, least=0)
     return [None if period and (index + 1) % period == 0 else window for index in layers]
+
+
+def scale_queries(ops: Ops, q: Rows, metadata: Metadata) -> Rows:
+    """Mistral's queries grow by a step each time that the position passes a multiple of the original context."""
+    if growth := metadata.number("attention.temperature_scale", 0.0):
+        period = metadata.count("attention.temperature_length", original_context(metadata))
+        return ops.scale_by_position(q, growth, period)
+    return q
 
 
 def _query_heads(metadata: Metadata, layer: int) -> int:

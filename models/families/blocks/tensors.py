@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from tokend.kernels.errors import BadModel
 from tokend.kernels.graph import Linear
 from tokend.kernels.weights import Floats, Weight
@@ -12,6 +14,7 @@ class Tensors:
     """A name without a dot stands for its `.weight`."""
 
     def __init__(self, file: GGUFFile, prefix: str = "", taken: set[str] | None = None) -> None:
+        self._scaled: dict[str, Weight] = {}  # so that a tied table is one object, which backends load once
         self._file = file
         self._prefix = prefix
         self._taken = set() if taken is None else taken
@@ -27,7 +30,7 @@ class Tensors:
         for unit, found, needed in ("rows", weight.rows, rows), ("columns", weight.columns, columns):
             if needed is not None and found != needed:
                 raise BadModel(f"{weight.name} has {found} {unit}, where the metadata makes it {needed}")
-        return weight
+        return self._with_scale(weight) if weight.type.name == "NVFP4" else weight
 
     def floats(self, name: str, *shape: int) -> Floats:
         return self._floats(self._full(name), shape)
@@ -71,6 +74,14 @@ class Tensors:
         if unused:
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise BadModel(f"the adapter would leave {', '.join(name[:80] for name in unused[:3])}{more} unused")
+
+    def _with_scale(self, weight: Weight) -> Weight:
+        """NVFP4 has a factor for each whole matrix. Its `input_scale` serves only to round activations to NVFP4."""
+        stem = weight.name.removesuffix(".weight")
+        self._taken.add(f"{stem}.input_scale")
+        if f"{stem}.scale" in self._file.tensors and stem not in self._scaled:
+            self._scaled[stem] = replace(weight, scale=self._floats(f"{stem}.scale", (weight.experts or 1,)))
+        return self._scaled.get(stem, weight)
 
     def _full(self, name: str) -> str:
         return self._prefix + (name if "." in name else f"{name}.weight")
