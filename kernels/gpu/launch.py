@@ -54,6 +54,11 @@ class Value(Struct, frozen=True):
     def new(cls, rows: int, width: int, parts: int = 1) -> "Value":
         return cls(View(Buffer(torch.float32, rows * parts * width), 0), rows, width, width, parts)
 
+    def reshaped(self, rows: int) -> "Value":
+        """The same numbers in another count of rows. The value must fill its buffer, in one part."""
+        width = self.rows * self.width // rows
+        return Value(self.view, rows, width, width)
+
     def columns(self, start: int, count: int) -> "Value":
         return Value(View(self.view.buffer, self.view.start + start), self.rows, count, self.stride, self.parts)
 

@@ -10,8 +10,10 @@ from tokend.kernels.gpu.batch import Batch
 from tokend.kernels.gpu.launch import Launch, Value
 from tokend.kernels.gpu.matrices import FORMS, Form
 from tokend.kernels.gpu.ops import attention, delta_net, experts, matmul, rope
+from tokend.kernels.gpu.ops.convolve import convolve
 from tokend.kernels.gpu.ops.matmul import Routes
-from tokend.kernels.gpu.ops.rows import norm, pointwise
+from tokend.kernels.gpu.ops.rows import concat, norm, pointwise, position_factors
+from tokend.kernels.gpu.ops.scan import selective_scan
 from tokend.kernels.gpu.ops.values import Halves, Result
 from tokend.kernels.gpu.parameters import Parameters
 from tokend.kernels.gpu.store import Pools
@@ -90,6 +92,8 @@ class Lowering:
                 emit(norm(node, values[node.x], floats(node.gain), floats(node.bias), self._result(node)))
             case graph.Project():
                 self._project(node, layer)
+            case graph.ProjectHeads():
+                self._project_heads(node)
             case graph.Gated():
                 gate, up = self._multiply(self._as_halves(node.x), [node.gate, node.up])
                 emit(pointwise(gate, self._result(node), activation=node.activation, times=up))
@@ -101,12 +105,28 @@ class Lowering:
                 emit(pointwise(values[node.a], self._result(node), times=values[node.b]))
             case graph.Scale():
                 emit(pointwise(values[node.x], self._result(node), factor=node.factor))
+            case graph.ScaleByPosition():
+                factors = self._run(position_factors(self._batch["positions"], self._rows, node.growth, node.period))
+                emit(pointwise(values[node.x], self._result(node), times=factors))
+            case graph.Concat():
+                values[node.out] = self._run(concat(node, values[node.a], values[node.b]))
             case graph.Columns():
                 emit(pointwise(values[node.x], self._result(node), start=node.start, groups=node.groups))
             case graph.Attention():
                 self._attention(node)
             case graph.Experts():
                 self._experts(node)
+            case graph.Convolve():
+                histories, _ = self._pools.slots(node.block)
+                taps, bias = floats(node.convolution), floats(node.bias)
+                values[node.out] = self._run(
+                    convolve(values[node.x], taps, bias, node.activation, histories, self._batch)
+                )
+            case graph.SelectiveScan():
+                _, matrices = self._pools.slots(node.block)
+                constants = [floats(array) for array in (node.decay, node.step_bias, node.skip)]
+                xbc, steps = values[node.xbc], values[node.steps]
+                values[node.out] = self._run(selective_scan(node.block, xbc, steps, constants, matrices, self._batch))
             case graph.DeltaNet():
                 inputs = [values[rows] for rows in (node.qkv, node.alpha, node.beta)]
                 constants = [floats(array) for array in (node.convolution, node.decay, node.alpha_bias)]
@@ -130,6 +150,14 @@ class Lowering:
         results = self._multiply(x, [other.linear for other in alike])
         self._values.update(zip((other.out for other in alike), results, strict=True))
 
+    def _project_heads(self, node: graph.ProjectHeads) -> None:
+        """Each head of each token is a row of its own, routed to that head's matrix."""
+        routes, call = experts.route_heads(self._rows, node.x.width // node.linear.weight.columns, self._batch["live"])
+        x = Halves.new(routes.pairs, node.linear.weight.columns)
+        self._launches += call, pointwise(self._plain(self._values[node.x]).reshaped(x.rows), Result(halves=x))
+        (products,) = self._multiply(x, [node.linear], routes=routes)
+        self._values[node.out] = self._plain(products).reshaped(self._rows)
+
     def _multiply(
         self, x: Halves, linears: Sequence[Linear], residual: Value | None = None, routes: Routes | None = None
     ) -> list[Value]:
@@ -151,10 +179,12 @@ class Lowering:
         if len(readers) != 1 or node.centered or node.bias is not None or node.out in self._section.gives:
             return False
         (reader,) = readers
-        return isinstance(reader, graph.Attention) and reader in layer and reader.cache.head_size == node.size
+        if not isinstance(reader, graph.Attention) or (node.gain is not None and node.gain.size != node.size):
+            return False
+        return reader in layer and reader.cache.head_size == reader.cache.value_size == node.size
 
     def _attention(self, node: graph.Attention) -> None:
-        floats, pages = self._parameters.floats, self._pools.pages(node.cache)
+        floats, (pages, _) = self._parameters.floats, self._pools.pages(node.cache)
 
         def heads(rows: Rows | None) -> rope.Heads:
             if rows is None:
@@ -170,16 +200,20 @@ class Lowering:
         self._launches += attention.attend(node, queries, floats(node.sinks), pages, self._batch, self._result(node))
 
     def _experts(self, node: graph.Experts) -> None:
-        assert node.gate
-        scales = self._parameters.floats(node.scales)
-        routes, shares, calls = experts.route(self._values[node.scores], node.used, scales, self._batch["live"])
+        scales, bias = self._parameters.floats(node.scales), self._parameters.floats(node.routing.bias)
+        routes, shares, calls = experts.route(node, self._values[node.scores], scales, bias, self._batch["live"])
         self._launches += calls
-        gate, up = self._multiply(self._as_halves(node.x), [node.gate, node.up], routes=routes)
-        inner = Halves.new(routes.pairs, gate.width)
-        self._launches.append(pointwise(gate, Result(halves=inner), activation=node.activation, times=up))
+        linears = [node.up] if node.gate is None else [node.gate, node.up]
+        products = self._multiply(self._as_halves(node.x), linears, routes=routes)
+        inner, times = Halves.new(routes.pairs, node.up.weight.rows), products[1] if node.gate else None
+        self._launches.append(pointwise(products[0], Result(halves=inner), activation=node.activation, times=times))
         (results,) = self._multiply(inner, [node.down], routes=routes)
-        self._values[node.out], call = experts.mix(results, shares, node.used)
+        self._values[node.out] = self._run(experts.mix(results, shares, node.used))
+
+    def _run(self, made: tuple[Value, Launch]) -> Value:
+        value, call = made
         self._launches.append(call)
+        return value
 
     def _result(self, node: Node) -> Result:
         """Room for a node's rows, in the forms that its readers want."""

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +44,8 @@ class Pools:
     def __init__(self, layout: StateLayout, units: Mapping[Pool, int], place: torch.device) -> None:
         shapes: dict[Pool, dict[object, tuple[int, ...]]] = {pool: {} for pool in Pool}
         for cache in layout.caches:
-            shapes[cache.pool][cache] = (2, cache.heads, PAGE_TOKENS, cache.head_size)
+            shapes[cache.pool][cache] = (cache.heads, PAGE_TOKENS, cache.head_size)
+            shapes[cache.pool][cache, "values"] = (cache.heads, PAGE_TOKENS, cache.stored_value_size)
         for block in layout.blocks:
             shapes[Pool.RECURRENT] |= {(block, "history"): block.history_shape, block: block.matrix_shape}
 
@@ -58,9 +58,9 @@ class Pools:
             for (key, shape), columns in zip(members.items(), torch.split(self.whole[pool], sizes, 1), strict=True):
                 self._views[key] = torch.unflatten(columns[:, : math.prod(shape)], 1, shape)
 
-    def pages(self, cache: KVCache) -> Tensor:
-        """[pages, keys and values, heads, PAGE_TOKENS, head size]."""
-        return self._views[cache]
+    def pages(self, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [pages, heads, PAGE_TOKENS, elements]. A page's values directly follow its keys."""
+        return self._views[cache], self._views[cache, "values"]
 
     def slots(self, block: Recurrent) -> tuple[Tensor, Tensor]:
         """Histories and matrices, by slot."""
@@ -96,13 +96,13 @@ class CudaStore:
 
     def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
         page, slot = self._locate(cache, pages, start, stop)
-        keys, values = self.pools.pages(cache)[page, :, :, slot].transpose(0, 1).contiguous().cpu().numpy()
+        keys, values = (part[page, :, slot].contiguous().cpu().numpy() for part in self.pools.pages(cache))
         return keys, values
 
     def write_kv(self, cache: KVCache, pages: PageTables, start: int, keys: Halves, values: Halves) -> None:
         page, slot = self._locate(cache, pages, start, start + len(keys))
-        both = torch.from_numpy(np.stack([keys, values], axis=1))
-        self.pools.pages(cache)[page, :, :, slot] = both.to(self._device.place)
+        for part, array in zip(self.pools.pages(cache), (keys, values), strict=True):
+            part[page, :, slot] = torch.tensor(array).to(self._device.place)
 
     def read_recurrent(self, block: Recurrent, slot: int) -> tuple[Floats, Floats]:
         history, matrices = (part[slot].to("cpu", copy=True).numpy() for part in self.pools.slots(block))

@@ -25,7 +25,7 @@ from tokend.kernels.gpu.parameters import Parameters
 from tokend.kernels.gpu.plan import bind
 from tokend.kernels.gpu.sampler import DeviceLogits
 from tokend.kernels.gpu.store import Pools
-from tokend.kernels.graph import Activation, Linear, Rope
+from tokend.kernels.graph import Activation, Linear, Rope, Routing
 from tokend.kernels.ops import Ops
 from tokend.kernels.sampling import Draw, Sampling
 from tokend.kernels.state import Pool
@@ -78,6 +78,25 @@ def delta_net(ops, x):
     return ops.delta_net(x, gates, gates, ops.recurrent(16, 32, 128, 128, 4), **constants)
 
 
+def deepseek_v3(ops, x):
+    """Its latent attention and its routing."""
+    rotary, q = ops.columns(x, 0, 64, groups=128), ops.columns(x, 64, 128, groups=128)
+    q = ops.concat(rotary, ops.linear_heads(q, linear(WeightType.F16, 512, 128, experts=128)), groups=128)
+    cache = ops.kv_cache(1, 576, value_size=512, latent=True)
+    q, k = ops.scale_by_position(q, 0.1, 8192), ops.columns(x, 0, 576)
+    ops.attention(q, k, None, cache, rope=Rope(floats(32), interleaved=True))
+    stack, routing = linear(WeightType.F16, 512, 512, experts=256), Routing(True, floats(256), 8, 4)
+    return ops.experts(
+        ops.columns(x, 0, 512), ops.columns(x, 0, 256), 8, None, stack, stack, Activation.RELU_SQUARED, routing=routing
+    )
+
+
+def mamba(ops, x):
+    xbc = ops.convolve(x, floats(6144, 4), bias=floats(6144), activation=Activation.SILU)
+    constants = {"decay": floats(64), "step_bias": floats(64), "skip": floats(64)}
+    return ops.selective_scan(xbc, ops.columns(x, 0, 64), groups=8, state_size=128, **constants)
+
+
 def every_form(ops, x):
     kinds = {form: kind for kind, form in FORMS.items()}.values()
     return ops.linear(x, *(linear(kind, 1024, 1024) for kind in kinds))[0]
@@ -89,6 +108,8 @@ MODELS = [
     (2880, WeightType.F16, gpt_oss, [DECODE]),
     (4096, WeightType.Q4_K, widest_heads, [DECODE]),
     (8192, WeightType.F16, delta_net, [DECODE]),
+    (128 * 192, WeightType.F16, deepseek_v3, [DECODE]),
+    (6144, WeightType.F16, mamba, [DECODE]),
     (1024, WeightType.F16, every_form, [DECODE]),
 ]
 

@@ -7,7 +7,7 @@ import numpy as np
 from random_weights import random_weight
 
 from tokend.kernels.backend import Lane
-from tokend.kernels.graph import Activation, Linear, Rope
+from tokend.kernels.graph import Activation, Linear, Rope, Routing
 from tokend.kernels.ops import Ops
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.kernels.weights import WeightType
@@ -98,6 +98,30 @@ def _(make, x, size, gain):
     return make.ops.rms_norm(x, make.vector(size) if gain else None, 1e-2, size=size)
 
 
+@case("rms-norm-gain-for-each-group", 72)
+def _(make, x):
+    return make.ops.rms_norm(x, make.vector(72), 1e-2, size=24)
+
+
+@case("scale-by-position", 11)
+def _(make, x):
+    return make.ops.scale_by_position(x, 0.4, 3)
+
+
+@case("concat", 15, groups=1)
+@case("concat-heads", 15, groups=3)
+@case("concat-shared", 15, groups=5, shared=True)
+def _(make, x, **options):
+    return make.ops.concat(make.project(x, 6)[0], x, **options)
+
+
+@case("product-by-heads", 3 * 21, heads=3, rows=19, kind=WeightType.F16)
+@case("product-by-heads-quantized", 5 * 96, (20, 1), heads=5, rows=40, kind=WeightType.Q8_0)
+@case("product-by-many-heads", 66 * 2, (3,), heads=66, rows=3, kind=WeightType.F32)
+def _(make, x, heads, rows, kind):
+    return make.ops.linear_heads(x, make.linear(rows, x.width // heads, kind, heads, bias=True))
+
+
 @case("layer-norm", 77)
 def _(make, x):
     return make.ops.layer_norm(x, make.vector(77), make.vector(77), 1e-2)
@@ -127,6 +151,18 @@ def _(make, x, heads, kv_heads, size, turned, interleaved=False, window=None, si
     return make.ops.attention(mixed, None, None, cache, scale=0.3, **options) if shared else mixed
 
 
+@case("attention-shorter-values", 16, (70, 2), heads=4, kv_heads=2, size=96, value_size=20)
+@case("attention-longer-values", 16, (40,), heads=2, kv_heads=2, size=24, value_size=160)
+@case("attention-latent", 16, (9, 2), heads=20, kv_heads=1, size=576, value_size=512, latent=True)
+@case("attention-latent-many-heads", 16, (3,), heads=128, kv_heads=1, size=40, value_size=32, latent=True)
+@case("attention-latent-odd", 16, (290, 9), heads=2, kv_heads=2, size=77, value_size=67, latent=True, window=270)
+def _(make, x, heads, kv_heads, size, **options):
+    cache = make.ops.kv_cache(kv_heads, size, **options)
+    q, k = make.project(x, heads * size, kv_heads * size)
+    v = None if cache.latent else make.project(x, kv_heads * cache.value_size)[0]
+    return make.ops.attention(q, k, v, cache, rope=Rope(np.float32([1, 0.1, 0.01, 0.001]), True, 1.2))
+
+
 @case("experts", 21, count=5, used=2, inner=19, kind=WeightType.F16, activation=Activation.GELU, scaled=True)
 @case("experts-all-used", 8, count=3, used=3, inner=8, kind=WeightType.F32, activation=Activation.SILU)
 @case("experts-many", 32, (40,), count=256, used=8, inner=32, kind=WeightType.Q8_0, activation=Activation.SILU)
@@ -139,15 +175,51 @@ def _(make, x, count, used, inner, kind, activation, scaled=False):
 
 
 @case("experts-tied", 8)
-def _(make, x):
-    linears = [make.linear(8, 8, experts=5) for _ in range(3)]
-    return make.ops.experts(x, make.ops.scale(make.project(x, 5)[0], 0.0), 2, *linears, Activation.SILU)
+@case("experts-tied-groups", 8, sigmoid=True, groups=3, groups_used=2)
+def _(make, x, **routing):
+    linears = [make.linear(8, 8, experts=6) for _ in range(3)]
+    scores = make.ops.scale(make.project(x, 6)[0], 0.0)
+    return make.ops.experts(x, scores, 3, *linears, Activation.SILU, routing=Routing(**routing))
+
+
+@case("experts-sigmoid", 24, (5, 1), sigmoid=True, normalized=False)
+@case("experts-sigmoid-biased", 24, (5, 1), sigmoid=True, biased=True, scale=2.5)
+@case("experts-sigmoid-groups", 24, (5, 1), sigmoid=True, biased=True, groups=5, groups_used=2)
+@case("experts-softmax-of-all", 24, (5, 1), normalized=False, scale=16.0)
+@case("experts-softmax-groups", 24, (5, 1), groups=3, groups_used=2, group_top=1, normalized=False)
+@case("experts-softmax-biased", 24, (5, 1), biased=True)
+@case("experts-ungated", 24, (5, 1), gated=False)
+@case("experts-ungated-many", 32, (3,), gated=False, count=512, used=22, kind=WeightType.Q8_0, sigmoid=True)
+def _(make, x, count=15, used=4, kind=WeightType.F32, gated=True, biased=False, **routing):
+    gate, up, down = (make.linear(x.width, x.width, kind, count) for _ in range(3))
+    routing = Routing(bias=make.vector(count) / 4 - 0.5 if biased else None, **routing)
+    scores = make.project(x, count)[0]
+    gate, activation = (gate, Activation.SILU) if gated else (None, Activation.RELU_SQUARED)
+    return make.ops.experts(x, scores, used, gate, up, down, activation, routing=routing)
+
+
+@case("convolve", 35, (11, 1, 2), taps=3)
+@case("convolve-biased", 1100, (7,), taps=4, biased=True, activation=Activation.SILU)
+def _(make, x, taps, biased=False, activation=None):
+    bias = make.vector(x.width) if biased else None
+    return make.ops.convolve(x, make.vector(x.width, taps), bias=bias, activation=activation)
+
+
+@case("selective-scan", 16, (9, 1, 2), groups=2, heads=4, state_size=128, head_size=64)
+@case("selective-scan-odd", 16, (11, 3), groups=3, heads=6, state_size=13, head_size=59)
+@case("selective-scan-wide", 16, (5,), groups=1, heads=2, state_size=256, head_size=80)
+def _(make, x, groups, heads, state_size, head_size):
+    xbc, steps = make.project(x, heads * head_size + 2 * groups * state_size, heads)
+    xbc = make.ops.convolve(xbc, make.vector(xbc.width, 4), activation=Activation.SILU)
+    vectors = {"decay": -np.abs(make.vector(heads)) / 4, "step_bias": make.vector(heads), "skip": make.vector(heads)}
+    return make.ops.selective_scan(xbc, steps, groups=groups, state_size=state_size, **vectors)
 
 
 @case("delta-net", 16, (37, 1, 2), sizes=(2, 4, 32, 32, 4))
 @case("delta-net-odd", 16, (11, 3), sizes=(1, 3, 13, 41, 2))
 @case("delta-net-wide", 16, (9,), sizes=(1, 1, 128, 128, 4))
-def _(make, x, sizes):
+@case("delta-net-grouped", 16, (9,), sizes=(2, 6, 16, 16, 4), grouped=True)
+def _(make, x, sizes, grouped=False):
     block = make.ops.recurrent(*sizes)
     heads = block.value_heads
     return make.ops.delta_net(
@@ -157,6 +229,7 @@ def _(make, x, sizes):
         decay=-np.abs(make.vector(heads)) / 4,
         alpha_bias=make.vector(heads),
         eps=1e-6,
+        grouped=grouped,
     )
 
 
@@ -201,8 +274,8 @@ def run_contexts(backend, contexts, chunks=(10**6,), together=True):
     free = iter(np.random.default_rng(len(chunks)).permutation(sum(page_counts)).tolist())
     tables = [PageTables(pages, pages) for pages in (list(itertools.islice(free, count)) for count in page_counts)]
     for cache, pages in itertools.product(layout.caches, tables):
-        garbage = np.full((len(pages.full) * PAGE_TOKENS, cache.heads, cache.head_size), np.nan, np.float16)
-        store.write_kv(cache, pages, 0, garbage, garbage)
+        shapes = [(len(pages.full) * PAGE_TOKENS, cache.heads, n) for n in (cache.head_size, cache.stored_value_size)]
+        store.write_kv(cache, pages, 0, *(np.full(shape, np.nan, np.float16) for shape in shapes))
 
     results = [([], []) for _ in contexts]
     start, turns = 0, enumerate(itertools.cycle(chunks))
@@ -241,3 +314,19 @@ def assert_close(results, wanted, tolerance):
 def assert_same_bits(results, wanted):
     for ours, theirs in zip(itertools.chain(*results), itertools.chain(*wanted), strict=True):
         np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32))
+
+
+def assert_a_faulty_value_spares_earlier_tokens(open_shard, latent):
+    """The NaN is in a value alone, at position 4. Earlier queries of its tile give it a weight of 0."""
+    make = Maker()
+    table, faults = make.linear(2, 24).weight, make.linear(6, 8).weight
+    faults.data.view(np.float32)[4, 5] = np.nan
+
+    def layer(ops, x, _):
+        cache, v = ops.kv_cache(1, 24, value_size=8, latent=latent), ops.embed(faults, by_position=True)
+        k = ops.concat(ops.columns(x, 0, 16), v) if latent else x
+        return ops.attention(x, k, None if latent else v, cache)
+
+    graph = make.ops.record(lambda ops: ops.embed(table), layer, lambda _, x: make.project(x, 2)[0], 1)
+    [(hidden, _)] = run_contexts(open_shard(graph), [[0, 1, 0, 1, 0, 1]])
+    assert np.isfinite(hidden[:4]).all() and np.isnan(hidden[4:]).any(axis=1).all()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tokend.kernels.gpu.batch import Batch
 from tokend.kernels.gpu.launch import Buffer, Launch, launch
-from tokend.kernels.gpu.ops.rope import PAGE_TOKENS, page_arguments
+from tokend.kernels.gpu.ops.rope import PAGE_TOKENS, heads_at_once, page_arguments
 from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Result, launch_by_rows, write
 from tokend.kernels.graph import Attention
 
@@ -25,6 +25,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 _MAX_SPREAD_ROWS = 128
 _MAX_PARTIAL_ROWS = 8192
 _MAX_VALUE_COLUMNS = 128  # a wider head's sums would not fit the registers
+_LATENT_QUERIES = 16  # few enough that the sums of a whole latent do
 
 
 def _group(node: Attention) -> int:
@@ -32,12 +33,18 @@ def _group(node: Attention) -> int:
 
 
 def _tile_queries(node: Attention) -> int:
+    if node.cache.latent:
+        return _LATENT_QUERIES
     return int(max(64 if node.cache.head_size <= 256 else 16, triton.next_power_of_2(_group(node))))
 
 
 def tile_tokens(node: Attention) -> int:
     """How many tokens' queries for one cache head a program takes."""
-    return _tile_queries(node) // _group(node)
+    return max(1, _tile_queries(node) // _group(node))
+
+
+def _dot_size(size: int) -> int:
+    return int(max(16, triton.next_power_of_2(size)))
 
 
 def _spread(node: Attention, batch: Batch) -> int:
@@ -52,9 +59,13 @@ def _spread(node: Attention, batch: Batch) -> int:
 def attend(
     node: Attention, queries: Buffer, sinks: Tensor | None, pages: Tensor, batch: Batch, result: Result
 ) -> list[Launch]:
-    size, spread = node.cache.head_size, _spread(node, batch)
-    heads, columns = node.q.width // size, max(16, triton.next_power_of_2(size))
-    value_columns = min(columns, _MAX_VALUE_COLUMNS)
+    cache, size, spread = node.cache, node.cache.value_size, _spread(node, batch)
+    heads = node.out.width // size
+    # A latent key is read in two pieces, of which the second serves as the value too.
+    lead = cache.head_size - size if cache.latent else 0
+    columns = _dot_size(cache.head_size - lead)
+    value_columns = columns if cache.latent else min(_dot_size(size), _MAX_VALUE_COLUMNS)
+    blocks = triton.cdiv(size, value_columns) * triton.cdiv(_group(node), _tile_queries(node))
     partial_heads = batch.shape.rows * spread * heads
     shared = {
         "peaks": Buffer(torch.float32, partial_heads),
@@ -65,7 +76,7 @@ def attend(
     }
     spans = launch(
         _attend,
-        (batch.tile_count, spread, node.cache.heads * triton.cdiv(size, value_columns)),
+        (batch.tile_count, spread, cache.heads * blocks),
         queries=queries,
         **page_arguments(node, pages, batch),
         **shared,
@@ -74,23 +85,27 @@ def attend(
         GROUP=_group(node),
         QUERIES=_tile_queries(node),
         KEYS=64 if columns <= 128 else 32,
+        LEAD=lead,
+        LEAD_COLUMNS=_dot_size(lead),
         COLUMNS=columns,
         VALUE_COLUMNS=value_columns,
-        num_warps=4,
+        num_warps=8 if cache.latent else 4,
         num_stages=3 if columns <= 128 else 2,
     )
+    merged_heads = heads if result.halves else heads_at_once(heads, size)  # halves are scaled by the whole row
     merge = launch_by_rows(
         _finish,
         batch.shape.rows,
-        heads,
+        merged_heads,
         size,
+        triton.cdiv(heads, merged_heads),
         **shared,
         **result.arguments(),
         sinks=sinks,
         positions=batch["positions"],
         live_rows=batch["live"],
         SIZE=size,
-        STAGES=4 if triton.next_power_of_2(heads) * columns <= TILE_ELEMENTS else 1,
+        STAGES=4 if triton.next_power_of_2(heads) * _dot_size(size) <= TILE_ELEMENTS else 1,
     )
     return [spans, merge]
 
@@ -119,10 +134,13 @@ def _attend(
     PAGE_STRIDE: tl.constexpr,
     CACHE_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    LEAD: tl.constexpr,
+    LEAD_COLUMNS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
 ):
@@ -136,13 +154,17 @@ def _attend(
         return
 
     cache_head = tl.program_id(2) % CACHE_HEADS
-    value_block = tl.program_id(2) // CACHE_HEADS
-    query = tl.arange(0, QUERIES)[:, None]
+    # Programs divide a latent head's queries, and any other head's values.
+    value_block = 0 if LEAD else tl.program_id(2) // CACHE_HEADS
+    query = (tl.program_id(2) // CACHE_HEADS * QUERIES if LEAD else 0) + tl.arange(0, QUERIES)[:, None]
     token, head = query // GROUP, cache_head * GROUP + query % GROUP
     row, position, live = (first_row + token).to(tl.int64), start + token, token < tokens
-    column = tl.arange(0, COLUMNS)[None, :]
+    column, lead_column = LEAD + tl.arange(0, COLUMNS)[None, :], tl.arange(0, LEAD_COLUMNS)[None, :]
     value_column = value_block * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[None, :]
-    q = tl.load(queries + (row * (CACHE_HEADS * GROUP) + head) * SIZE + column, mask=live & (column < SIZE), other=0.0)
+    queries += (row * (CACHE_HEADS * GROUP) + head) * SIZE
+    q = tl.load(queries + column, mask=live & (column < SIZE), other=0.0)
+    if LEAD:
+        q_lead = tl.load(queries + lead_column, mask=live & (lead_column < LEAD), other=0.0)
     table = tables + tl.load(table_at + first_row)
 
     all_peak = tl.full((QUERIES, 1), NO_SCORE, tl.float32)
@@ -157,15 +179,20 @@ def _attend(
             # Other slots may hold anything, and even a weight of 0 would let a NaN through.
             written = ((key >= oldest) & (key < stop))[:, None]
             page = tl.load(table + key[:, None] // PAGE_TOKENS, mask=written, other=0).to(tl.int64)
-            slots = cache + page * PAGE_STRIDE + (cache_head * PAGE_TOKENS + key[:, None] % PAGE_TOKENS) * SIZE
-            k = tl.load(slots + column, mask=written & (column < SIZE), other=0.0)
-            values = slots + CACHE_HEADS * PAGE_TOKENS * SIZE
-            v = tl.load(values + value_column, mask=written & (value_column < SIZE), other=0.0)
+            page_at, slot = cache + page * PAGE_STRIDE, cache_head * PAGE_TOKENS + key[:, None] % PAGE_TOKENS
+            k = tl.load(page_at + slot * SIZE + column, mask=written & (column < SIZE), other=0.0)
+            products = tl.dot(q, tl.trans(k))
+            if LEAD:
+                k_lead = tl.load(page_at + slot * SIZE + lead_column, mask=written & (lead_column < LEAD), other=0.0)
+                products, v = tl.dot(q_lead, tl.trans(k_lead), products), k
+            else:
+                values = page_at + CACHE_HEADS * PAGE_TOKENS * SIZE + slot * VALUE_SIZE
+                v = tl.load(values + value_column, mask=written & (value_column < VALUE_SIZE), other=0.0)
 
             seen = key[None, :] <= position
             if WINDOW:
                 seen &= key[None, :] > position - WINDOW
-            scores = tl.where(seen, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+            scores = tl.where(seen, products * scale, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True))
             fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
             peak = new_peak
@@ -174,7 +201,7 @@ def _attend(
         all_peak, all_mass, all_total = _merge(all_peak, all_mass, all_total, peak, mass, total)
 
     at = (row * spread + first_span % spread) * (CACHE_HEADS * GROUP) + head
-    tl.store(sums + at * SIZE + value_column, all_total, mask=live & (value_column < SIZE))
+    tl.store(sums + at * VALUE_SIZE + value_column, all_total, mask=live & (value_column < VALUE_SIZE))
     if value_block == 0:
         tl.store(peaks + at, all_peak, mask=live)
         tl.store(masses + at, all_mass, mask=live)
@@ -202,7 +229,7 @@ def _finish(
     COLUMNS: tl.constexpr,
 ):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    head = tl.arange(0, HEADS)[None, :, None]
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :, None]
     element = tl.arange(0, COLUMNS)[None, None, :]
     live = row < tl.load(live_rows)
     position = tl.load(positions + row, mask=live, other=0)

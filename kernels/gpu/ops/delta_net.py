@@ -5,9 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tokend.kernels.gpu.batch import Batch
-from tokend.kernels.gpu.launch import Launch, Value, launch, operand
-from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, launch_by_rows, read
-from tokend.kernels.graph import DeltaNet
+from tokend.kernels.gpu.launch import Launch, Value, operand
+from tokend.kernels.gpu.ops.convolve import convolve
+from tokend.kernels.gpu.ops.scan import launch_scan, scan_tile
+from tokend.kernels.gpu.ops.values import launch_by_rows, read
+from tokend.kernels.graph import Activation, DeltaNet
 
 
 def delta_net(
@@ -22,27 +24,10 @@ def delta_net(
     qkv, alpha, beta = inputs
     convolution, decay, alpha_bias = constants
     histories, matrices = state
-    mixed, gates = Value.new(rows, block.channels), Value.new(rows, 2 * block.value_heads)
+    gates = Value.new(rows, 2 * block.value_heads)
     out = Value.new(rows, node.out.width)
-    slots = {"resumes": batch["resumes"], "saves": batch["saves"], "SLOT_STRIDE": matrices.stride(0)}
 
-    channels = min(block.channels, TILE_ELEMENTS // 4)
-    convolve = launch_by_rows(
-        _convolve,
-        rows,
-        1,
-        channels,
-        triton.cdiv(block.channels, channels),
-        **operand("x", qkv),
-        **slots,
-        taps=convolution,
-        histories=histories if block.taps > 1 else None,
-        offsets=batch["offsets"],
-        live_rows=batch["live"],
-        out=mixed.view,
-        CHANNELS=block.channels,
-        TAPS=block.taps,
-    )
+    mixed, mix = convolve(qkv, convolution, None, Activation.SILU, histories, batch)
     open_gates = launch_by_rows(
         _gates,
         rows,
@@ -56,69 +41,18 @@ def delta_net(
         VALUE_HEADS=block.value_heads,
     )
 
-    keys = triton.next_power_of_2(block.key_size)
-    values = min(triton.next_power_of_2(block.value_size), TILE_ELEMENTS // keys)
-    heads = min(triton.next_power_of_2(block.value_heads), TILE_ELEMENTS // (keys * values))
-    scan = launch(
+    scan = launch_scan(
         _scan,
-        (batch.shape.lanes, triton.cdiv(block.value_heads, heads), triton.cdiv(block.value_size, values)),
-        **slots,
+        block,
+        matrices,
+        batch,
         mixed=mixed.view,
         gates=gates.view,
-        matrices=matrices,
-        lanes=batch["lanes"],
         out=out.view,
         eps=float(node.eps),
-        KEY_HEADS=block.key_heads,
-        VALUE_HEADS=block.value_heads,
-        KEY_SIZE=block.key_size,
-        VALUE_SIZE=block.value_size,
-        HEADS=heads,
-        KEYS=keys,
-        VALUES=values,
+        GROUPED=node.grouped,
     )
-    return out, [convolve, open_gates, scan]
-
-
-@triton.jit(do_not_specialize=["count"])
-def _convolve(
-    x,
-    taps,
-    histories,
-    offsets,
-    resumes,
-    saves,
-    live_rows,
-    out,
-    count,
-    X_STRIDE: tl.constexpr,
-    X_PARTS: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    HEADS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = row < tl.load(live_rows)
-    mask = live & (channel < CHANNELS)
-    offset = tl.load(offsets + row, mask=live, other=0)
-    resume = tl.load(resumes + row, mask=live, other=0).to(tl.int64)
-    save = tl.load(saves + row, mask=live, other=0).to(tl.int64)
-
-    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for tap in tl.static_range(TAPS):
-        in_lane = offset >= TAPS - 1 - tap
-        value = read(x, X_STRIDE, X_PARTS, row - (TAPS - 1 - tap), channel, mask & in_lane)
-        if tap < TAPS - 1:
-            earlier = histories + resume * SLOT_STRIDE + (offset + tap) * CHANNELS + channel
-            value = tl.where(in_lane, value, tl.load(earlier, mask=mask & ~in_lane & (resume >= 0), other=0.0))
-        if tap > 0:
-            tl.store(histories + save * SLOT_STRIDE + (tap - 1) * CHANNELS + channel, value, mask=mask & (save >= 0))
-        total += value * tl.load(taps + channel * TAPS + tap, mask=channel < CHANNELS, other=0.0)
-    tl.store(out + row.to(tl.int64) * CHANNELS + channel, total * tl.sigmoid(total), mask=mask)
+    return out, [mix, open_gates, scan]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -165,6 +99,7 @@ def _scan(
     VALUE_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    GROUPED: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
@@ -173,14 +108,13 @@ def _scan(
     rows = tl.load(lanes + 2 * tl.program_id(0) + 1)
     if rows == 0:
         return
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
-    key = tl.arange(0, KEYS)[None, :, None]
-    value = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, None, :]
-    heads = head < VALUE_HEADS
-    keys, values = heads & (key < KEY_SIZE), heads & (value < VALUE_SIZE)
+    head, key, value, heads, keys, values = scan_tile(
+        tl.program_id(1), tl.program_id(2), VALUE_HEADS, KEY_SIZE, VALUE_SIZE, HEADS, KEYS, VALUES
+    )
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
     VALUE_WIDTH: tl.constexpr = VALUE_HEADS * VALUE_SIZE
-    key_column, value_column = head % KEY_HEADS * KEY_SIZE + key, head * VALUE_SIZE + value
+    key_head = head // (VALUE_HEADS // KEY_HEADS) if GROUPED else head % KEY_HEADS
+    key_column, value_column = key_head * KEY_SIZE + key, head * VALUE_SIZE + value
 
     matrices += (head * KEY_SIZE + key) * VALUE_SIZE + value
     resume = tl.load(resumes + first_row).to(tl.int64)

@@ -8,12 +8,16 @@ from torch import Tensor
 from tokend.kernels.gpu.launch import Buffer, Launch, Value, View, launch, operand
 from tokend.kernels.gpu.ops.matmul import Routes, token_tile
 from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, launch_by_rows, read
+from tokend.kernels.graph import Experts
 
 _GROUP_BLOCK = 1024
 
 
-def route(scores: Value, used: int, scales: Tensor | None, live: View) -> tuple[Routes, Buffer, list[Launch]]:
+def route(
+    node: Experts, scores: Value, scales: Tensor | None, bias: Tensor | None, live: View
+) -> tuple[Routes, Buffer, list[Launch]]:
     """Returns the routes, and each pair's share. Rows of padding go to no expert."""
+    used, routing = node.used, node.routing
     experts, pairs = scores.width, scores.rows * used
     tile_size = token_tile(triton.cdiv(pairs, experts))
     tiles = min(pairs, experts + pairs // tile_size)
@@ -24,11 +28,19 @@ def route(scores: Value, used: int, scales: Tensor | None, live: View) -> tuple[
         (triton.cdiv(scores.rows, 16),),
         **operand("scores", scores),
         scales=scales,
+        bias=bias,
+        scale=float(routing.scale),
         chosen=chosen,
         shares=shares,
         count=scores.rows,
         EXPERTS=experts,
         USED=used,
+        SIGMOID=routing.sigmoid,
+        NORMALIZED=routing.normalized,
+        RANKS_BY_SCORE=routing.ranks_by_score,
+        GROUPS=routing.groups,
+        GROUPS_USED=routing.groups_used,
+        GROUP_TOP=routing.group_top,
         ROWS=16,
         COLUMNS=triton.next_power_of_2(experts),
         RANKS=triton.next_power_of_2(used),
@@ -51,6 +63,15 @@ def route(scores: Value, used: int, scales: Tensor | None, live: View) -> tuple[
     return routes, shares, [choose, group]
 
 
+def route_heads(rows: int, heads: int, live: View) -> tuple[Routes, Launch]:
+    """Routes by which every row goes to every matrix of a stack."""
+    tile_size = token_tile(rows)
+    grid = triton.cdiv(rows, tile_size), heads
+    members, tiles = Buffer(torch.int32, grid[0] * heads * tile_size), Buffer(torch.int32, grid[0] * heads * 2)
+    call = launch(_list_heads, grid, live_rows=live, members=members, tile_experts=tiles, HEADS=heads, TILE=tile_size)
+    return Routes(members, tiles, tile_size, rows * heads, heads), call
+
+
 def mix(results: Value, shares: Buffer, used: int) -> tuple[Value, Launch]:
     out = Value.new(results.rows // used, results.width)
     columns = min(out.width, TILE_ELEMENTS)
@@ -58,10 +79,39 @@ def mix(results: Value, shares: Buffer, used: int) -> tuple[Value, Launch]:
     return out, launch_by_rows(_mix, out.rows, 1, columns, triton.cdiv(out.width, columns), **arguments)
 
 
+@triton.jit
+def _best(merit, free, expert, EXPERTS: tl.constexpr):
+    """Each row's highest merit among the free experts, and the lowest expert that has it."""
+    best = tl.max(tl.where(free, merit, -float("inf")), axis=1, keep_dims=True)
+    return best, tl.min(tl.where(free & (merit == best), expert, EXPERTS - 1), axis=1, keep_dims=True)
+
+
+@triton.jit
+def _open_groups(
+    merit, free, expert, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, USED: tl.constexpr, TOP: tl.constexpr
+):
+    """Which experts are in the best groups."""
+    group = expert // (EXPERTS // GROUPS)
+    totals = tl.full(merit.shape, 0.0, tl.float32)
+    for index in range(GROUPS):
+        total, winner = _best(merit, free & (group == index), expert, EXPERTS)
+        if TOP == 2:
+            second, _ = _best(merit, free & (group == index) & (expert != winner), expert, EXPERTS)
+            total += second
+        totals = tl.where(group == index, total, totals)
+    closed = free
+    for _place in range(USED):
+        _total, member = _best(totals, closed, expert, EXPERTS)
+        closed &= group != member // (EXPERTS // GROUPS)
+    return free & ~closed
+
+
 @triton.jit(do_not_specialize=["count"])
 def _choose(
     scores,
     scales,
+    bias,
+    scale,
     chosen,
     shares,
     count,
@@ -69,6 +119,12 @@ def _choose(
     SCORES_PARTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     USED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    RANKS_BY_SCORE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUPS_USED: tl.constexpr,
+    GROUP_TOP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -78,19 +134,37 @@ def _choose(
     rank = tl.arange(0, RANKS)[None, :]
     free = (row < count) & (expert < EXPERTS)
     score = read(scores, SCORES_STRIDE, SCORES_PARTS, row, expert, free)
+    if SIGMOID:
+        weight = tl.sigmoid(score)
+    else:
+        score = tl.where(expert < EXPERTS, score, -float("inf"))
+        weight = tl.exp(score - tl.max(score, axis=1, keep_dims=True))
+        weight /= tl.sum(weight, axis=1, keep_dims=True)
+    merit = score if RANKS_BY_SCORE else weight
+    if bias is not None:
+        merit += tl.load(bias + expert, mask=expert < EXPERTS, other=0.0)
     # A NaN must still choose real experts. As infinity it does, and makes the row's shares NaN.
-    score = tl.where(score != score, float("inf"), score)
+    merit = tl.where(merit != merit, float("inf"), merit)
+    if GROUPS_USED < GROUPS:
+        free = _open_groups(merit, free, expert, EXPERTS, GROUPS, GROUPS_USED, GROUP_TOP)
 
+    SOFTMAX_OF_CHOSEN: tl.constexpr = NORMALIZED and not SIGMOID
     best_experts = tl.full((ROWS, RANKS), 0, tl.int32)
-    best_scores = tl.full((ROWS, RANKS), -float("inf"), tl.float32)
+    share = tl.full((ROWS, RANKS), -float("inf") if SOFTMAX_OF_CHOSEN else 0.0, tl.float32)
     for place in range(USED):
-        best = tl.max(tl.where(free, score, -float("inf")), axis=1, keep_dims=True)
-        winner = tl.min(tl.where(free & (score == best), expert, EXPERTS - 1), axis=1, keep_dims=True)
+        own, winner = _best(merit, free, expert, EXPERTS)
+        if not (SOFTMAX_OF_CHOSEN and RANKS_BY_SCORE):
+            own = tl.sum(
+                tl.where(expert == winner, score if SOFTMAX_OF_CHOSEN else weight, 0.0), axis=1, keep_dims=True
+            )
         free &= expert != winner
         best_experts = tl.where(rank == place, winner, best_experts)
-        best_scores = tl.where(rank == place, best, best_scores)
-    share = tl.exp(best_scores - tl.max(best_scores, axis=1, keep_dims=True))
-    share /= tl.sum(share, axis=1, keep_dims=True)
+        share = tl.where(rank == place, own, share)
+    if SOFTMAX_OF_CHOSEN:
+        share = tl.exp(share - tl.max(share, axis=1, keep_dims=True))
+    if NORMALIZED:
+        share /= tl.sum(share, axis=1, keep_dims=True) + 1e-20
+    share *= scale
     if scales is not None:
         share *= tl.load(scales + best_experts)
     tl.store(chosen + row * USED + rank, best_experts, mask=(row < count) & (rank < USED))
@@ -133,6 +207,15 @@ def _group(
         tl.store(tile_experts + 2 * tile + 1, tl.minimum(found - listed, tile_size))
     for unused in range(tl.sum(tile_counts) + expert, tiles, EXPERTS):
         tl.store(tile_experts + 2 * unused + 1, 0)
+
+
+@triton.jit
+def _list_heads(live_rows, members, tile_experts, HEADS: tl.constexpr, TILE: tl.constexpr):
+    first, head = tl.program_id(0) * TILE, tl.program_id(1)
+    tile = head * tl.num_programs(0) + tl.program_id(0)
+    tl.store(members + tile * TILE + tl.arange(0, TILE), (first + tl.arange(0, TILE)) * HEADS + head)
+    tl.store(tile_experts + 2 * tile, head)
+    tl.store(tile_experts + 2 * tile + 1, tl.minimum(tl.maximum(tl.load(live_rows) - first, 0), TILE))
 
 
 @triton.jit(do_not_specialize=["count"])

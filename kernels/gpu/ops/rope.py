@@ -13,6 +13,7 @@ from tokend.kernels.gpu.ops.values import launch_by_rows, read
 from tokend.kernels.graph import Attention
 
 PAGE_TOKENS = tl.constexpr(state.PAGE_TOKENS)
+_MAX_ROW_ELEMENTS = 16384  # of one program's tile; more would not fit the registers
 
 
 class Heads(Struct, frozen=True):
@@ -26,8 +27,12 @@ class Heads(Struct, frozen=True):
         return {**operand(name, self.value), f"{name}_eps": self.eps, f"{name}_gain": self.gain}
 
 
+def heads_at_once(heads: int, size: int) -> int:
+    return int(min(triton.next_power_of_2(heads), _MAX_ROW_ELEMENTS // triton.next_power_of_2(size)))
+
+
 def page_arguments(node: Attention, pages: Tensor, batch: Batch) -> dict[str, object]:
-    """`pages` is [pages, keys and values, heads, PAGE_TOKENS, head size]."""
+    """`pages` is the keys of `Pools.pages`. In each page, the values follow them."""
     return {
         "cache": pages,
         "positions": batch["positions"],
@@ -36,6 +41,7 @@ def page_arguments(node: Attention, pages: Tensor, batch: Batch) -> dict[str, ob
         "PAGE_STRIDE": pages.stride(0),
         "CACHE_HEADS": node.cache.heads,
         "SIZE": node.cache.head_size,
+        "VALUE_SIZE": node.cache.value_size,
     }
 
 
@@ -45,12 +51,14 @@ def rope_and_store(
     """Returns the queries, as float16."""
     rows, heads = batch.shape.rows, node.q.width // node.cache.head_size
     queries = Buffer(torch.float16, rows * node.q.width)
+    size = max(node.cache.head_size, node.cache.value_size)
+    query_heads, key_heads = heads_at_once(heads, size), heads_at_once(node.cache.heads, size)
     return queries, launch_by_rows(
         _rope_and_store,
         rows,
-        heads,
-        node.cache.head_size,
-        1 if k.value is None else 2,
+        query_heads,
+        size,
+        triton.cdiv(heads, query_heads) + (0 if k.value is None else triton.cdiv(node.cache.heads, key_heads)),
         **q.arguments("q"),
         **k.arguments("k"),
         **v.arguments("v"),
@@ -60,7 +68,7 @@ def rope_and_store(
         magnitude=float(node.rope.magnitude) if node.rope else 1.0,
         live_rows=batch["live"],
         QUERY_HEADS=heads,
-        KEY_HEADS=triton.next_power_of_2(node.cache.heads),
+        KEY_HEADS=key_heads,
         PAIRS=node.rope.frequencies.size if node.rope else 0,
         INTERLEAVED=bool(node.rope and node.rope.interleaved),
     )
@@ -95,6 +103,7 @@ def _rope_and_store(
     PAGE_STRIDE: tl.constexpr,
     CACHE_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -116,23 +125,33 @@ def _rope_and_store(
         angle = position.to(tl.float32) * tl.load(frequencies + pair, mask=turned, other=0.0)
         turn = (turned, partner, tl.cos(angle) * magnitude, tl.sin(angle) * tl.where(first, -magnitude, magnitude))
 
-    if tl.program_id(1) == 0:
-        head = tl.arange(0, HEADS)[None, :, None]
+    QUERY_BLOCKS: tl.constexpr = (QUERY_HEADS + HEADS - 1) // HEADS
+    if tl.program_id(1) < QUERY_BLOCKS:
+        head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[None, :, None]
         mask = live & (head < QUERY_HEADS) & (element < SIZE)
         y = _heads(q, Q_STRIDE, Q_PARTS, q_eps, q_gain, SIZE, row, head, element, mask, turn)
         tl.store(queries + (row.to(tl.int64) * QUERY_HEADS + head) * SIZE + element, y, mask=mask)
     elif k is not None:
-        key_head = tl.arange(0, KEY_HEADS)[None, :, None]
-        stored = live & (key_head < CACHE_HEADS) & (element < SIZE)
+        key_head = (tl.program_id(1) - QUERY_BLOCKS) * KEY_HEADS + tl.arange(0, KEY_HEADS)[None, :, None]
+        stored = live & (key_head < CACHE_HEADS)
         page = tl.load(tables + tl.load(table_at + row, mask=live, other=0) + position // PAGE_TOKENS, mask=live)
-        slots = cache + page.to(tl.int64) * PAGE_STRIDE + (key_head * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
-        keys = _heads(k, K_STRIDE, K_PARTS, k_eps, k_gain, SIZE, row, key_head, element, stored, turn)
-        values = _heads(v, V_STRIDE, V_PARTS, v_eps, v_gain, SIZE, row, key_head, element, stored, None)
-        # Earlier tokens of a tile weigh this value by 0, which would not stop a NaN. In the key, a fault reaches only
-        # the tokens that see it.
-        finite = tl.abs(values) < float("inf")
-        tl.store(slots + element, tl.where(finite, keys, float("nan")), mask=stored)
-        tl.store(slots + CACHE_HEADS * PAGE_TOKENS * SIZE + element, tl.where(finite, values, 0.0), mask=stored)
+        page_at, slot = cache + page.to(tl.int64) * PAGE_STRIDE, key_head * PAGE_TOKENS + position % PAGE_TOKENS
+        keys = _heads(
+            k, K_STRIDE, K_PARTS, k_eps, k_gain, SIZE, row, key_head, element, stored & (element < SIZE), turn
+        )
+        # Earlier tokens of a tile weigh a value by 0, which would not stop a NaN. So a faulty value is stored as 0,
+        # and spoils its key's first element instead, where it reaches only the tokens that see it.
+        if v is None:
+            faulty = (element >= SIZE - VALUE_SIZE) & ~(tl.abs(keys) < float("inf"))
+            keys = tl.where(faulty, 0.0, keys).to(tl.float16)
+        else:
+            present = stored & (element < VALUE_SIZE)
+            values = _heads(v, V_STRIDE, V_PARTS, v_eps, v_gain, VALUE_SIZE, row, key_head, element, present, None)
+            faulty = ~(tl.abs(values) < float("inf"))
+            values_at = page_at + CACHE_HEADS * PAGE_TOKENS * SIZE + slot * VALUE_SIZE
+            tl.store(values_at + element, tl.where(faulty, 0.0, values), mask=present)
+        spoiled = (element == 0) & (tl.max(faulty.to(tl.int32), axis=2, keep_dims=True) > 0)
+        tl.store(page_at + slot * SIZE + element, tl.where(spoiled, float("nan"), keys), mask=stored & (element < SIZE))
 
 
 @triton.jit

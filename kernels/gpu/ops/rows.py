@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokend.kernels.gpu.launch import Launch, Value, operand
+from tokend.kernels.gpu.launch import Launch, Value, View, operand
 from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Result, launch_by_rows, read, write
-from tokend.kernels.graph import Activation, Norm
+from tokend.kernels.graph import Activation, Concat, Norm
 
 
 def norm(node: Norm, x: Value, gain: Tensor | None, bias: Tensor | None, result: Result) -> Launch:
@@ -22,6 +22,7 @@ def norm(node: Norm, x: Value, gain: Tensor | None, bias: Tensor | None, result:
         **result.arguments(),
         SIZE=node.size,
         CENTERED=node.centered,
+        GAIN_BY_HEAD=gain is not None and len(gain) > node.size,
     )
 
 
@@ -56,6 +57,85 @@ def pointwise(
     )
 
 
+def position_factors(positions: View, rows: int, growth: float, period: int) -> tuple[Value, Launch]:
+    """One column, by which a ScaleByPosition node multiplies."""
+    out = Value.new(rows, 1)
+    arguments = {"positions": positions, "out": out.view, "growth": float(growth), "PERIOD": period}
+    return out, launch_by_rows(_position_factors, rows, 1, 1, **arguments)
+
+
+def concat(node: Concat, a: Value, b: Value) -> tuple[Value, Launch]:
+    out, columns = Value.new(a.rows, node.out.width), min(node.out.width, TILE_ELEMENTS)
+    return out, launch_by_rows(
+        _concat,
+        a.rows,
+        1,
+        columns,
+        triton.cdiv(out.width, columns),
+        **operand("a", a),
+        **operand("b", b),
+        out=out.view,
+        WIDTH=out.width,
+        FROM_A=(out.width - b.width) // node.groups,
+        FROM_B=b.width // node.groups,
+        SHARED=node.shared,
+    )
+
+
+@triton.jit
+def activate(y, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "SILU":
+        y *= tl.sigmoid(y)
+    elif ACTIVATION == "GELU":
+        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # 2 sqrt(2 / pi)
+    elif ACTIVATION == "SIGMOID":
+        y = tl.sigmoid(y)
+    elif ACTIVATION == "TANH":
+        y = 2.0 * tl.sigmoid(2.0 * y) - 1.0
+    elif ACTIVATION == "RELU_SQUARED":
+        y = tl.where(y < 0.0, 0.0, y * y)
+    elif ACTIVATION == "CLAMPED_SWIGLU":
+        y = tl.where(y > 7.0, 7.0, y)  # unlike tl.minimum, this keeps a NaN
+        y *= tl.sigmoid(1.702 * y)
+    return y
+
+
+@triton.jit(do_not_specialize=["count"])
+def _position_factors(
+    positions, out, growth, count, PERIOD: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    periods = tl.load(positions + row, mask=row < count, other=0) // PERIOD
+    tl.store(out + row, 1.0 + growth * tl.log(1.0 + periods.to(tl.float32)), mask=row < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _concat(
+    a,
+    b,
+    out,
+    count,
+    A_STRIDE: tl.constexpr,
+    A_PARTS: tl.constexpr,
+    B_STRIDE: tl.constexpr,
+    B_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FROM_A: tl.constexpr,
+    FROM_B: tl.constexpr,
+    SHARED: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (row < count) & (column < WIDTH)
+    group, element = column // (FROM_A + FROM_B), column % (FROM_A + FROM_B)
+    first = read(a, A_STRIDE, A_PARTS, row, element if SHARED else group * FROM_A + element, mask & (element < FROM_A))
+    second = read(b, B_STRIDE, B_PARTS, row, group * FROM_B + element - FROM_A, mask & (element >= FROM_A))
+    tl.store(out + row.to(tl.int64) * WIDTH + column, tl.where(element < FROM_A, first, second), mask=mask)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _norm(
     x,
@@ -71,6 +151,7 @@ def _norm(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     CENTERED: tl.constexpr,
+    GAIN_BY_HEAD: tl.constexpr,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -83,7 +164,9 @@ def _norm(
     if CENTERED:
         y = tl.where(inside, y - tl.sum(y, axis=2, keep_dims=True) / SIZE, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, axis=2, keep_dims=True) / SIZE + eps)
-    if gain is not None:
+    if GAIN_BY_HEAD:
+        y *= tl.load(gain + head * SIZE + element, mask=inside, other=0.0)
+    elif gain is not None:
         y *= tl.load(gain + element, mask=element < SIZE, other=0.0)
     if bias is not None:
         y += tl.load(bias + element, mask=element < SIZE, other=0.0)
@@ -119,19 +202,7 @@ def _pointwise(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     live, inside = row < count, column < WIDTH
     y = read(x, X_STRIDE, X_PARTS, row, column + column // TAKEN * SKIPPED if SKIPPED else column, live & inside)
-    if ACTIVATION == "SILU":
-        y *= tl.sigmoid(y)
-    elif ACTIVATION == "GELU":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # 2 sqrt(2 / pi)
-    elif ACTIVATION == "SIGMOID":
-        y = tl.sigmoid(y)
-    elif ACTIVATION == "TANH":
-        y = 2.0 * tl.sigmoid(2.0 * y) - 1.0
-    elif ACTIVATION == "RELU_SQUARED":
-        y = tl.where(y < 0.0, 0.0, y * y)
-    elif ACTIVATION == "CLAMPED_SWIGLU":
-        y = tl.where(y > 7.0, 7.0, y)  # unlike tl.minimum, this keeps a NaN
-        y *= tl.sigmoid(1.702 * y)
+    y = activate(y, ACTIVATION)
     if times is not None:
         if BROADCAST:
             other = read(times, TIMES_STRIDE, TIMES_PARTS, row, 0, live)

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from op_cases import Maker, run_contexts
+from op_cases import Maker, assert_a_faulty_value_spares_earlier_tokens, run_contexts
 from random_weights import random_weight
 
 from tokend.kernels.cpu.backend import CpuShard
@@ -60,6 +60,11 @@ def self_attention(ops, x):
 def test_a_later_nan_does_not_reach_earlier_positions():
     [(hidden, _)] = run_contexts(shard_over([np.ones(8), np.full(8, np.nan)], self_attention), [[0, 0, 0, 0, 1, 0]])
     assert (hidden[:4] == 1).all() and np.isnan(hidden[4:]).all()
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_faulty_value_spares_earlier_tokens(latent):
+    assert_a_faulty_value_spares_earlier_tokens(lambda graph: CpuShard(graph, range(1), 2), latent)
 
 
 def test_values_round_as_float16_does_and_saturate():

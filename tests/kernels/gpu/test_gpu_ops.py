@@ -1,6 +1,16 @@
 import numpy as np
 import pytest
-from op_cases import CASES, Maker, assert_close, assert_same_bits, case_contexts, case_graph, expected, run_contexts
+from op_cases import (
+    CASES,
+    Maker,
+    assert_a_faulty_value_spares_earlier_tokens,
+    assert_close,
+    assert_same_bits,
+    case_contexts,
+    case_graph,
+    expected,
+    run_contexts,
+)
 
 from tokend.kernels.gpu.backend import CudaShard
 from tokend.kernels.gpu.device import INTERPRETED
@@ -27,7 +37,13 @@ def test_matches_the_reference(name):
 
 @pytest.mark.parametrize(
     "name, chunks",
-    [("attention-window-sinks", (150, 103, 1, 5, 31)), ("attention-long-window", (509, 91)), ("delta-net-odd", (1, 4))],
+    [
+        ("attention-window-sinks", (150, 103, 1, 5, 31)),
+        ("attention-long-window", (509, 91)),
+        ("delta-net-odd", (1, 4)),
+        ("attention-latent", (7, 1)),
+        ("selective-scan-odd", (1, 4)),
+    ],
 )
 def test_state_carries_from_chunk_to_chunk(name, chunks):
     """The short chunks spread their spans over programs, where a whole context merges them in one."""
@@ -40,6 +56,11 @@ def test_bits_do_not_depend_on_the_batch(name):
     whole = run_case(name)
     assert_same_bits(run_case(name, chunks=(1,), together=False), whole)
     assert_same_bits(run_case(name, chunks=(7, 33, 1, 130)), whole)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_faulty_value_spares_earlier_tokens(latent):
+    assert_a_faulty_value_spares_earlier_tokens(lambda graph: CudaShard(graph, range(1), 0), latent)
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e7])
