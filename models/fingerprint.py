@@ -29,7 +29,7 @@ class Fingerprint:
     """Make it when the model is loaded. It describes the files then open, whatever later becomes of their paths."""
 
     def __init__(self, file: GGUFFile) -> None:
-        self._file = file
+        self._file = file.original or file
         self._loaded = self._stat()
         self._settled = all(time.time_ns() - part.st_ctime_ns > SETTLED_NS for part in self._loaded)
         self._lock = threading.Lock()

@@ -6,7 +6,8 @@ import os
 import re
 import stat
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -33,17 +34,34 @@ class Tensor(Struct, frozen=True):
     nbytes: int  # 0 if the type is so new that its size is unknown
 
 
+class Part(Struct, frozen=True):
+    """One of a model's files."""
+
+    path: Path
+    header: Header
+    size: int
+    view: Callable[[int, int], NDArray[np.uint8]]  # its bytes at an offset, and how many
+    descriptor: int
+
+
 class GGUFFile:
     """Metadata values are int, float, bool, str, or lists of one of those."""
 
-    def __init__(self, parts: Sequence["_Part"], metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
+    def __init__(self, parts: Sequence[Part], metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
         self.path = parts[0].path
         self.parts = tuple(part.path for part in parts)
         self.descriptors = tuple(part.descriptor for part in parts)  # of the files mapped, even if since replaced
         self.metadata = metadata
         self.tensors = tensors
+        self.original: GGUFFile | None = None  # the file as it is stored, if this one came from `read_as`
         self._open_parts = parts
         self._weights: dict[str, Weight] = {}
+
+    def read_as(self, metadata: dict[str, object], tensors: dict[str, Tensor]) -> "GGUFFile":
+        """The same bytes under another header."""
+        file = type(self)(self._open_parts, metadata, tensors)
+        file.original = self
+        return file
 
     def weight(self, name: str) -> Weight:
         """A matrix or a stack of them, without a copy. The same name always gives the same object."""
@@ -78,44 +96,64 @@ class GGUFFile:
                 f"{self.path}: tensor {name} has the weight type {tensor.type_name}, which tokend cannot run. "
                 f"Use a quantization made of {', '.join(kind.name for kind in WeightType)}."
             )
-        data = self._open_parts[tensor.part].data
-        return tensor, tensor.type, np.frombuffer(data, np.uint8, tensor.nbytes, tensor.offset)
+        return tensor, tensor.type, self._open_parts[tensor.part].view(tensor.offset, tensor.nbytes)
 
 
 def open_gguf(path: str | Path) -> GGUFFile:
     """Open a model by its only file, or by the first of its parts."""
-    first = _Part(Path(path))
+    return GGUFFile(*read_layout(Path(path), _map_part))
+
+
+def read_layout(
+    path: Path, open_part: Callable[[Path], Part]
+) -> tuple[list[Part], dict[str, object], dict[str, Tensor]]:
+    """All of a model's parts, its metadata and its tensors, checked against each other."""
+    first = open_part(path)
     metadata = first.header.metadata
-    parts = [first, *map(_Part, _later_parts(first.path, metadata))]
+    parts = [first, *map(open_part, _later_parts(first.path, metadata))]
     for number, part in enumerate(parts[1:], 1):
         if [part.header.metadata.get(key) for key in ("split.no", "split.count")] != [number, len(parts)]:
             raise BadModel(f"{part.path} is not part {number + 1} of {len(parts)} of {path}. Download it again.")
 
     tensors: dict[str, Tensor] = {}
     for number, part in enumerate(parts):
-        for tensor in _locate_tensors(part.path, number, part.header, len(part.data)):
+        for tensor in _locate_tensors(part.path, number, part.header, part.size):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise damaged(part.path, f"tensor {tensor.name[:80]!r} appears twice")
     if len(parts) > 1 and metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise damaged(first.path, f"its parts hold {len(tensors)} tensors, not the number that it declares")
-    return GGUFFile(parts, metadata, tensors)
+    return parts, metadata, tensors
 
 
-class _Part:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not wait for a writer
-            weakref.finalize(self, os.close, self.descriptor)
-            status = os.fstat(self.descriptor)
+def _map_part(path: Path) -> Part:
+    try:
+        with ExitStack() as on_failure:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not wait for a writer
+            on_failure.callback(os.close, descriptor)
+            status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise BadModel(f"{path} is not a regular file. Give the path of a .gguf file.")
             if status.st_size == 0:
                 raise damaged(path, "it is empty")
-            self.data = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise BadModel(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
-        self.header = read_header(path, self.data)
+            data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            weakref.finalize(data, on_failure.pop_all().close)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and (name := SPLIT_NAME.fullmatch(path.name)):
+            count = int(name["count"])
+            raise BadModel(f"{path}, a part of a model, is missing. Put all {count} parts in one folder.") from error
+        raise BadModel(f"Cannot read the model file {path}: {error.strerror}. Check the path.") from error
+
+    def view(offset: int, count: int) -> NDArray[np.uint8]:
+        return np.frombuffer(data, np.uint8, count, offset)
+
+    return Part(path, read_header(path, data), len(data), view, descriptor)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all of a model's files, from that of any one."""
+    if (split := SPLIT_NAME.fullmatch(name)) is None:
+        return [name]
+    return [f"{split['stem']}-{number:05}-of-{split['count']}.gguf" for number in range(1, int(split["count"]) + 1)]
 
 
 def _later_parts(path: Path, metadata: dict[str, object]) -> list[Path]:
@@ -129,11 +167,7 @@ def _later_parts(path: Path, metadata: dict[str, object]) -> list[Path]:
     name = SPLIT_NAME.fullmatch(path.name)
     if name is None or int(name["count"]) != count:
         raise BadModel(f"{path} is the first of {count} parts, so its name must end in -00001-of-{count:05}.gguf.")
-    others = [path.with_name(f"{name['stem']}-{index:05}-of-{count:05}.gguf") for index in range(2, count + 1)]
-    for part in others:
-        if not part.exists():
-            raise BadModel(f"{part}, a part of {path.name}, is missing. Put all {count} parts in one folder.")
-    return others
+    return [path.with_name(other) for other in part_names(path.name)[1:]]
 
 
 def _locate_tensors(path: Path, part: int, header: Header, file_size: int) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """The header of one GGUF file. Nothing in it is trusted: every count is bounded by the bytes that are left."""
 
 import struct
-from mmap import mmap
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -25,6 +25,14 @@ _SCAN_BYTES = 1 << 16
 _SHORTEST_USEFUL_RUN = 64
 
 
+class Bytes(Protocol):
+    """A file's content, mapped or remote."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
 class TensorEntry(Struct, frozen=True):
     name: str
     shape: tuple[int, ...]  # in numpy's order
@@ -42,7 +50,7 @@ def damaged(path: Path, problem: str) -> BadModel:
     return BadModel(f"{path} is damaged or cut short: {problem}. Download or convert it again.")
 
 
-def read_header(path: Path, data: mmap) -> Header:
+def read_header(path: Path, data: Bytes) -> Header:
     if data[:4] != _MAGIC:
         raise BadModel(f"{path} is not a GGUF file: {_what_it_is(data[:64])}.")
     reader = _Reader(path, data, len(_MAGIC))
@@ -72,7 +80,7 @@ def _what_it_is(start: bytes) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap, at: int) -> None:
+    def __init__(self, path: Path, data: Bytes, at: int) -> None:
         self.path = path
         self.data = data
         self.at = at

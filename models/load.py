@@ -9,7 +9,8 @@ from msgspec import Struct
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.ops import Ops
-from tokend.models import families
+from tokend.models import families, ollama
+from tokend.models.companions import companion_kind
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
@@ -41,18 +42,23 @@ def load_model(file: GGUFFile, ctx: int | None = None) -> Model:
 
     `ctx` is the most tokens that a context will hold, or None for the trained length.
     """
+    if kind := companion_kind(file):
+        raise Unsupported(f"{file.path} is {kind}, which goes with a model and is not one. Give the model itself.")
+    file = ollama.translate(file)
     try:
         return _load(file, ctx)
     except (BadModel, Unsupported) as error:
         if error.message.startswith(str(file.path)):
             raise
         advice = "Use another model" if isinstance(error, Unsupported) else "Download or convert the model again"
-        raise type(error)(f"{file.path}: {error.message}. {advice}.") from None
+        raise type(error)(f"{file.path}: {error.message}. {ollama.ADVICE if file.original else advice}.") from None
 
 
 def _load(file: GGUFFile, ctx: int | None) -> Model:
     family = _architecture(file)
     metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file)
+    if file.original:
+        metadata.choices.add("ollama")  # state saved when its keys were ignored is not valid
     module = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}")
     adapter: Adapter = module.ADAPTER(metadata, tensors)
     graph = Ops().record(adapter.embed, adapter.layer, adapter.head, metadata.layers)

@@ -5,7 +5,7 @@ The converter has already added 1 to every norm's weight.
 
 from typing import ClassVar
 
-from tokend.kernels.graph import Activation, Linear, Rope, Rows
+from tokend.kernels.graph import Activation, Rope, Rows
 from tokend.kernels.ops import Ops
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.attention import Heads, read_head_size, read_heads, read_windows
@@ -51,14 +51,7 @@ class Gemma3(Adapter):
         return ops.linear(inner, w.linear("ffn_down", self.width))[0]
 
     def head(self, ops: Ops, x: Rows) -> Rows:
-        cap = self.metadata.number("final_logit_softcapping", 0.0)
-        if not cap:
-            return super().head(ops, x)
-        # cap * tanh(logits / cap). Dividing the norm's weight instead saves a pass over the vocabulary.
-        normed = ops.rms_norm(x, self.tensors.floats("output_norm", self.width) / cap, self.eps)
-        output = self.output()
-        (logits,) = ops.linear(normed, Linear(output.weight, None if output.bias is None else output.bias / cap))
-        return ops.scale(ops.activate(logits, Activation.TANH), cap)
+        return self.capped_head(ops, x)
 
     def heads(self, index: int) -> Heads:
         return read_heads(self.metadata, index, self.window_head_size if self.windows[index] else self.head_size)

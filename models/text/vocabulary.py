@@ -143,6 +143,8 @@ class Vocabulary:
 
     def _find_end_tokens(self) -> frozenset[int]:
         ends = {self.eos, self.named("eot"), self.named("eom"), *self._spelled(_END_SPELLINGS)}
+        if self.setting("eos_token_ids", list) is not None:  # ollama's files list them all
+            ends.update(token for token in self.array("eos_token_ids", int) if 0 <= token < len(self.spellings))
         ends |= {self.infill.pad, self.infill.repository, self.infill.file}  # the model has left the hole
         if "<|return|>" in self.ids and "<|call|>" in self.ids:
             ends.discard(self.ids.get("<|end|>"))  # in gpt-oss it ends the reasoning, and the answer follows

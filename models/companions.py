@@ -1,0 +1,32 @@
+"""The GGUF files that are published beside a model and are not one: drafters, prediction heads, image encoders."""
+
+import re
+
+from tokend.models.gguf_file import GGUFFile
+
+_DRAFTERS = "mtp|eagle3|dflash|dspark"
+# llama.cpp's converter puts these first in a file's name, and publishers use them as folders.
+_COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix)[-_./]|mmproj[^/]*$", re.IGNORECASE)
+_DRAFTER_WORD = re.compile(rf"[-_.]({_DRAFTERS})[-_./]", re.IGNORECASE)
+_QUANTIZED = re.compile(r"(^|[-_./])([IT]?Q\d|[A-Z]{2}FP4)", re.IGNORECASE)
+
+_BY_TYPE = {"mmproj": "an image or audio encoder", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+_BY_ARCHITECTURE = {"clip": _BY_TYPE["mmproj"], **dict.fromkeys(["eagle3", "dflash", "gemma4-assistant"], "a drafter")}
+
+
+def named_as_companion(name: str) -> bool:
+    """`name` is a path within a repository or folder."""
+    return _COMPANION.search(name) is not None
+
+
+def may_be_companion(name: str) -> bool:
+    """Whole models are named so too: `X-MTP-Q8_0` may be the head alone, or X with its head kept."""
+    return bool(_DRAFTER_WORD.search(name) or ("imatrix" in name.lower() and not _QUANTIZED.search(name)))
+
+
+def companion_kind(file: GGUFFile) -> str | None:
+    """What its header shows the file to be, if that is not a model."""
+    if "blk.0.attn_norm.weight" not in file.tensors and any(".nextn." in name for name in file.tensors):
+        return "a prediction head"
+    kind, architecture = (str(file.metadata.get(key)) for key in ("general.type", "general.architecture"))
+    return _BY_TYPE.get(kind) or _BY_ARCHITECTURE.get(architecture)
