@@ -1,25 +1,27 @@
 """From what `--model` names to a GGUF file on this machine. A model that is already here costs no network call."""
 
 import fcntl
+import logging
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, NotFound
 from tokend.models.cache import cache_folder
+from tokend.models.choice import choose_gguf
+from tokend.models.companions import companion_kind, may_be_companion, named_as_companion
 from tokend.models.default import DEFAULT_MODEL
-from tokend.models.gguf_file import SPLIT_NAME
+from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository, files_under, is_checkpoint_file
 
 DEFAULT_CONVERSION = "Q8_0"
 
-_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "F16", "BF16", "F32")
 _QUANT = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
-_NOT_A_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 def resolve_model(spec: str | None) -> Path:
@@ -36,37 +38,6 @@ def resolve_model(spec: str | None) -> Path:
     if quant:
         raise BadRequest(f"{source} is one file, so there is no {quant} to choose. Leave out ':{quant}'.")
     return Path(source)
-
-
-def choose_gguf(source: str, files: Sequence[str], quant: str | None) -> list[str]:
-    """The parts of the wanted model among a folder's or repository's files; empty if it must be converted."""
-    models: dict[str, list[str]] = {}
-    for file in sorted(files):
-        if file.endswith(".gguf") and not _NOT_A_MODEL.search(PurePosixPath(file).name):
-            split = SPLIT_NAME.fullmatch(file)
-            models.setdefault(split["stem"] if split else file.removesuffix(".gguf"), []).append(file)
-    if quant is None and len(models) == 1:
-        return models.popitem()[1]
-
-    for wanted in [quant] if quant else _PREFERRED_QUANTS:
-        label = re.compile(rf"(^|[-_./]){re.escape(wanted.removesuffix('.GGUF'))}($|[-./])", re.IGNORECASE)
-        matches = [name for name in models if label.search(name)]
-        exact = [name for name in matches if PurePosixPath(name).name.upper() == wanted.removesuffix(".GGUF")]
-        if len(exact or matches) > 1:
-            raise BadRequest(f"{source} has several {wanted} models. Add ':NAME', with one of {_names(matches)}.")
-        if matches:
-            parts = models[(exact or matches)[0]]
-            return [part for part in parts if not SPLIT_NAME.fullmatch(part)] or parts  # if it is there whole too
-
-    if any(is_checkpoint_file(file) and file.endswith(".safetensors") for file in files):
-        return []
-    if not models:
-        raise BadModel(f"{source} holds no GGUF model and no model.safetensors. Choose one that has either.")
-    raise NotFound(f"{source} has no {quant or 'usual'} quantization. Add ':NAME', with one of {_names(models)}.")
-
-
-def _names(models: Iterable[str]) -> str:
-    return ", ".join(PurePosixPath(name).name for name in models)
 
 
 def _from_folder(folder: Path, quant: str | None) -> Path:
@@ -93,13 +64,26 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
 def _from_repository(repository: Repository, quant: str | None) -> Path:
     home = cache_folder() / "models" / repository.id.replace("/", "--")
     link = home / f"{quant or 'default'}.link"  # to what this request came to
-    if not os.path.exists(link):
+    if not _leads_to_model(link):
         with _alone_in(home):
-            if not link.exists():
+            if not _leads_to_model(link):
                 model = _obtain(repository, quant, home)
+                if repository.unreachable and quant is None and model.is_absolute():
+                    return model  # it was only the best of those at hand, so it does not become the default
                 link.unlink(missing_ok=True)
                 link.symlink_to(model)
     return home / link.readlink()
+
+
+def _leads_to_model(link: Path) -> bool:
+    """Earlier releases could take a drafter or a prediction head for the model, and link to that."""
+    if not os.path.exists(link):
+        return False
+    downloaded = re.fullmatch(r".*/models--[^/]+/snapshots/[^/]+/(.+)", str(link.readlink()))
+    name = downloaded[1] if downloaded else ""
+    if named_as_companion(name):
+        return False
+    return not (may_be_companion(name) and companion_kind(open_gguf(link.readlink())))
 
 
 def _obtain(repository: Repository, quant: str | None, home: Path) -> Path:
@@ -107,11 +91,21 @@ def _obtain(repository: Repository, quant: str | None, home: Path) -> Path:
     converted = Path(f"{repository.name}-{quant or DEFAULT_CONVERSION}.gguf")
     if (home / converted).exists():
         return converted
-    print(f"tokend: fetching {repository.id} from Hugging Face", file=sys.stderr, flush=True)
-    if parts := choose_gguf(repository.id, repository.files, quant):
-        return repository.download(parts).absolute() / parts[0]
-    _convert_once(repository.id, home / converted, quant or DEFAULT_CONVERSION)
-    return converted
+    log.info(f"fetching {repository.id} from Hugging Face")
+    try:
+        parts = choose_gguf(repository.id, repository.files, quant)
+    except (BadModel, NotFound) as error:
+        if repository.unreachable:
+            raise IOFailure(f"{repository.unreachable.message} Of the files already here: {error.message}") from None
+        raise
+    if not parts:
+        _convert_once(repository.id, home / converted, quant or DEFAULT_CONVERSION)
+        return converted
+    if not repository.unreachable:
+        from tokend.models.remote_check import check_remote
+
+        check_remote(repository, parts[0])
+    return repository.download(parts).absolute() / parts[0]
 
 
 def _convert_once(source: str, target: Path, quant: str) -> None:
@@ -129,7 +123,7 @@ def _alone_in(home: Path) -> Iterator[None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                print("tokend: waiting for another process to prepare this model", file=sys.stderr, flush=True)
+                log.info("waiting for another process to prepare this model")
                 fcntl.flock(lock, fcntl.LOCK_EX)
             for abandoned in home.glob("*.partial"):
                 shutil.rmtree(abandoned)
