@@ -1,13 +1,15 @@
 """How a model's publisher advises sampling from it: a file's `general.sampling.*`, under the protocol's names."""
 
+import logging
 import reprlib
-import sys
 
 import numpy as np
 
 from tokend.models.gguf_file import GGUFFile
 
-PREFIX = "general.sampling."
+log = logging.getLogger(__name__)
+
+_PREFIX = "general.sampling."
 
 # By key: the protocol's name for it, its type, and the least and the most that the protocol takes.
 _FIELDS: dict[str, tuple[str, type, float, float]] = {
@@ -21,15 +23,15 @@ _FIELDS: dict[str, tuple[str, type, float, float]] = {
 
 
 def sampling_advice(file: GGUFFile, context: int) -> dict[str, int | float]:
-    """Fields that a decode accepts, for a model of `context` tokens. A line on stderr names any other advice."""
+    """Fields that a decode accepts, for a model of `context` tokens. A warning names any other advice."""
     advice: dict[str, int | float] = {}
     for key, value in file.metadata.items():
-        if not key.startswith(PREFIX):
+        if not key.startswith(_PREFIX):
             continue
-        if field := _as_field(key.removeprefix(PREFIX), value, context):
+        if field := _as_field(key.removeprefix(_PREFIX), value, context):
             advice[field[0]] = field[1]
         else:
-            print(f"tokend: no decode can follow the model's {key[:80]} of {reprlib.repr(value)}", file=sys.stderr)
+            log.warning(f"no decode can follow the model's {key[:80]} of {reprlib.repr(value)}")
     return advice
 
 

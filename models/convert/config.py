@@ -64,8 +64,9 @@ class RopeConfig(Struct):
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     attention_factor: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    attn_factor: Positive | None = None  # vLLM's, which multiplies the usual magnitude
+    mscale: Annotated[float, Meta(ge=0, lt=1e30)] | None = None
+    mscale_all_dim: Annotated[float, Meta(ge=0, lt=1e30)] | None = None
     truncate: bool | None = None
     partial_rotary_factor: Positive | None = None
     long_factor: list[Positive] = []
@@ -77,12 +78,14 @@ class RopeConfig(Struct):
     def kind(self) -> str:
         return self.rope_type or self.type or "default"
 
-    def yarn_magnitude(self, factor: float) -> float | None:
-        """None where it is the usual one."""
-        if self.attention_factor is None and self.mscale and self.mscale_all_dim:
-            growth = 0.1 * math.log(max(factor, 1))
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return self.attention_factor
+    def yarn_multiplier(self, factor: float) -> float | None:
+        """By how much the magnitude differs from YaRN's usual one. None where it does not."""
+        growth = 0.1 * math.log(max(factor, 1))
+        if self.attention_factor:
+            return self.attention_factor / (1 + growth)
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim) / (1 + growth)
+        return self.attn_factor
 
 
 class RotaryDecoder(Architecture, kw_only=True):
@@ -155,7 +158,7 @@ class RotaryDecoder(Architecture, kw_only=True):
             "original_context_length": self.trained_length,
             "yarn_beta_fast": rope.beta_fast,
             "yarn_beta_slow": rope.beta_slow,
-            "yarn_attn_factor": rope.yarn_magnitude(factor),
+            "attn_factor": rope.yarn_multiplier(factor),
             "yarn_truncate": rope.truncate,
         }
 

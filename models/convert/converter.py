@@ -1,9 +1,9 @@
 """Writing a Hugging Face model as GGUF, one tensor at a time."""
 
+import logging
 import math
 import os
 import re
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from tokend.models.convert.tokenizer_files import tokenizer_metadata
 from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository, is_checkpoint_file
 from tokend.models.load import load_model
+
+log = logging.getLogger(__name__)
 
 # The types that the gguf package can write and tokend can run, with their general.file_type.
 QUANTS = {
@@ -84,7 +86,7 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
     for tensor, kind in kinds.items():
         byte_shape = gguf.quant_shape_to_byte_shape(shapes[tensor], kind)
         writer.add_tensor_info(tensor, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
-    print(f"tokend: converting {name} to {quant}", file=sys.stderr, flush=True)
+    log.info(f"converting {name} to {quant}")
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -119,7 +121,7 @@ def _choose_type(name: str, shape: tuple[int, ...], wanted: Quant) -> Quant:
     if len(shape) == 1 or _ALWAYS_F32.search(name):
         return Quant.F32
     if shape[-1] % block:
-        print(f"tokend: {name} stays F16, as its rows of {shape[-1]} are not blocks of {block}", file=sys.stderr)
+        log.warning(f"{name} stays F16, as its rows of {shape[-1]} are not blocks of {block}")
         return Quant.F16
     # Few bits cost most quality in the tensors that face the vocabulary.
     return Quant.Q8_0 if block > 1 and name in (EMBEDDING, OUTPUT) else wanted

@@ -51,7 +51,7 @@ class Mistral3(Mistral, kw_only=True):
             return super().scaling()
         if rope.attention_factor or rope.mscale != 1 or not rope.mscale_all_dim:
             raise unsupported("another magnitude of YaRN", "an mscale of 1 with an mscale_all_dim")
-        return super().scaling() | {"yarn_attn_factor": None, "yarn_log_multiplier": rope.mscale_all_dim}
+        return super().scaling() | {"attn_factor": None, "yarn_log_multiplier": rope.mscale_all_dim}
 
 
 class SmolLm3(Llama, kw_only=True):

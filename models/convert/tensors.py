@@ -1,7 +1,7 @@
 """Which GGUF tensors a checkpoint's tensors become: renamed, cut into parts, or stacked."""
 
+import logging
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.models.convert.checkpoint import StoredTensor, list_tensors
 from tokend.models.convert.config import Architecture
+
+log = logging.getLogger(__name__)
 
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
@@ -57,7 +59,7 @@ def _language_tensors(folder: Path, architecture: Architecture) -> dict[str, Sto
     stored = list_tensors(folder, architecture.ignored_tensors)
     kept = {name: tensor for name, tensor in stored.items() if not _IMAGE_ENCODER.match(name)}
     if len(kept) < len(stored):
-        print("tokend: converting the language model alone, without its image encoder", file=sys.stderr)
+        log.warning("converting the language model alone, without its image encoder")
     return kept
 
 

@@ -111,10 +111,10 @@ def test_each_quant_is_the_gguf_packages_and_spares_sensitive_tensors(folder):
         assert file.tensors["output_norm.weight"].type_name == "F32"
 
 
-def test_rows_that_are_not_whole_blocks_stay_f16(tmp_path, capsys):
+def test_rows_that_are_not_whole_blocks_stay_f16(tmp_path, caplog):
     write_checkpoint(tmp_path / "model", intermediate_size=80)
     assert converted(tmp_path / "model", "Q4_0").tensors["blk.0.ffn_down.weight"].type_name == "F16"
-    assert "blk.0.ffn_down.weight stays F16" in capsys.readouterr().err
+    assert "blk.0.ffn_down.weight stays F16" in caplog.text
 
 
 def test_the_tokenizer_and_templates_come_along(folder):
