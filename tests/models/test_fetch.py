@@ -59,7 +59,8 @@ class HubHandler(BaseHTTPRequestHandler):
         if action == "resolve" and files:
             name = "/".join(filter(None, rest))
             if "Range" in self.headers:
-                return self.send_start(name, files[name])
+                self.send_start(name, files[name])
+                return
             self.server.fetched.add(name)
             body = files[name].read_bytes()
         elif action == "tree" and files:
