@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -80,6 +81,14 @@ class Vocabulary:
         for token in [*markers, *self.end_tokens]:
             if token is not None and len(self.spellings[token]) > 1 and self._looks_like_markup(token):
                 self._kinds[token] = TokenKind.CONTROL
+
+    @cached_property
+    def space_stripping(self) -> frozenset[int]:
+        """The tokens that swallow any whitespace after them. No key says so, and Phi-3's template relies on it."""
+        if (self._metadata.get("general.architecture"), self.setting("model", str)) != ("phi3", "llama"):
+            return frozenset()
+        added = self.of_kind(TokenKind.CONTROL, TokenKind.USER_DEFINED)
+        return frozenset(token for spelling, token in added.items() if spelling not in ("<s>", "<|endoftext|>"))
 
     def kind(self, token: int) -> int:
         return self._kinds[token]

@@ -97,6 +97,14 @@ def test_infill_markers_are_known_even_if_mislabelled(tmp_path, markers):
     assert list(found.of_kind(TokenKind.CONTROL)) == markers
 
 
+def test_only_phi_3s_turn_markers_swallow_the_space_after_them(tmp_path):
+    spellings = ["<s>", "<|endoftext|>", "<|user|>", "<|end|>"]
+    file = vocabulary_file(tmp_path, byte_level(), tokens=spellings, token_type=[3] * 4, model="llama")
+    assert not Vocabulary(file).space_stripping
+    file.metadata["general.architecture"] = "phi3"
+    assert Vocabulary(file).space_stripping == {2, 3}
+
+
 def test_suppressed_tokens_are_checked(tmp_path):
     assert vocabulary(tmp_path, ["a", "b", "c"]).suppressed == set()
     assert vocabulary(tmp_path, ["a", "b", "c"], suppress_tokens=[2, 0, 2, 3, -1]).suppressed == {0, 2}
