@@ -25,10 +25,22 @@ class WeightType(IntEnum):
     Q4_K = 12
     Q5_K = 13
     Q6_K = 14
+    IQ2_XXS = 16
+    IQ2_XS = 17
+    IQ3_XXS = 18
+    IQ1_S = 19
     IQ4_NL = 20
+    IQ3_S = 21
+    IQ2_S = 22
     IQ4_XS = 23
+    IQ1_M = 29
     BF16 = 30
+    TQ1_0 = 34
+    TQ2_0 = 35
     MXFP4 = 39
+    NVFP4 = 40
+    Q1_0 = 41
+    Q2_0 = 42
 
     @property
     def block_weights(self) -> int:
@@ -56,6 +68,18 @@ _BLOCKS = {
     WeightType.Q5_K: (256, 176),
     WeightType.Q6_K: (256, 210),
     WeightType.IQ4_XS: (256, 136),
+    WeightType.IQ3_S: (256, 110),
+    WeightType.IQ3_XXS: (256, 98),
+    WeightType.IQ2_S: (256, 82),
+    WeightType.IQ2_XS: (256, 74),
+    WeightType.IQ2_XXS: (256, 66),
+    WeightType.IQ1_M: (256, 56),
+    WeightType.IQ1_S: (256, 50),
+    WeightType.TQ2_0: (256, 66),
+    WeightType.TQ1_0: (256, 54),
+    WeightType.Q2_0: (64, 18),
+    WeightType.Q1_0: (128, 18),
+    WeightType.NVFP4: (64, 36),
 }
 
 
@@ -92,6 +116,13 @@ class Weight(Struct, frozen=True, eq=False):
 
 def dequantize(kind: WeightType, data: NDArray[np.uint8]) -> Floats:
     """Along the last axis, which holds whole blocks."""
+    if kind in (WeightType.Q1_0, WeightType.Q2_0):
+        # The gguf package lacks these. A block is a float16 scale, then its columns' codes from the lowest bit up.
+        blocks = np.ascontiguousarray(data).reshape(-1, kind.block_bytes)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        values = 2 * bits - 1 if kind is WeightType.Q1_0 else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+        return np.asarray(values * blocks[:, :2].view("<f2"), np.float32).reshape(*data.shape[:-1], -1)
+
     import gguf
 
     return gguf.dequantize(data, gguf.GGMLQuantizationType(kind))

@@ -39,7 +39,7 @@ class Value(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(("data bias", c_void_p), ("type rows columns", c_int64))
+    _fields_ = _fields(("data bias scale codebook", c_void_p), ("type rows columns", c_int64))
 
 
 class Input(Structure):

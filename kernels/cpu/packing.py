@@ -1,12 +1,18 @@
 """Weights, copied once into the panels that the kernels read (native/weight_types.h)."""
 
 import ctypes
+import functools
+import struct
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
+import numpy as np
+
+from tokend.kernels.codebooks import CODEBOOK_TYPES, codebook
 from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.library import library
 from tokend.kernels.cpu.machine import Region
-from tokend.kernels.weights import Weight
+from tokend.kernels.weights import Weight, WeightType
 
 _JOB_BYTES = 4 << 20  # each thread maps this much of the file at a time
 _ALIGNMENT = 64
@@ -29,19 +35,44 @@ def _jobs(weight: Weight, target: int) -> Iterator[abi.Repack]:
             yield abi.Repack(source + skipped, into, weight.type, rows, weight.columns, weight.mapped)
 
 
+@functools.cache
+def _codebook_image(kind: WeightType) -> bytes:
+    """`Codebook` of native/ops/codebook.h. Its codes are the values, moved and divided to be small and unsigned."""
+    book = codebook(kind)
+    entries = book.entries.astype(np.int32)
+    magnitudes = np.unique(np.abs(entries))
+    top = int(magnitudes[-1])
+    step = int(np.gcd.reduce([*(top - magnitudes), *(top + magnitudes)]))
+    codes = (top + np.outer([1, -1], np.resize(magnitudes, 8))) // step
+    nibbles = np.searchsorted(magnitudes, entries) if book.has_signs else (top + entries) // step
+    words = nibbles if nibbles.shape[1] == 4 else nibbles[:, :4] | nibbles[:, 4:] << 4
+    header = struct.pack("16Bff", *codes.flat, book.unit * step, top / step).ljust(_ALIGNMENT, b"\0")
+    return header + words.astype(np.uint8).tobytes() + bytes(_ALIGNMENT)
+
+
 class PackedWeights:
+    """One region, which also holds the weights' scales and codebooks."""
+
     def __init__(self, weights: Iterable[Weight], threads: int) -> None:
-        offsets, size = {}, 0
-        for weight in dict.fromkeys(weights):
-            offsets[weight] = size
-            size += -(-_matrix_bytes(weight) * (weight.experts or 1) // _ALIGNMENT) * _ALIGNMENT
+        distinct = dict.fromkeys(weights)
+        tables: dict[object, bytes] = {}  # a codebook by its type, and a scale by its weight
+        for weight in distinct:
+            if weight.type in CODEBOOK_TYPES:
+                tables[weight.type] = _codebook_image(weight.type)
+            if weight.scale is not None:
+                tables[weight] = weight.scale.astype(np.float32).reshape(weight.experts or 1).tobytes()
+        sizes = [_matrix_bytes(weight) * (weight.experts or 1) for weight in distinct] + list(map(len, tables.values()))
+        *offsets, size = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
         self.region = Region(size, "the weights; choose a smaller model or quantization")
-        self.addresses = {weight: self.region.address + offset for weight, offset in offsets.items()}
+        addresses = (self.region.address + offset for offset in offsets)
+        self.addresses = {weight: next(addresses) for weight in distinct}
+        self._tables = {key: next(addresses) for key in tables}
+        for key, table in tables.items():
+            ctypes.memmove(self._tables[key], table, len(table))
         jobs = [job for weight, address in self.addresses.items() for job in _jobs(weight, address)]
         # One call, so that the copy goes on while another thread holds the GIL.
         library().tk_repack(ctypes.c_void_p(threads), (abi.Repack * len(jobs))(*jobs), ctypes.c_int64(len(jobs)))
 
     def matrix(self, weight: Weight, bias: int | None) -> abi.Matrix:
-        return abi.Matrix(
-            data=self.addresses[weight], bias=bias, type=weight.type, rows=weight.rows, columns=weight.columns
-        )
+        scale, book = self._tables.get(weight), self._tables.get(weight.type)
+        return abi.Matrix(self.addresses[weight], bias, scale, book, weight.type, weight.rows, weight.columns)

@@ -241,9 +241,7 @@ class Plan:
         return abi.Input(floats, self._derived[x].get((rows, True), Value()))
 
     def _matrix(self, linear: Linear) -> abi.Matrix:
-        weight = linear.weight
-        address = self._weights.addresses[weight]
-        return abi.Matrix(address, self._vector(linear.bias), weight.type, weight.rows, weight.columns)
+        return self._weights.matrix(linear.weight, self._vector(linear.bias))
 
     def _vector(self, vector: Floats | None) -> int | None:
         if vector is None:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
+from tokend.kernels.codebooks import codebook
 from tokend.kernels.weights import WeightType
 
 
@@ -15,12 +17,14 @@ class Blocks(Struct, frozen=True):
     codes: Tensor  # unsigned bytes
     scale: Tensor  # float32, one per block
     offset: Tensor | None = None
-    sub_scales: Tensor | None = None  # integers, one per group of a block of 256
+    sub_scales: Tensor | None = None  # integers, one per group; in NVFP4, E4M3 bytes
     sub_offsets: Tensor | None = None
+    indexes: Tensor | None = None  # into the type's codebook, which gives the values; a code is then just a sign bit
 
 
 def split_blocks(kind: WeightType, data: Tensor) -> Blocks:
-    return _SPLITTERS[kind](data.reshape(-1, kind.block_bytes))
+    blocks = _SPLITTERS[kind](data.reshape(-1, kind.block_bytes))
+    return blocks if blocks.indexes is None else replace(blocks, scale=blocks.scale * codebook(kind).unit)
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
@@ -98,6 +102,96 @@ def _iq4_xs(data: Tensor) -> Blocks:
     return Blocks(_fields(data[:, 8:], 4, 16), _half(data, 0), sub_scales=sub_scales.int() - 32)
 
 
+def _nvfp4(data: Tensor) -> Blocks:
+    sub_scales = torch.where(data[:, :4] == 0x7F, 0, data[:, :4] & 0x7F)  # E4M3's NaN counts as zero
+    return Blocks(_fields(data[:, 4:], 4, 8), torch.ones(len(data), 1, device=data.device), sub_scales=sub_scales)
+
+
+def _q1_0(data: Tensor) -> Blocks:
+    return Blocks(_fields(~data[:, 2:], 1, 1), _half(data, 0))  # as sign bits
+
+
+def _q2_0(data: Tensor) -> Blocks:
+    return Blocks(_fields(data[:, 2:], 2, 1), _half(data, 0))
+
+
+def _tq1_0(data: Tensor) -> Blocks:
+    """A byte is a fraction, and its first base-3 digits are codes."""
+    runs = (data[:, :32], 5), (data[:, 32:48], 5), (data[:, 48:52], 4)
+    fractions = torch.cat([run * 3**digit for run, digits in runs for digit in range(digits)], dim=1)
+    return Blocks((fractions.short() * 3 >> 8).to(torch.uint8), _half(data, 52))
+
+
+def _tq2_0(data: Tensor) -> Blocks:
+    return Blocks(_fields(data[:, :64], 2, 32), _half(data, 64))
+
+
+def _integers(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Wider integers from the bytes along the last axis. They are signed, so mask what is shifted out of them."""
+    return data.clone(memory_format=torch.contiguous_format).flatten().view(dtype).view(len(data), -1).int()
+
+
+def _split_bits(words: Tensor, bits: int) -> Tensor:
+    """The lowest four fields of each word."""
+    shifts = torch.arange(0, 4 * bits, bits, dtype=torch.int32, device=words.device)
+    return torch.flatten(words[..., None] >> shifts & (1 << bits) - 1, 1)
+
+
+def _with_parity(sevens: Tensor) -> Tensor:
+    """Eight sign bits from each seven: the count of negatives is even."""
+    signs = _fields(sevens.to(torch.uint8), 1, 1).view(len(sevens), -1, 8)
+    signs[..., 7] = signs.sum(2, dtype=torch.uint8) & 1
+    return signs.flatten(1)
+
+
+def _indexed(signs: Tensor, scale: Tensor, sub_scales: Tensor, low: Tensor, high: Tensor | None = None) -> Blocks:
+    indexes = low.int() if high is None else low.int() | high.int() << 8
+    return Blocks(signs, scale, sub_scales=2 * sub_scales + 1, indexes=indexes)
+
+
+def _iq1_s(data: Tensor) -> Blocks:
+    groups = _integers(data[:, 34:], torch.int16)
+    high = _split_bits(groups, 3) | (groups >> 12 & 8).repeat_interleave(4, dim=1)
+    return _indexed(data[:, :0], _half(data, 0), groups >> 12 & 7, data[:, 2:34], high)
+
+
+def _iq1_m(data: Tensor) -> Blocks:
+    nibbles = data[:, 49::2] >> 4  # of the float16 scale
+    scale = _half(nibbles[:, ::2] | nibbles[:, 1::2] << 4, 0)
+    sub_scales = _split_bits(_integers(data[:, 48:], torch.int16), 3)
+    return _indexed(data[:, :0], scale, sub_scales, data[:, :32], _fields(data[:, 32:48], 4, 1))
+
+
+def _xxs(data: Tensor, indexes: Tensor, rest: Tensor) -> Blocks:
+    """`rest` has a word for each group: four times seven signs, then the sub-scale."""
+    words = _integers(rest, torch.int32)
+    return _indexed(_with_parity(_split_bits(words, 7)), _half(data, 0), words >> 28 & 15, indexes)
+
+
+def _iq2_xxs(data: Tensor) -> Blocks:
+    groups = torch.unflatten(data[:, 2:], 1, (8, 8))
+    return _xxs(data, groups[..., :4].flatten(1), groups[..., 4:])
+
+
+def _iq2_xs(data: Tensor) -> Blocks:
+    low, rest = data[:, 2:66:2], data[:, 3:66:2]
+    return _indexed(_with_parity(rest >> 1), _half(data, 0), _fields(data[:, 66:], 4, 1), low, rest & 1)
+
+
+def _iq2_s(data: Tensor) -> Blocks:
+    signs, high = _fields(data[:, 34:66], 1, 1), _fields(data[:, 66:74], 2, 1)
+    return _indexed(signs, _half(data, 0), _fields(data[:, 74:], 4, 1), data[:, 2:34], high)
+
+
+def _iq3_xxs(data: Tensor) -> Blocks:
+    return _xxs(data, data[:, 2:66], data[:, 66:])
+
+
+def _iq3_s(data: Tensor) -> Blocks:
+    signs, high = _fields(data[:, 74:106], 1, 1), _fields(data[:, 66:74], 1, 1)
+    return _indexed(signs, _half(data, 0), _fields(data[:, 106:], 4, 1), data[:, 2:66], high)
+
+
 _SPLITTERS: dict[WeightType, Callable[[Tensor], Blocks]] = {
     WeightType.Q4_0: _q4_0,
     WeightType.Q4_1: _q4_1,
@@ -112,4 +206,16 @@ _SPLITTERS: dict[WeightType, Callable[[Tensor], Blocks]] = {
     WeightType.Q4_K: _q4_k,
     WeightType.Q5_K: _q5_k,
     WeightType.Q6_K: _q6_k,
+    WeightType.NVFP4: _nvfp4,
+    WeightType.Q1_0: _q1_0,
+    WeightType.Q2_0: _q2_0,
+    WeightType.TQ1_0: _tq1_0,
+    WeightType.TQ2_0: _tq2_0,
+    WeightType.IQ1_S: _iq1_s,
+    WeightType.IQ1_M: _iq1_m,
+    WeightType.IQ2_XXS: _iq2_xxs,
+    WeightType.IQ2_XS: _iq2_xs,
+    WeightType.IQ2_S: _iq2_s,
+    WeightType.IQ3_XXS: _iq3_xxs,
+    WeightType.IQ3_S: _iq3_s,
 }

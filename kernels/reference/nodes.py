@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-import gguf
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,11 +11,6 @@ from tokend.kernels.backend import Lane, StateStore
 from tokend.kernels.graph import Activation, Linear, Node, Rope, Routing, Rows
 from tokend.kernels.state import Recurrent
 from tokend.kernels.weights import Floats, Weight
-
-
-def dequantize(weight: Weight, blocks: NDArray[np.uint8]) -> Tensor:
-    """`blocks` are some rows of the weight."""
-    return torch.tensor(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType(weight.type)))
 
 
 class Matrices:
@@ -30,7 +22,7 @@ class Matrices:
     def apply(self, linear: Linear, x: Tensor, expert: int | None = None) -> Tensor:
         weight, bias = linear.weight, linear.bias
         if (weight, expert) not in self._known:
-            self._known[weight, expert] = dequantize(weight, weight.data if expert is None else weight.data[expert])
+            self._known[weight, expert] = torch.tensor(weight.floats(expert))
         product = x @ self._known[weight, expert].T
         return product if bias is None else product + torch.tensor(bias if expert is None else bias[expert])
 
@@ -149,7 +141,7 @@ class Evaluation:
                     for lane in self._lanes
                     for position, token in enumerate(lane.tokens, lane.start)
                 ]
-                return dequantize(node.table, node.table.data[picks])
+                return torch.tensor(node.table.floats(rows=picks))
             case graph.Norm():
                 return normalize(node, values[node.x])
             case graph.Project():

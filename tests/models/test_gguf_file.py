@@ -84,9 +84,9 @@ def test_floats_of_any_type(tmp_path, kind):
 
 
 def test_types_that_cannot_run_are_described_and_refused_by_name(tmp_path):
-    file = open_gguf(by_hand(tmp_path / "a.gguf", [(b"old", (2, 256), Quant.IQ2_XS, 0), (b"new", (8,), 99, 160)], 192))
-    assert (file.tensors["old"].type, file.tensors["old"].nbytes) == (None, 148)
-    with pytest.raises(Unsupported, match=r"old.*IQ2_XS"):
+    file = open_gguf(by_hand(tmp_path / "a.gguf", [(b"old", (2, 256), Quant.Q8_K, 0), (b"new", (8,), 99, 608)], 640))
+    assert (file.tensors["old"].type, file.tensors["old"].nbytes) == (None, 584)
+    with pytest.raises(Unsupported, match=r"old.*Q8_K"):
         file.weight("old")
     with pytest.raises(Unsupported, match=r"new.*99"):
         file.floats("new")

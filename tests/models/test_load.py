@@ -150,9 +150,10 @@ def test_a_dense_gemma4_may_count_experts(tiny_model):
     assert len(list(counted.graph.nodes())) == len(list(load(tiny_model("gemma4")).graph.nodes()))
 
 
-def test_an_unknown_weight_type_is_named(tmp_path):
-    path = write_tiny_model(tmp_path / "m.gguf", "llama", kind="TQ2_0", width=256, inner=256, heads=8)
-    assert "TQ2_0" in refusal(open_gguf(path), Unsupported)
+def test_an_unknown_weight_type_is_named(tiny_model):
+    file, name = open_gguf(tiny_model()), "blk.0.attn_q.weight"
+    file.tensors[name] = replace(file.tensors[name], type_name="Q8_K", type=None)
+    assert "Q8_K" in refusal(file, Unsupported)
 
 
 def test_a_tokenizer_of_another_size_is_refused(tiny_model):

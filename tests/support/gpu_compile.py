@@ -102,6 +102,11 @@ def every_form(ops, x):
     return ops.linear(x, *(linear(kind, 1024, 1024) for kind in kinds))[0]
 
 
+def most_staged(ops, x):
+    """The forms whose products need the most shared memory."""
+    return ops.linear(x, linear(WeightType.TQ1_0, 1024, 1024), linear(WeightType.IQ3_S, 1024, 1024))[0]
+
+
 # The width and type of the embedding, the layer, and the shapes of batch.
 MODELS = [
     (4096, WeightType.Q4_K, llama_8b, [DECODE, PREFILL]),
@@ -111,6 +116,7 @@ MODELS = [
     (128 * 192, WeightType.F16, deepseek_v3, [DECODE]),
     (6144, WeightType.F16, mamba, [DECODE]),
     (1024, WeightType.F16, every_form, [DECODE]),
+    (1024, WeightType.IQ2_XS, most_staged, [PREFILL]),
 ]
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+from msgspec.structs import replace
 from random_weights import random_weight
 
 from tokend.kernels.backend import Lane
@@ -53,10 +54,39 @@ for kind in WeightType:
     # Past one chunk of columns, and not a whole number of panels.
     case(f"product-{kind.name}", 1280 + (3 if kind.block_weights == 1 else 0), kind=kind, rows=43)(product)
     case(f"embed-{kind.name}", 1, kind=kind)(embed)
+case("product-half-a-step", 192, kind=WeightType.Q2_0, rows=5)(product)  # the GPU takes 128 columns at a time
 case("product-many-rows", 64, kind=WeightType.Q4_0, rows=16 * 49 - 5)(product)
 case("product-one-row", 32, kind=WeightType.Q4_0, rows=1)(product)
 case("product-one-column", 1, kind=WeightType.F16, rows=17)(product)
 case("product-many-tokens", 96, (131, 140), kind=WeightType.Q8_0, rows=33)(product)
+
+
+@case("scaled-weights", 192)
+def _(make, x):
+    def scaled(rows, columns, experts=None):
+        linear = make.linear(rows, columns, WeightType.NVFP4, experts, bias=True)
+        scale = make.rng.uniform(0.3, 2, experts or 1).astype(np.float32)
+        return Linear(replace(linear.weight, scale=scale), linear.bias)
+
+    x = make.ops.add(x, make.ops.embed(scaled(VOCAB, 192).weight))
+    left, right = make.ops.linear(x, scaled(64, 192), Linear(scaled(70, 192).weight.row_range(3, 67)))
+    stacks = scaled(64, 192, 3), scaled(64, 192, 3), scaled(64, 64, 3)
+    routed = make.ops.experts(x, make.project(x, 3)[0], 2, *stacks, Activation.SILU)
+    return make.ops.add(routed, make.ops.add(left, right))
+
+
+@case("embed-odd-e4m3-scales", 1)
+def _(make, x):
+    table = random_weight(make.rng, WeightType.NVFP4, VOCAB, 64)
+    table.data[:, :4] = make.rng.permuted(np.tile([0x7F, 0xFF, 0xFD, 0x7E], (VOCAB, 1)), axis=1)  # NaN, or negative
+    return make.ops.embed(table)
+
+
+@case("experts-with-codebooks", 256, (5, 1))
+def _(make, x):
+    kinds = WeightType.IQ1_S, WeightType.IQ2_XXS, WeightType.IQ3_S
+    stacks = [make.linear(rows, 256, kind, 3) for rows, kind in zip((256, 256, 19), kinds, strict=True)]
+    return make.ops.experts(x, make.project(x, 3)[0], 2, *stacks, Activation.SILU)
 
 
 @case("embed-positions", 19)

@@ -59,6 +59,8 @@ INLINE void *row_of(const Batch *batch, Value value, int64_t row) {
 typedef struct {
     const uint8_t *data;
     const float *bias; /* [experts, rows], or NULL */
+    const float *scale; /* [experts], or NULL */
+    const void *codebook; /* for the types that have one */
     int64_t type, rows, columns;
 } Matrix;
 

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "plan.h"
+#include "regroup.h"
 
 /* Some whole panels of one matrix; the last may lack rows. */
 typedef struct {
@@ -13,38 +13,9 @@ typedef struct {
     int64_t mapped; /* the source is a read-only file mapping */
 } Repack;
 
-/* Q5 keeps the fifth bit of column c at bit c. Move it beside its column's byte: to bit c / 4 of byte c % 4. */
-static uint32_t spread_fifth_bits(uint32_t bits) {
-    uint32_t spread = 0;
-    for (int byte = 0; byte < 4; byte++) {
-        uint32_t picked = bits >> byte & 0x11111111;
-        picked = (picked | picked >> 3) & 0x03030303;
-        picked = (picked | picked >> 6) & 0x000F000F;
-        spread |= ((picked | picked >> 12) & 0xFF) << 8 * byte;
-    }
-    return spread;
-}
-
-/* Q6_K spreads four columns' codes over three bytes, in a way that takes four steps to read each. Keep three codes
-   whole, in the low bits of those bytes, and cut only the fourth, over their top bits. */
-INLINE void regroup_six_bits(const uint8_t *restrict source, uint8_t *restrict target) {
-    for (int half = 0; half < 2; half++)
-        for (int i = 0; i < 32; i++) {
-            const int first = 64 * half + i, second = first + 32, third = 128 + 32 * half + i;
-            const uint8_t a = source[first], b = source[second], high = source[third];
-            target[first] = (a & 0x0F) | (high << 4 & 0x30) | (b << 2 & 0xC0);
-            target[second] = (b & 0xCF) | (high << 2 & 0x30);
-            target[third] = a >> 4 | (high & 0xF0);
-        }
-    memcpy(target + 192, source + 192, BLOCK_SHAPES[Q6_K].bytes - 192);
-}
-
 INLINE void interleave_row(WeightType type, const uint8_t *source, uint8_t *restrict block, int row) {
     uint8_t regrouped[256];
-    if (type == Q6_K) {
-        regroup_six_bits(source, regrouped);
-        source = regrouped;
-    }
+    source = regroup(type, source, regrouped);
     const BlockShape shape = BLOCK_SHAPES[type];
     const int short_end = shape.short_at + shape.short_count * shape.short_size;
     for (int at = 0; at < shape.short_at; at += 4) memcpy(block + PANEL_ROWS * at + row * 4, source + at, 4);
@@ -54,7 +25,7 @@ INLINE void interleave_row(WeightType type, const uint8_t *source, uint8_t *rest
     for (int at = short_end; at < shape.bytes; at += 4) {
         uint32_t word;
         memcpy(&word, source + at, 4);
-        if ((type == Q5_0 || type == Q5_1) && at == short_end) word = spread_fifth_bits(word);
+        if ((type == Q5_0 || type == Q5_1) && at == short_end) word = spread_bits(word); /* the fifth bits */
         if (type == Q8_0) word ^= Q8_0_ZERO * 0x01010101u;
         memcpy(block + PANEL_ROWS * at + row * 4, &word, 4);
     }

@@ -15,7 +15,8 @@ from tokend.kernels.gpu.matrices import ROW_TILE, Layout
 from tokend.kernels.gpu.ops.values import Halves, read
 
 STEP = tl.constexpr(matrices.STEP_COLUMNS)
-STEPS_PER_SUPER = tl.constexpr(matrices.SUPER_COLUMNS // matrices.STEP_COLUMNS)
+TERNARY_GROUPS = tl.constexpr(matrices.TERNARY_GROUPS)
+POWERS_OF_3 = tl.constexpr(int.from_bytes(bytes([1, 3, 9, 27, 81]), "little"))
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -35,6 +36,11 @@ class Matrix(Struct, frozen=True):
     layout: Layout
     words: Tensor
     bias: Tensor | None  # [experts, layout.rows]
+
+    @property
+    def codebook(self) -> Tensor | None:
+        kind = self.layout.form.codebook
+        return None if kind is None else matrices.codebook_words(kind, self.words.device)
 
 
 class Routes(Struct, frozen=True):
@@ -65,11 +71,15 @@ def multiply(
     tokens = routes.tile_size if routes else token_tile(x.rows)
     tiles = routes.tiles.size // 2 if routes else triton.cdiv(x.rows, tokens)
     rows = 2 * ROW_TILE if tokens == 128 and layout.rows % (2 * ROW_TILE) == 0 else ROW_TILE
-    stage_bytes = tokens * matrices.STEP_COLUMNS * 2 + rows * 4 * triton.cdiv(layout.gains_at, layout.steps)
+    step_words = triton.cdiv(layout.gains_at, layout.steps)
+    if layout.form.values == "ternary":  # steps do not line up with its tiles, so each group stages a whole one
+        step_words += matrices.STEP_COLUMNS // 2
+    stage_bytes = tokens * matrices.STEP_COLUMNS * 2 + rows * 4 * step_words
     return out, launch(
         _multiply,
         (tiles * (layout.rows // rows), parts),
         words=matrix.words,
+        codebook=matrix.codebook,
         bias=matrix.bias,
         x=x.data,
         scales=x.scales,
@@ -97,13 +107,22 @@ def embed(matrix: Matrix, indexes: View, rows: int) -> tuple[Value, Launch]:
     out = Value.new(rows, layout.steps * matrices.STEP_COLUMNS)
     grid = (triton.cdiv(rows, _EMBED_ROWS), layout.steps)
     return out, launch(
-        _embed, grid, words=matrix.words, indexes=indexes, out=out.view, count=rows, LAYOUT=layout, ROWS=_EMBED_ROWS
+        _embed,
+        grid,
+        words=matrix.words,
+        codebook=matrix.codebook,
+        indexes=indexes,
+        out=out.view,
+        count=rows,
+        LAYOUT=layout,
+        ROWS=_EMBED_ROWS,
     )
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
 def _multiply(
     words,
+    codebook,
     bias,
     x,
     scales,
@@ -152,7 +171,7 @@ def _multiply(
             inputs = tl.load(
                 x + column, mask=live & (column < WIDTH) if LAYOUT.steps * STEP > WIDTH else live, other=0.0
             )
-            total = tl.dot(_weights(words, LAYOUT, row, step, group), inputs, total)
+            total = tl.dot(_weights(words, codebook, LAYOUT, row, step, group), inputs, total)
 
     total = total * _gains(words, LAYOUT, row) * tl.load(scales + source, mask=live, other=0.0)
     if part == 0:
@@ -164,7 +183,7 @@ def _multiply(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _embed(words, indexes, out, count, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
+def _embed(words, codebook, indexes, out, count, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
     GROUP: tl.constexpr = LAYOUT.form.group
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     step = tl.program_id(1)
@@ -172,7 +191,7 @@ def _embed(words, indexes, out, count, LAYOUT: tl.constexpr, ROWS: tl.constexpr)
     gains = _gains(words, LAYOUT, row)
     out += (token.to(tl.int64) * LAYOUT.steps + step) * STEP + tl.arange(0, GROUP)[None, :]
     for group in tl.static_range(STEP // GROUP):
-        weights = _weights(words, LAYOUT, row, step, group)
+        weights = _weights(words, codebook, LAYOUT, row, step, group)
         tl.store(out + group * GROUP, weights.to(tl.float32) * gains, mask=token < count)
 
 
@@ -182,41 +201,93 @@ def _gains(words, LAYOUT: tl.constexpr, row):
 
 
 @triton.jit
-def _weights(words, LAYOUT: tl.constexpr, row, step, group: tl.constexpr):
+def _weights(words, codebook, LAYOUT: tl.constexpr, row, step, group: tl.constexpr):
     """One group of these rows, as float16 and without their gains."""
     FORM: tl.constexpr = LAYOUT.form
     if FORM.bits == 16:
         halves = words.to(tl.pointer_type(tl.float16)) + tl.cast(step, tl.int64) * (LAYOUT.rows * STEP)
         weights = tl.load(halves + row * STEP + tl.arange(0, STEP)[None, :])
     else:
-        PAIRS: tl.constexpr = FORM.group // 2
-        pairs = row * PAIRS + tl.arange(0, PAIRS)[None, :]
-        codes = _field(words + pairs, LAYOUT, 0, PAIRS, FORM.bits, 16, step, group) & ((1 << FORM.bits) - 1) * 0x10001
-        if FORM.high_bits:
-            high = _field(words + pairs, LAYOUT, LAYOUT.high_at, PAIRS, FORM.high_bits, 16, step, group)
-            codes |= (high & ((1 << FORM.high_bits) - 1) * 0x10001) << FORM.bits
-        if FORM.values == "e2m1":
-            codes = (codes & 0x70007) << 9 | (codes & 0x80008) << 12
-        if FORM.values == "iq4":
-            codes = _iq4_value(codes & 15) | _iq4_value(codes >> 16) << 16
-        even, odd = _halves(codes)
+        even, odd = _halves(_value_pairs(words, codebook, LAYOUT, row, step, group))
         values = tl.reshape(tl.join(even, odd), (row.shape[0], FORM.group))
-
-        field = _field(words + row, LAYOUT, LAYOUT.scales_at, 1, FORM.scale_bits, 32, step, group)
-        if FORM.nested:
-            supers = words + tl.cast(LAYOUT.supers_at + step // STEPS_PER_SUPER, tl.int64) * LAYOUT.rows
-            scale, offset = _halves(tl.load(supers + row))
-            if FORM.offsets:
-                scale *= (field & 15).to(tl.float16)
-                offset *= (field >> 4 & 15).to(tl.float16)
-            else:
-                scale *= ((field & 255) - 32).to(tl.float16)
-        else:
-            scale, offset = _halves(field)
+        scale, offset = _factors(words + row, LAYOUT, step, group)
         if not FORM.offsets:
             offset = scale * tl.full((1, 1), -FORM.zero / 2**24, tl.float16)
         weights = tl.fma(values, scale, offset)
     return weights
+
+
+@triton.jit
+def _value_pairs(words, codebook, LAYOUT: tl.constexpr, row, step, group: tl.constexpr):
+    """A word for each two columns of a group, whose halves are their unscaled values as float16."""
+    FORM: tl.constexpr = LAYOUT.form
+    PAIRS: tl.constexpr = FORM.group // 2
+    pair = tl.arange(0, PAIRS)[None, :]
+    pointers = words + (row * PAIRS + pair)
+    if FORM.values == "ternary":
+        number = step * (STEP // FORM.group) + group
+        fractions = tl.load(pointers + tl.cast(number // TERNARY_GROUPS * PAIRS, tl.int64) * LAYOUT.rows)
+        fractions = fractions >> number // 5 % 2 * 8 & 0xFF00FF
+        power = (tl.full((1, 1), POWERS_OF_3, tl.int64) >> number % 5 * 8).to(tl.int32) & 255
+        codes = (fractions * power & 0xFF00FF) * 3 >> 8 & 0x30003
+    elif FORM.bits:
+        codes = _field(pointers, LAYOUT, 0, PAIRS, FORM.bits, 16, step, group) & ((1 << FORM.bits) - 1) * 0x10001
+    if FORM.high_bits:
+        high = _field(pointers, LAYOUT, LAYOUT.high_at, PAIRS, FORM.high_bits, 16, step, group)
+        codes |= (high & ((1 << FORM.high_bits) - 1) * 0x10001) << FORM.bits
+    if FORM.values == "e2m1":
+        codes = (codes & 0x70007) << 9 | (codes & 0x80008) << 12
+    if FORM.values == "iq4":
+        codes = _iq4_value(codes & 15) | _iq4_value(codes >> 16) << 16
+    if FORM.values == "sign":
+        codes = codes << 15 | 0x10001
+    if codebook is not None:
+        entries = _entry_pairs(words + row, codebook, LAYOUT, pair, step, group)
+        codes = entries | codes << 15 if FORM.bits else entries
+    return codes
+
+
+@triton.jit
+def _entry_pairs(pointers, codebook, LAYOUT: tl.constexpr, pair, step, group: tl.constexpr):
+    FORM: tl.constexpr = LAYOUT.form
+    RUNS: tl.constexpr = FORM.group // FORM.run
+    RUN_PAIRS: tl.constexpr = FORM.run // 2
+    index = 0
+    for plane in tl.static_range(len(FORM.index_bits) - 1, -1, -1):
+        fields = _field(pointers, LAYOUT, LAYOUT.indexes_at[plane], 1, FORM.index_bits[plane] * RUNS, 32, step, group)
+        fields >>= pair // RUN_PAIRS * FORM.index_bits[plane]
+        index = index << FORM.index_bits[plane] | fields & (1 << FORM.index_bits[plane]) - 1
+    return tl.load(codebook + (index * RUN_PAIRS + pair % RUN_PAIRS))
+
+
+@triton.jit
+def _factors(pointers, LAYOUT: tl.constexpr, step, group: tl.constexpr):
+    """A group's float16 scale and, if its form has them, its offset."""
+    FORM: tl.constexpr = LAYOUT.form
+    if FORM.scale_bits:
+        field = _field(pointers, LAYOUT, LAYOUT.scales_at, 1, FORM.scale_bits, 32, step, group)
+    if FORM.super_columns:
+        PER_WORD: tl.constexpr = 32 // FORM.half_bits
+        if FORM.super_columns < STEP:
+            number = step * (STEP // FORM.super_columns) + group * FORM.group // FORM.super_columns
+        else:
+            number = step // (FORM.super_columns // STEP)
+        supers = tl.load(pointers + tl.cast(LAYOUT.supers_at + number // PER_WORD, tl.int64) * LAYOUT.rows)
+        scale, offset = _halves(supers >> number % PER_WORD * 16)
+    elif FORM.scales == "e4m3":  # which is a float16 with a shorter exponent
+        scale, offset = _halves((field & 0x7F) << 7)
+        scale *= tl.full((1, 1), 2**14, tl.float16)
+    else:
+        scale, offset = _halves(field)
+    if FORM.scales == "odd":
+        scale *= (2 * (field & 15) + 1).to(tl.float16)
+    if FORM.scales == "byte":
+        if FORM.offsets:
+            scale *= (field & 15).to(tl.float16)
+            offset *= (field >> 4 & 15).to(tl.float16)
+        else:
+            scale *= ((field & 255) - 32).to(tl.float16)
+    return scale, offset
 
 
 @triton.jit

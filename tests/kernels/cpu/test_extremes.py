@@ -1,14 +1,16 @@
 """Inputs at the edges of what the kernels' number formats hold."""
 
-import gguf
+import functools
+
 import numpy as np
 import pytest
 from op_cases import Maker, assert_a_faulty_value_spares_earlier_tokens, run_contexts
-from random_weights import random_weight
+from random_weights import random_weight, scale_bytes
 
+from tokend.kernels.codebooks import CODEBOOK_TYPES
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.graph import Linear
-from tokend.kernels.weights import Weight, WeightType
+from tokend.kernels.weights import Weight, WeightType, dequantize
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 QUANTIZED = [kind for kind in WeightType if kind.block_weights > 1]
@@ -28,18 +30,30 @@ def products(weight, rows, chunk):
     return run_contexts(shard, [list(range(len(rows)))], [chunk])[0][0]
 
 
+@functools.cache
+def largest_block(kind):
+    """Byte by byte, it takes the value that most raises the sum of its weights."""
+    block = random_weight(np.random.default_rng(0), kind, 1, kind.block_weights).data[0]
+    for at in 2 * [at for at in range(kind.block_bytes) if at not in scale_bytes(kind)]:
+        trials = np.tile(block, (256, 1))
+        trials[:, at] = np.arange(256)
+        block = trials[dequantize(kind, trials).sum(1).argmax()]
+    return block
+
+
 @pytest.mark.parametrize("chunk", [1, 100])
 @pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, chunk):
     weight = random_weight(np.random.default_rng(0), kind, 16, 256)
-    ggml_type, middle = gguf.GGMLQuantizationType(kind), np.zeros(kind.block_bytes, bool)
-    middle[4 : kind.block_bytes - 4 * (kind in (WeightType.Q2_K, WeightType.Q3_K, WeightType.Q6_K))] = True
+    blocks = weight.data.reshape(16, -1, kind.block_bytes)
     for row, byte in enumerate([0xFF, 0x7F, 0x80, 0x77, 0x00]):
-        weight.data[row].reshape(-1, kind.block_bytes)[:, middle] = byte
+        blocks[row][:, np.delete(np.arange(kind.block_bytes), scale_bytes(kind))] = byte
+    if kind in CODEBOOK_TYPES:  # no one byte gives their largest codes
+        blocks[5] = largest_block(kind)
     # These get a step of 1, so quantizing only rounds them: to the largest values and pairs that it ever gives.
     pairs = [64, 63.99], [-64, -63.99], [127.49, 0], [0, -127.49], [127.49, -127.49], [0, 0]
     rows = [np.tile(pair, 128) for pair in pairs]
-    exact = np.round(rows) @ gguf.dequantize(weight.data, ggml_type).T.astype(np.float64)
+    exact = np.round(rows) @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
 
 

@@ -35,6 +35,17 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)), (__m256i)indexes);
 }
 
+/* vpgatherdd is slower than this on AMD, and on the Intel cores that have the microcode against Downfall. */
+INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
+    uint32_t pairs[4];
+    UNROLL for (int i = 0; i < 4; i++) memcpy(pairs + i, indexes + 2 * i, 4);
+#define ENTRY(lane) _mm256_set1_epi32(table[lane % 2 ? pairs[lane / 2] >> 16 : pairs[lane / 2] & 0xFFFF])
+#define PAIR(lane) _mm256_blend_epi32(ENTRY(lane), ENTRY((lane + 1)), 0xAA)
+    return (Words)_mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0xCC), _mm256_blend_epi32(PAIR(4), PAIR(6), 0xCC), 0xF0);
+#undef PAIR
+#undef ENTRY
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[4]) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)ints[0], (__m256i)ints[1]),
                                        _mm256_packs_epi32((__m256i)ints[2], (__m256i)ints[3]));
@@ -47,6 +58,10 @@ INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
 
 INLINE Ints widen(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
 INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return sums + widen(dot_narrow((Ints){0}, codes, quad)); }
+
+INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
+    return sums + widen(dot_narrow(dot_narrow((Ints){0}, codes, quad), next_codes, next_quad));
+}
 
 #include "../ops/run.h"
 

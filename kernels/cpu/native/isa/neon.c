@@ -42,6 +42,10 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
     return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indexes);
 }
 
+INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
+    return (Words){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
     UNROLL for (int i = 0; i < 4; i++)
         vst1_s8(to + 8 * i, vmovn_s16(vcombine_s16(vmovn_s32(ints[2 * i]), vmovn_s32(ints[2 * i + 1]))));
@@ -50,6 +54,10 @@ INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
 INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)quad); }
 INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) { return dot_wide(partial, codes, quad); }
 INLINE Ints widen(Ints partial) { return partial; }
+
+INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
+    return dot_wide(dot_wide(sums, codes, quad), next_codes, next_quad);
+}
 
 #include "../ops/run.h"
 

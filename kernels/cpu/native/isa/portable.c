@@ -7,7 +7,7 @@ int tk_supports_portable(void) { return 1; }
 #define WIDE_ZERO 0
 #define RUN_PLAN tk_run_portable
 #ifndef UNROLL
-#define UNROLL _Pragma("GCC unroll 1") /* a fallback is not worth a long build */
+#define UNROLL ROLLED /* a fallback is not worth a long build */
 #endif
 #include "vector_types.h"
 
@@ -53,6 +53,10 @@ static Words look_up(const uint8_t table[16], Words indexes) {
     return indexes;
 }
 
+INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
+    return (Words){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
     for (int i = 0; i < 32; i++) to[i] = (int8_t)ints[i / LANES][i % LANES];
 }
@@ -65,5 +69,9 @@ INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
 
 INLINE Ints widen(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
 INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return sums + widen(dot_narrow((Ints){0}, codes, quad)); }
+
+INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
+    return dot_wide(dot_wide(sums, codes, quad), next_codes, next_quad);
+}
 
 #include "../ops/run.h"

@@ -6,11 +6,14 @@
    load_halves, store_halves      float16 in memory
    load_shorts, load_bytes        a lane from each unsigned 16-bit or 8-bit number in memory
    look_up(table, indexes)        a byte of a 16-byte table for each byte
+   gather(table, indexes)         a word of the table for each 16-bit index in memory. It may read up to a vector's
+                                  length to either side of that word
    store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
    dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;
                                   the codes are signed bytes plus WIDE_ZERO
    dot_narrow(partial, ...)       the same for small codes, where the whole sum fits 16 bits
    widen(partial)                 ends such a sum
+   dot_pair(sums, ...)            dot_wide for two quads, whose codes are below 128 and have no WIDE_ZERO added
    keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill */
 #pragma once
 #include <string.h>
@@ -21,7 +24,10 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
+typedef int8_t SignedBytes __attribute__((vector_size(4 * LANES)));
 
+#define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
 #endif

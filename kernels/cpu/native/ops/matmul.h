@@ -40,15 +40,17 @@ static void multiply_parts(const Product *product, const Part *parts, int count,
         for (int t = 0; t < tokens; t++)
             x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
     }
-    const int64_t type = parts[0].matrix->type, columns = parts[0].matrix->columns;
+    const int64_t type = parts[0].matrix->type;
     if (tokens == 1 && parts[count - 1].matrix->type == type)
-        TYPE_KERNELS[type].stream(panels, count, columns, x[0][0], sums);
+        TYPE_KERNELS[type].stream(parts[0].matrix, panels, count, x[0][0], sums);
     else
         for (int i = 0; i < count; i++)
-            multiply_panel(parts[i].matrix->type, panels[i], columns, x[i], tokens, sums + i * tokens);
+            multiply_panel(parts[i].matrix, panels[i], x[i], tokens, sums + i * tokens);
 }
 
-static void add_bias(const Product *product, Part part, int tokens, PanelSums sums[]) {
+static void scale_and_bias(const Product *product, Part part, int tokens, PanelSums sums[]) {
+    for (int t = 0; part.matrix->scale && t < tokens; t++)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] *= part.matrix->scale[product->expert];
     for (int v = 0; part.matrix->bias && v < PANEL_VECTORS; v++) {
         const int64_t rows = part.matrix->rows, row = part.panel * PANEL_ROWS + v * LANES;
         const Floats bias = load_some(part.matrix->bias + product->expert * rows + row, rows - row);
@@ -81,7 +83,7 @@ static void product_task(const void *context, int64_t task) {
 
     PanelSums sums[2 * BLOCK_TOKENS];
     multiply_parts(product, parts, count, first, tokens, sums);
-    for (int i = 0; i < count; i++) add_bias(product, parts[i], tokens, sums + i * tokens);
+    for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * tokens);
     for (int i = 0; i < (product->up ? 1 : count); i++)
         store_results(product, parts[i].panel, first, tokens, sums + i * tokens);
 }

@@ -31,16 +31,20 @@ INLINE Words splat_quad(const Quants *x, int quad) {
 INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const x[], int64_t index,
                       PanelSums sums[]) {
     const Form form = form_of(type);
-    const int groups = group_count(type), quads = QUADS / groups;
+    const int groups = group_count(type), quads = QUADS / groups, step = form == PAIRED ? 2 : 1;
     UNROLL for (int group = 0; group < groups; group++) {
         Ints dots[TILE_TOKENS][PANEL_VECTORS];
         UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
             dots[t][v] = (Ints){0} + (form == WIDE && WIDE_ZERO ? ((const Quants *)x[t])[index].wide_start : 0);
-        UNROLL for (int i = group * quads; i < (group + 1) * quads; i++) UNROLL for (int t = 0; t < tokens; t++) {
-            const Words quad = splat_quad((const Quants *)x[t] + index, i);
+        UNROLL for (int i = group * quads; i < (group + 1) * quads; i += step) UNROLL for (int t = 0; t < tokens; t++) {
+            const Quants *in = (const Quants *)x[t] + index;
+            const Words quad = splat_quad(in, i);
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 const Words codes = codes_of(type, slice, i, v);
-                dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
+                if (form == PAIRED)
+                    dots[t][v] = dot_pair(dots[t][v], codes, quad, codes_of(type, slice, i + 1, v), splat_quad(in, i + 1));
+                else
+                    dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
                 keep(dots[t][v]);
             }
         }
@@ -48,8 +52,8 @@ INLINE void add_slice(WeightType type, int tokens, Source slice, const void *con
             const Factors factors = factors_of(type, slice, group, v);
             UNROLL for (int t = 0; t < tokens; t++) {
                 const Quants *in = (const Quants *)x[t] + index;
-                const Floats dot = to_floats(form == WIDE ? dots[t][v] : widen(dots[t][v]));
-                const Floats total = splat(form == HALVED ? in->half_sums[group] : in->sum);
+                const Floats dot = to_floats(form == WIDE || form == PAIRED ? dots[t][v] : widen(dots[t][v]));
+                const Floats total = splat(groups == 2 ? in->half_sums[group] : in->sum);
                 const Floats sum = fused(dot, factors.scale * in->scale, sums[t][v]);
                 sums[t][v] = form == WIDE ? sum : fused(factors.offset, total, sum);
             }
@@ -57,15 +61,34 @@ INLINE void add_slice(WeightType type, int tokens, Source slice, const void *con
     }
 }
 
-INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, int64_t index, PanelSums *sums) {
+INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
+    UNROLL for (int line = 0; line < bytes / slices; line += LINE)
+        __builtin_prefetch(block + bytes + STREAM_AHEAD + s * (bytes / slices) + line);
+}
+
+INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, int64_t index, PanelSums *sums) {
+    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
     UNROLL for (int s = 0; s < slices; s++) {
-        UNROLL for (int line = 0; line < bytes / slices; line += LINE)
-            __builtin_prefetch(block + bytes + STREAM_AHEAD + s * (bytes / slices) + line);
+        prefetch_slice(type, block, s);
         add_slice(type, 1, (Source){1, block, s}, &x, index + s, sums);
         /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
         __asm__ volatile("" : "+m"(*sums) : : "memory");
     }
+}
+
+/* A slice's gathers are so long that unrolling the slices would gain nothing, and slow the build. */
+INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, const uint8_t *block, const void *x,
+                                  int64_t index, PanelSums out) {
+    Lookups lookups;
+    prepare_lookups(type, codebook, block, &lookups);
+    PanelSums sums;
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
+    ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
+        prefetch_slice(type, block, s);
+        add_slice(type, 1, (Source){1, block, s, &lookups}, &x, index + s, &sums);
+    }
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
 }
 
 INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x, int64_t first, int64_t end,
@@ -81,45 +104,57 @@ INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x,
 }
 
 /* One token: unpack into registers, at the speed of memory. A core reads two distant panels faster than one. */
-INLINE void stream_panels(WeightType type, const uint8_t *const panels[], int count, int64_t columns, const void *x,
-                          PanelSums sums[]) {
+INLINE void stream_panels(WeightType type, const Matrix *matrix, const uint8_t *const panels[], int count,
+                          const void *x, PanelSums sums[]) {
+    const int64_t columns = matrix->columns;
     const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 2;
     memset(sums, 0, count * sizeof(PanelSums));
     for (int64_t first = 0, at = 0; first < columns; first += step, at += panel_bytes(type, step)) {
-#pragma GCC unroll 1
-        for (int i = 0; i < count; i++) {
-            if (is_quantized(type)) stream_block(type, panels[i] + at, x, first / SLICE_COLUMNS, sums + i);
+        ROLLED for (int i = 0; i < count; i++) {
+            if (has_codebook(type))
+                stream_codebook_block(type, matrix->codebook, panels[i] + at, x, first / SLICE_COLUMNS, sums[i]);
+            else if (is_quantized(type)) stream_block(type, panels[i] + at, x, first / SLICE_COLUMNS, sums + i);
             else stream_floats(type, panels[i], x, first, MIN(first + step, columns), sums[i]);
         }
     }
 }
 
-INLINE void unpack_blocks(WeightType type, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *lookahead) {
+INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,
+                          Lookahead *lookahead) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
     Lookahead ahead = *lookahead;
-    for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes)
-        UNROLL for (int s = 0; s < slices; s++) {
+    for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes) {
+        if (has_codebook(type)) {
+            Lookups lookups;
+            prepare_lookups(type, matrix->codebook, blocks, &lookups);
+            ROLLED for (int s = 0; s < slices; s++) {
+                look_ahead(&ahead);
+                unpack(type, (Source){1, blocks, s, &lookups}, &out[index + s]);
+            }
+        } else UNROLL for (int s = 0; s < slices; s++) {
             look_ahead(&ahead);
             unpack(type, (Source){1, blocks, s}, &out[index + s]);
         }
+    }
     *lookahead = ahead;
 }
 
-#define X(name, ...)                                                                                         \
-    static void stream_##name(const uint8_t *const panels[], int count, int64_t columns, const void *x,      \
-                              PanelSums sums[]) {                                                            \
-        stream_panels(name, panels, count, columns, x, sums);                                                \
-    }                                                                                                        \
-    static void unpack_##name(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead) {          \
-        if (is_quantized(name)) unpack_blocks(name, blocks, count, out, ahead);                              \
+#define X(name, ...)                                                                                           \
+    static void stream_##name(const Matrix *matrix, const uint8_t *const panels[], int count, const void *x,   \
+                              PanelSums sums[]) {                                                              \
+        stream_panels(name, matrix, panels, count, x, sums);                                                   \
+    }                                                                                                          \
+    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,          \
+                              Lookahead *ahead) {                                                              \
+        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, out, ahead);                        \
     }
 WEIGHT_TYPES(X)
 #undef X
 
 #define X(name, ...) [name] = {stream_##name, unpack_##name},
 static const struct {
-    void (*stream)(const uint8_t *const panels[], int count, int64_t columns, const void *x, PanelSums sums[]);
-    void (*unpack)(const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
+    void (*stream)(const Matrix *matrix, const uint8_t *const panels[], int count, const void *x, PanelSums sums[]);
+    void (*unpack)(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
 } TYPE_KERNELS[] = {WEIGHT_TYPES(X)};
 #undef X
 
@@ -174,6 +209,7 @@ TILES(quantized_tile, Q8_0)
 TILES(quantized_tile, IQ4_NL)
 TILES(quantized_tile, Q4_0)
 TILES(quantized_tile, Q6_K)
+TILES(quantized_tile, IQ2_S)
 TILES(float_tile, F32)
 TILES(float_tile, F16)
 TILES(float_tile, BF16)
@@ -181,14 +217,18 @@ TILES(float_tile, BF16)
 static Tile *const *tiles_for(WeightType type) {
     if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
     if (is_read_in_place(type)) return Q8_0_TILES;
-    return form_of(type) == WIDE ? IQ4_NL_TILES : form_of(type) == NARROW ? Q4_0_TILES : Q6_K_TILES;
+    static Tile *const *const BY_FORM[] = {
+        [WIDE] = IQ4_NL_TILES, [NARROW] = Q4_0_TILES, [HALVED] = Q6_K_TILES, [PAIRED] = IQ2_S_TILES};
+    return BY_FORM[form_of(type)];
 }
 
 /* sums[t] = panel . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
-static void multiply_panel(WeightType type, const uint8_t *panel, int64_t columns, const void *const x[], int tokens,
+static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const void *const x[], int tokens,
                            PanelSums sums[]) {
+    const WeightType type = matrix->type;
+    const int64_t columns = matrix->columns;
     if (tokens == 1) {
-        TYPE_KERNELS[type].stream(&panel, 1, columns, x[0], sums);
+        TYPE_KERNELS[type].stream(matrix, &panel, 1, x[0], sums);
         return;
     }
     Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
@@ -202,7 +242,7 @@ static void multiply_panel(WeightType type, const uint8_t *panel, int64_t column
         const uint8_t *blocks = panel + panel_bytes(type, start);
         const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
         Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
-        if (!is_read_in_place(type)) TYPE_KERNELS[type].unpack(blocks, count / SLICE_COLUMNS, unpacked, &ahead);
+        if (!is_read_in_place(type)) TYPE_KERNELS[type].unpack(matrix, blocks, count / SLICE_COLUMNS, unpacked, &ahead);
         const void *weights = is_read_in_place(type) ? (const void *)blocks : unpacked;
         for (int t = 0; t < tokens; t += TILE_TOKENS) {
             if (ahead.next >= enough) ahead.lines_per_slice = 0;
@@ -222,15 +262,16 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             continue;
         }
         Slice unpacked[256 / SLICE_COLUMNS];
-        TYPE_KERNELS[type].unpack(panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
+        TYPE_KERNELS[type].unpack(matrix, panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
                                   &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
-            const int column = i % SLICE_COLUMNS, group = form_of(type) == HALVED && column >= SLICE_COLUMNS / 2;
+            const int column = i % SLICE_COLUMNS, group = group_count(type) == 2 && column >= SLICE_COLUMNS / 2;
             const uint8_t code = slice->codes[column / 4][vector][lane] >> column % 4 * 8;
             const float scale = slice->factors[group][vector].scale[lane];
             out[start + i] = form_of(type) == WIDE ? scale * (int8_t)(code - WIDE_ZERO)
                                                    : scale * code + slice->factors[group][vector].offset[lane];
         }
     }
+    for (int64_t column = 0; matrix->scale && column < matrix->columns; column++) out[column] *= *matrix->scale;
 }

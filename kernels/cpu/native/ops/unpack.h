@@ -1,16 +1,13 @@
-/* All that the kernels know of each weight type: how to read a panel's block into one of three shared forms. */
+/* How to read a panel's block of each weight type into one of four shared forms. */
 #pragma once
-#include "quantize.h"
-
-enum { PANEL_VECTORS = PANEL_ROWS / LANES, QUADS = SLICE_COLUMNS / 4 };
+#include "codebook.h"
 
 typedef enum {
     WIDE,   /* weight = scale * (code - WIDE_ZERO), with 8-bit codes */
     NARROW, /* weight = scale * code + offset, with codes below 32 */
     HALVED, /* the same with codes below 64, and a scale and offset for each 16 columns */
+    PAIRED, /* as HALVED with codes below 128, so that only two quads at a time fit a 16-bit sum */
 } Form;
-
-typedef struct { Floats scale, offset; } Factors;
 
 /* 32 columns of a panel. Each word of `codes` is four columns of one row. */
 typedef struct {
@@ -20,22 +17,11 @@ typedef struct {
 
 INLINE Form form_of(WeightType type) {
     if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return WIDE;
-    return type == Q2_K || type == Q3_K || type == Q6_K ? HALVED : NARROW;
+    if (type == Q2_K || type == Q3_K || type == Q6_K || type == NVFP4 || type == IQ1_M || type == IQ3_XXS) return HALVED;
+    return is_iq2(type) ? PAIRED : NARROW;
 }
 
-INLINE int group_count(WeightType type) { return form_of(type) == HALVED ? 2 : 1; }
-
-/* LANES rows of a block. Offsets below are those of the file's block. */
-typedef struct { const uint8_t *block; int first_row; } Fields;
-
-INLINE const uint8_t *field(Fields f, int at, int size) { return f.block + PANEL_ROWS * at + f.first_row * size; }
-INLINE Words word(Fields f, int at) { return (Words)load(field(f, at, 4)); }
-INLINE Floats half(Fields f, int at) { return load_halves(field(f, at, 2)); }
-
-/* In each byte: `count` bits from bit `from`, moved to bit `to`. */
-INLINE Words bits(Words x, int from, int count, int to) {
-    return (from >= to ? x >> (from - to) : x << (to - from)) & ((1u << count) - 1) * 0x01010101u << to;
-}
+INLINE int group_count(WeightType type) { return form_of(type) == HALVED || form_of(type) == PAIRED ? 2 : 1; }
 
 INLINE Floats unsigned_byte(Words x, int index) { return to_floats((Ints)(x >> 8 * index & 0xFF)); }
 INLINE Floats nibble(Words x, int index) { return to_floats((Ints)(x >> 4 * index & 0xF)); }
@@ -53,6 +39,21 @@ static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11,
 
 /* Q2_K's codes stay at their place in the byte, where that is below 64, and the scale makes up for it. */
 INLINE int q2_k_place(int s) { return s % 4 == 3 ? 0 : s % 4 * 2; }
+INLINE int tq2_place(int s) { return s % 4 == 1 ? 2 : 0; } /* likewise, below 32 */
+
+/* Digit k of five, most significant first, of bytes that hold a base-3 number less 128. */
+INLINE Words ternary_digit(Words numbers, int k) {
+    static const uint8_t MULTIPLES[3][16] = {{0, 81, 162}, {0, 27, 54}, {0, 9, 18}};
+    static const uint8_t LAST_DIGITS[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2}, {0, 1, 2, 0, 1, 2, 0, 1, 2}};
+    Bytes rest = (Bytes)numbers;
+    UNROLL for (int i = 0; i < 3; i++) {
+        const int8_t one = MULTIPLES[i][1] - 129, two = MULTIPLES[i][2] - 129;
+        const Words digit = (Words)-(((SignedBytes)rest > one) + ((SignedBytes)rest > two)); /* true is -1 */
+        if (i == k) return digit;
+        rest -= (Bytes)look_up(MULTIPLES[i], digit);
+    }
+    return look_up(LAST_DIGITS[k - 3], (Words)(rest ^ 0x80));
+}
 
 /* `s` is the slice's index in its block. */
 INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
@@ -66,6 +67,11 @@ INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     case IQ4_NL: return look_up(IQ4_VALUES, nibbles(f, 2, quad));
     case IQ4_XS: return look_up(IQ4_VALUES, nibbles(f, 8 + 16 * s, quad));
     case MXFP4: return look_up(MXFP4_VALUES, nibbles(f, 1, quad));
+    case NVFP4: return look_up(MXFP4_VALUES, bits(word(f, 4 + 16 * s + quad / 4 * 8 + quad % 2 * 4), quad & 2 ? 4 : 0, 4, 0));
+    case Q1_0: return bits(word(f, 2 + 4 * s), quad % 2 * 4 + quad / 2, 1, 0);
+    case Q2_0: return bits(word(f, 2 + 8 * s + quad / 4 * 4), quad % 4 * 2, 2, 0);
+    case TQ1_0: return ternary_digit(word(f, (QUADS * s + quad) / 5 * 4), (QUADS * s + quad) % 5);
+    case TQ2_0: return bits(word(f, s / 4 * 32 + at), s % 4 * 2, 2, tq2_place(s));
     case Q2_K: return bits(word(f, 16 + s / 4 * 32 + at), s % 4 * 2, 2, q2_k_place(s));
     case Q3_K: return bits(word(f, 32 + s / 4 * 32 + at), s % 4 * 2, 2, 0) | bits(word(f, at), s, 1, 2);
     case Q4_K: return bits(word(f, 16 + s / 2 * 32 + at), s % 2 * 4, 4, 0);
@@ -90,6 +96,13 @@ INLINE Floats six_bit_factor(Fields f, int s, int which) {
 INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
     switch (type) {
     case MXFP4: return (Floats)(load_bytes(field(f, 0, 1)) << 23) * 0.5f; /* the byte is an exponent */
+    case NVFP4: { /* half of an E4M3 byte. Read as a normal number, a subnormal one is too large, but by a known rule */
+        const Floats normal = (Floats)(((word(f, 0) >> 8 * g & 0xFF) << 20) + (119 << 23));
+        return minimum(normal, fused(normal, splat(2), splat(-0x1p-7f)));
+    }
+    case Q1_0: return 2 * half(f, 0);
+    case TQ1_0: return half(f, 52);
+    case TQ2_0: return half(f, 64) / (float)(1 << tq2_place(s));
     case Q2_K: return half(f, 80) / (float)(1 << q2_k_place(s)) * nibble(word(f, g / 4 * 4), g % 4 * 2);
     case Q3_K: {
         Words factors = bits(word(f, 96 + g % 8 / 4 * 4), g / 8 * 4, 4, 0) | bits(word(f, 104), g / 4 * 2, 2, 4);
@@ -109,7 +122,10 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     switch (type) {
     case Q4_0: return -8 * scale;
     case Q5_0: return -16 * scale;
-    case MXFP4: return -12 * scale;
+    case MXFP4: case NVFP4: return -12 * scale;
+    case Q1_0: return -half(f, 0);
+    case Q2_0: case TQ1_0: return -scale;
+    case TQ2_0: return -half(f, 64);
     case Q3_K: return -4 * scale;
     case Q6_K: return -32 * scale;
     case Q4_1: case Q5_1: return half(f, 2);
@@ -120,16 +136,18 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
 }
 
 /* A slice that is read in place, as slice `s` of a block, or else one that was unpacked before. */
-typedef struct { int in_place; const void *data; int s; } Source;
+typedef struct { int in_place; const void *data; int s; const Lookups *lookups; } Source;
 
 INLINE Words codes_of(WeightType type, Source from, int quad, int v) {
     if (!from.in_place) return ((const Slice *)from.data)->codes[quad][v];
-    return unpack_codes(type, (Fields){from.data, v * LANES}, from.s, quad);
+    const Fields f = {from.data, v * LANES};
+    return has_codebook(type) ? codebook_codes(type, f, from.lookups, from.s, quad) : unpack_codes(type, f, from.s, quad);
 }
 
 INLINE Factors factors_of(WeightType type, Source from, int group, int v) {
     if (!from.in_place) return ((const Slice *)from.data)->factors[group][v];
     const Fields f = {from.data, v * LANES};
+    if (has_codebook(type)) return codebook_factors(type, f, from.lookups, from.s, group);
     const Floats scale = unpack_scale(type, f, from.s, 2 * from.s + group);
     return (Factors){scale, unpack_offset(type, f, from.s, 2 * from.s + group, scale)};
 }

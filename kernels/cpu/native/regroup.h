@@ -1,0 +1,127 @@
+/* Moves the bits of one block to where ops/unpack.h and ops/codebook.h read them most cheaply. No block grows. */
+#pragma once
+#include <string.h>
+
+#include "plan.h"
+
+INLINE uint32_t read_word(const uint8_t *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    return word;
+}
+
+INLINE void write_word(uint8_t *to, uint32_t word) { memcpy(to, &word, 4); }
+
+/* Exchanges the bits of `mask` with those `distance` above them. */
+INLINE uint32_t swap_bits(uint32_t x, uint32_t mask, int distance) {
+    const uint32_t differing = (x ^ x >> distance) & mask;
+    return x ^ differing ^ differing << distance;
+}
+
+/* Of a word with a bit for each column c. Moves it beside its column's byte: to bit c / 4 of byte c % 4. */
+static uint32_t spread_bits(uint32_t bits) {
+    uint32_t spread = 0;
+    for (int byte = 0; byte < 4; byte++) {
+        uint32_t picked = bits >> byte & 0x11111111;
+        picked = (picked | picked >> 3) & 0x03030303;
+        picked = (picked | picked >> 6) & 0x000F000F;
+        spread |= ((picked | picked >> 12) & 0xFF) << 8 * byte;
+    }
+    return spread;
+}
+
+/* Exchanges the number of a bit's byte with the lowest two bits of its place in that byte. So the bit of column
+   8 * r + 4 * h + j goes to bit 4 * h + r of byte j. */
+INLINE uint32_t transpose_bits(uint32_t x) { return swap_bits(swap_bits(x, 0x00AA00AA, 7), 0x0000CCCC, 14); }
+
+/* The same for 16 columns of two bits: column 4 * q + j goes to field q of byte j. */
+INLINE uint32_t transpose_bit_pairs(uint32_t x) { return swap_bits(swap_bits(x, 0x00CC00CC, 6), 0x0000F0F0, 12); }
+
+/* From four runs of seven signs and then a sub-scale. The sub-scale takes the place of the eighth signs, which is
+   the top nibble again once the word is transposed. */
+INLINE uint32_t transpose_seven_signs(uint32_t x) {
+    const uint32_t bytes = (x & 0x7F) | (x << 1 & 0x7F00) | (x << 2 & 0x7F0000) | (x << 3 & 0x7F000000);
+    return transpose_bits(bytes) | (x & 0xF0000000);
+}
+
+/* Q6_K spreads four columns' codes over three bytes, in a way that takes four steps to read each. Keep three codes
+   whole, in the low bits of those bytes, and cut only the fourth, over their top bits. */
+INLINE void regroup_q6_k(const uint8_t *restrict source, uint8_t *restrict target) {
+    for (int half = 0; half < 2; half++)
+        for (int i = 0; i < 32; i++) {
+            const int first = 64 * half + i, second = first + 32, third = 128 + 32 * half + i;
+            const uint8_t a = source[first], b = source[second], high = source[third];
+            target[first] = (a & 0x0F) | (high << 4 & 0x30) | (b << 2 & 0xC0);
+            target[second] = (b & 0xCF) | (high << 2 & 0x30);
+            target[third] = a >> 4 | (high & 0xF0);
+        }
+    memcpy(target + 192, source + 192, BLOCK_SHAPES[Q6_K].bytes - 192);
+}
+
+/* The file has 16 bits for each run: an index of 9, then 7 signs. Split them as the other IQ2 types are: the indexes'
+   low bytes at 2, their top bits at 34, signs with the even sub-scales at 38, and the odd sub-scales at 70. */
+INLINE void regroup_iq2_xs(const uint8_t *restrict source, uint8_t *restrict target) {
+    uint32_t top_bits = 0, odd_scales = 0;
+    for (int i = 0; i < 32; i++) target[2 + i] = source[2 + 2 * i];
+    uint8_t high[32];
+    for (int i = 0; i < 32; i++) high[i] = source[3 + 2 * i];
+    for (int s = 0; s < 8; s++) {
+        const uint32_t runs = read_word(high + 4 * s), scales = source[66 + s];
+        write_word(target + 38 + 4 * s, transpose_bits(runs >> 1 & 0x7F7F7F7F) | scales << 28);
+        top_bits |= (runs & 0x01010101) * 0x10204080 >> 28 << 4 * s; /* the product brings the four bits together */
+        odd_scales |= scales >> 4 << 4 * s;
+    }
+    write_word(target + 34, top_bits);
+    write_word(target + 70, odd_scales);
+}
+
+/* A TQ1_0 byte is a fraction whose five base-3 digits are the codes of distant columns. Make it the whole number,
+   less 128, whose digits are those of five quads in a row. */
+INLINE void regroup_tq1_0(const uint8_t *restrict source, uint8_t *restrict target) {
+    static const uint8_t POWERS[5] = {1, 3, 9, 27, 81};
+    uint8_t codes[260] = {0};
+    for (int k = 0; k < 5; k++) {
+        for (int i = 0; i < 32; i++) codes[32 * k + i] = (uint8_t)(source[i] * POWERS[k]) * 3 >> 8;
+        for (int i = 0; i < 16; i++) codes[160 + 16 * k + i] = (uint8_t)(source[32 + i] * POWERS[k]) * 3 >> 8;
+        for (int i = 0; i < 4 && k < 4; i++) codes[240 + 4 * k + i] = (uint8_t)(source[48 + i] * POWERS[k]) * 3 >> 8;
+    }
+    for (int at = 0; at < 52; at += 4) {
+        uint32_t numbers = 0;
+        for (int k = 0; k < 5; k++) numbers = 3 * numbers + read_word(codes + 5 * at + 4 * k);
+        write_word(target + at, numbers ^ 0x80808080);
+    }
+}
+
+/* The regrouped block: `target`, or `source` itself for a type that needs none of this. */
+INLINE const uint8_t *regroup(WeightType type, const uint8_t *restrict source, uint8_t *restrict target) {
+#define COPY_BLOCK() memcpy(target, source, BLOCK_SHAPES[type].bytes)
+#define MAP_WORDS(function, count, to, from, stride) \
+    for (int i = 0; i < count; i++) write_word(target + to + 4 * i, function(read_word(source + from + stride * i)))
+    switch (type) {
+    case Q6_K: regroup_q6_k(source, target); break;
+    case Q1_0: COPY_BLOCK(); MAP_WORDS(transpose_bits, 4, 2, 2, 4); break;
+    case Q2_0: COPY_BLOCK(); MAP_WORDS(transpose_bit_pairs, 4, 2, 2, 4); break;
+    case TQ1_0: COPY_BLOCK(); regroup_tq1_0(source, target); break;
+    case IQ2_XXS: /* its words of indexes and of signs alternate */
+        COPY_BLOCK();
+        MAP_WORDS(, 8, 2, 2, 8);
+        MAP_WORDS(transpose_seven_signs, 8, 34, 6, 8);
+        break;
+    case IQ2_XS: COPY_BLOCK(); regroup_iq2_xs(source, target); break;
+    case IQ2_S: /* the indexes' top bits move in front of the signs */
+        COPY_BLOCK();
+        memcpy(target + 34, source + 66, 8);
+        MAP_WORDS(transpose_bits, 8, 42, 34, 4);
+        break;
+    case IQ3_XXS: COPY_BLOCK(); MAP_WORDS(transpose_seven_signs, 8, 66, 66, 4); break;
+    case IQ3_S: COPY_BLOCK(); MAP_WORDS(transpose_bits, 8, 74, 74, 4); break;
+    case NVFP4: /* a scale's sign is ignored, and its NaN counts as zero */
+        COPY_BLOCK();
+        for (int i = 0; i < 4; i++) target[i] = source[i] == 0x7F ? 0 : source[i] & 0x7F;
+        break;
+    default: return source;
+    }
+    return target;
+#undef MAP_WORDS
+#undef COPY_BLOCK
+}
