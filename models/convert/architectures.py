@@ -5,11 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from tokend.kernels.errors import Unsupported
 from tokend.models.convert import decoders, hybrids
 from tokend.models.convert.checkpoint import read_config
 from tokend.models.convert.config import Architecture, unsupported
-from tokend.models.load import architectures
 
 _BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "llama": decoders.Llama,
@@ -17,6 +15,7 @@ _BY_MODEL_TYPE: dict[str, type[Architecture]] = {
     "ministral3": decoders.Mistral3,
     "smollm3": decoders.SmolLm3,
     "granite": decoders.Granite,
+    "granitemoe": decoders.GraniteMoe,
     "phi3": decoders.Phi3,
     "qwen2": decoders.Qwen2,
     "qwen3": decoders.Qwen3,
@@ -43,6 +42,4 @@ def read_architecture(folder: Path) -> Architecture:
         raise unsupported(f"weights quantized by {identity.quantization_config.get('quant_method')}", "floats")
     architecture = read_config(folder, _BY_MODEL_TYPE[identity.model_type])
     architecture.settings()
-    if architecture.family not in architectures():
-        raise Unsupported(f"config.json describes a {architecture.family}, which has no adapter. Use another model.")
     return architecture

@@ -1,7 +1,7 @@
 """The architectures whose every layer attends: what their config.json and tensors become, as llama.cpp expects."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from msgspec import Meta, Struct, field
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokend.kernels.weights import Floats
 from tokend.models.convert.config import (
     Architecture,
+    Count,
     Layers,
     Positive,
     RotaryDecoder,
@@ -47,10 +48,8 @@ class Mistral3(Mistral, kw_only=True):
     def scaling(self) -> Settings:
         """This family's files give YaRN's magnitude by one of the two numbers that it is made of."""
         rope = self.rope
-        if rope.kind != "yarn":
-            return super().scaling()
-        if rope.attention_factor or rope.mscale != 1 or not rope.mscale_all_dim:
-            raise unsupported("another magnitude of YaRN", "an mscale of 1 with an mscale_all_dim")
+        if rope.kind != "yarn" or rope.attention_factor or rope.mscale != 1 or not rope.mscale_all_dim:
+            raise unsupported("another rope than Ministral's", "yarn with an mscale of 1 and an mscale_all_dim")
         return super().scaling() | {"attn_factor": None, "yarn_log_multiplier": rope.mscale_all_dim}
 
 
@@ -85,6 +84,21 @@ class Granite(Llama, kw_only=True):
             "residual_scale": self.residual_multiplier,
             "logit_scale": self.logits_scaling,
         }
+
+
+class GraniteMoe(Granite, kw_only=True):
+    gguf_name = "granitemoe"
+    layer_tensors: ClassVar[dict[str, tuple[str, ...]]] = {
+        "block_sparse_moe.input_linear.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+        "block_sparse_moe.output_linear.weight": ("ffn_down_exps.weight",),
+    }
+
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def settings(self) -> Settings:
+        used = self.num_experts_per_tok if self.num_local_experts else 0
+        return super().settings() | {"expert_count": self.num_local_experts, "expert_used_count": used}
 
 
 class Phi3(RotaryDecoder, kw_only=True):

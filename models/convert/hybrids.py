@@ -21,7 +21,7 @@ from tokend.models.convert.config import (
     interleave_rope,
     unsupported,
 )
-from tokend.models.convert.decoders import Granite
+from tokend.models.convert.decoders import GraniteMoe
 from tokend.models.families.blocks.metadata import MAX_LAYERS
 
 # The names that config.json files give to kinds of layer, old and new, each with its usual one.
@@ -64,22 +64,19 @@ def _rearrange_mamba(name: str, values: NDArray[Any], groups: int) -> NDArray[An
     return values.reshape(len(values), -1) if name.endswith(".ssm_conv1d.weight") else values
 
 
-class GraniteHybrid(Granite, kw_only=True):
+class GraniteHybrid(GraniteMoe, kw_only=True):
     """Granite 4. Its models with no Mamba layer are plain Granites in GGUF."""
 
     layer_tensors: ClassVar[dict[str, tuple[str, ...]]] = {
         "mamba.dt_bias": ("ssm_dt.bias",),
         "shared_mlp.input_linear.weight": ("ffn_gate_shexp.weight", "ffn_up_shexp.weight"),
         "shared_mlp.output_linear.weight": ("ffn_down_shexp.weight",),
-        "block_sparse_moe.input_linear.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
-        "block_sparse_moe.output_linear.weight": ("ffn_down_exps.weight",),
+        **GraniteMoe.layer_tensors,
     }
 
     layer_types: list[str] | None = None
     position_embedding_type: str | None = None
     shared_intermediate_size: Size = 1024
-    num_local_experts: Count = 8
-    num_experts_per_tok: Count = 2
     mamba_n_heads: Size = 128
     mamba_n_groups: Size = 1
     mamba_d_state: Size = 256
@@ -100,8 +97,6 @@ class GraniteHybrid(Granite, kw_only=True):
         settings = super().settings() | {
             "feed_forward_length": self.intermediate_size if experts else self.shared_intermediate_size,
             "rope.scaling.finetuned": self.position_embedding_type == "rope",  # llama.cpp's switch for having a rope
-            "expert_count": experts,
-            "expert_used_count": self.num_experts_per_tok if experts else 0,
             "expert_shared_feed_forward_length": self.shared_intermediate_size,
         }
         if "mamba" not in self.kinds:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
 from tokend.models.convert.converter import QUANTS, convert
 from tokend.models.gguf_file import open_gguf
+from tokend.models.sampling_advice import sampling_advice
 from tokend.models.text.tokenizer import Tokenizer
 
 TOKENS = np.random.default_rng(0).integers(0, 1000, 48).tolist()
@@ -34,7 +35,26 @@ GRANITE_4 = MULTIPLIERS | {
     "mamba_d_state": 16,
     "mamba_chunk_size": 16,
 }
+MINISTRAL = {
+    "model_type": "ministral3",
+    "head_dim": 32,
+    "rope_parameters": YARN
+    | {"original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
+NEMOTRON = {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+}
 CASES = {
     "llama, sharded": {"shard_size": "100KB"},
     "llama, biased and tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 32},
@@ -50,16 +70,31 @@ CASES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "gpt2": {"model_type": "gpt2"},
     "granite": {"model_type": "granite", **MULTIPLIERS},
+    "granitemoe": {"model_type": "granitemoe", **MULTIPLIERS},
     "granite 4": GRANITE_4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "granite 4, hybrid": GRANITE_4 | {"dtype": torch.bfloat16},
+    "granite 4, experts": GRANITE_4 | {"num_local_experts": 4},
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 3, "no_rope_layer_interval": 2},
     "phi3": {"model_type": "phi3", "sliding_window": 16},
     "phi3, longrope": {"model_type": "phi3", "original_max_position_embeddings": 32, "rope_parameters": LONGROPE},
+    "ministral": MINISTRAL,
+    "ministral, with images": MINISTRAL | {"wrapper": {"model_type": "mistral3", "vision_config": PIXTRAL}},
     "qwen3vl": {
         "model_type": "qwen3_vl_text",
         "head_dim": 32,
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 5, 5]},
         "wrapper": {"model_type": "qwen3_vl", "vision_config": QWEN_VISION},
     },
+    "lfm2": {"model_type": "lfm2", "full_attn_idxs": [1], "block_multiple_of": 48},
+    "lfm2moe": {
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "num_experts": 12,
+        "moe_intermediate_size": 32,
+    },
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "M-*-"},
+    "nemotron_h_moe": NEMOTRON | {"hybrid_override_pattern": "ME*E", "routed_scaling_factor": 2.5},
 }
 
 
@@ -101,6 +136,50 @@ def test_older_configs_name_the_rope_differently(tmp_path):
     assert converted(tmp_path / "model").metadata == newer
 
 
+def test_vllms_attn_factor_multiplies_yarns_magnitude(folder):
+    edit_json(folder / "config.json", rope_parameters=YARN | {"attn_factor": 0.875})
+    metadata = converted(folder).metadata
+    assert metadata["llama.rope.scaling.attn_factor"] == 0.875 and "llama.rope.scaling.yarn_attn_factor" not in metadata
+
+
+@pytest.mark.parametrize(
+    ("case", "older"),
+    [
+        ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M-*-", "time_step_limit": [0, np.inf]}),
+        ("granite 4, hybrid", {"layer_types": ["mamba", "attention"], "time_step_limit": None}),
+        ("lfm2", {"layer_types": None, "block_ff_dim": 96, "intermediate_size": 8}),
+    ],
+)
+def test_older_configs_of_hybrids_name_their_layers_differently(tmp_path, case, older):
+    write_checkpoint(tmp_path / "model", **CASES[case])
+    newer = converted(tmp_path / "model").metadata
+    edit_json(tmp_path / "model/config.json", **older)
+    assert converted(tmp_path / "model").metadata == newer
+
+
+def test_a_hybrids_small_tensors_are_not_quantized(tmp_path):
+    write_checkpoint(tmp_path / "model", **CASES["granite 4, experts"])
+    tensors = converted(tmp_path / "model", "Q4_0").tensors
+    small = ("ssm_a", "ssm_d", "ssm_conv1d.weight", "ssm_norm.weight", "ffn_gate_inp.weight")
+    assert {tensors[f"blk.0.{name}"].type_name for name in small} == {"F32"}
+    assert {tensors[f"blk.0.{name}.weight"].type_name for name in ("ssm_in", "ffn_up_exps")} == {"Q4_0"}
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    write_checkpoint(tmp_path / "model", **CASES["lfm2moe"])
+    weights = tmp_path / "model/model.safetensors"
+    save_file({name: values.clone() for name, values in load_file(weights).items() if ".3.w2" not in name}, weights)
+    assert_refused(tmp_path / "model", BadModel, "experts of blk.1.ffn_down_exps")
+
+
+def test_advice_on_decoding_comes_along(folder):
+    advice = {"temperature": 1, "top_k": 64, "top_p": 0.95, "min_p": 0.05}
+    edit_json(folder / "generation_config.json", **advice, repetition_penalty=1.05, suppress_tokens=[3, 9])
+    file = converted(folder)
+    assert sampling_advice(file, 256) == advice | {"repeat_penalty": 1.05}
+    assert Tokenizer(file).vocabulary.suppressed == {3, 9}
+
+
 def test_each_quant_is_the_gguf_packages_and_spares_sensitive_tensors(folder):
     exact = converted(folder)
     for quant in QUANTS:
@@ -140,6 +219,12 @@ def test_the_tokenizer_and_templates_come_along(folder):
         ("config", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, Unsupported, "dynamic"),
         ("config", {"quantization_config": {"quant_method": "awq"}}, Unsupported, "awq"),
         ("config", {"model_type": "qwen2", "use_sliding_window": True}, Unsupported, "use_sliding_window"),
+        ("config", {"model_type": "lfm2", "layer_types": ["conv", "rwkv"]}, Unsupported, "rwkv"),
+        ("config", {"model_type": "lfm2", "layer_types": ["conv"]}, BadModel, "types of 1 layers"),
+        ("config", {"model_type": "granitemoehybrid", "time_step_limit": [0, 1]}, Unsupported, "time_step_limit"),
+        ("config", {"model_type": "ministral3"}, Unsupported, "mscale"),
+        ("config", {"text_config": 3}, BadModel, "config.json"),
+        ("generation_config", {"top_k": "many"}, BadModel, "generation_config.json.*top_k"),
         ("config", {"num_hidden_layers": 1}, Unsupported, r"layers\.1"),
         ("config", {"num_hidden_layers": 3}, BadModel, r"model: .*blk\.2"),
         ("config", {"hidden_size": "wide"}, BadModel, "config.json.*hidden_size"),

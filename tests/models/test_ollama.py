@@ -71,6 +71,40 @@ CASES = {
         },
         "qwen35",
     ),
+    "mistral3": (
+        {"variant": "mistral3", "metadata": {"mistral3.rope.scaling.yarn_beta_fast": 2.0}},
+        {
+            "tensors": ENCODER,
+            "metadata": DEFAULT_PRE | {"mistral3.rope.scaling.mscale": 1.0, "mistral3.rope.scaling.beta_slow": 0.0},
+            "renamed": {
+                "yarn_beta_fast": "beta_fast",
+                "yarn_log_multiplier": "mscale_all_dim",
+                "attention.temperature_scale": "rope.scaling_beta",
+            },
+        },
+        "tekken",
+    ),
+    "lfm2": (
+        {"variant": "lfm2"},
+        {"renamed": {"token_embd_norm": "output_norm"}, "metadata": {"lfm2.feed_forward_length": 12288}},
+        "lfm2",
+    ),
+    "glm": (
+        {"variant": "deepseek2"},
+        {
+            "renamed": {"deepseek2.": "glm4moelite.", "_length_mla": "_length"},
+            "metadata": {"general.architecture": "glm4moelite", "glm4moelite.attention.head_count_kv": 4},
+        },
+        "glm4",
+    ),
+    "nemotron": (
+        {"variant": "nemotron-super"},
+        {
+            "renamed": {"latent_down": "latent_in", "latent_up": "latent_out"},
+            "metadata": {"nemotron_h_moe.moe_latent_size": None},
+        },
+        None,
+    ),
     "qwen3vl": ({"variant": "qwen3vl"}, {"tensors": ENCODER, "metadata": DEFAULT_PRE}, "qwen2"),
 }
 
