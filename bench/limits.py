@@ -7,6 +7,7 @@ import numpy as np
 
 from tokend.kernels.cpu.machine import Region
 from tokend.kernels.graph import Attention, Embed, Experts, Graph
+from tokend.kernels.state import PAGE_TOKENS
 
 
 def read_bandwidth(threads: int) -> float:
@@ -27,7 +28,7 @@ def bytes_per_token(graph: Graph, depth: int) -> float:
     total = 0.0
     for node in graph.nodes():
         if isinstance(node, Attention):
-            total += min(depth, node.cache.window or depth) * 4 * node.cache.heads * node.cache.head_size
+            total += min(depth, node.cache.window or depth) * node.cache.page_bytes / PAGE_TOKENS
         elif not isinstance(node, Embed):
             share = node.used / node.scores.width if isinstance(node, Experts) else 1
             total += share * sum(weight.data.size for weight in node.weights())

@@ -24,7 +24,7 @@ from typing import NamedTuple, Protocol
 
 import llama_cpp_rival
 from limits import bytes_per_token, read_bandwidth
-from random_models import random_model
+from random_models import FAMILY_SHAPES, random_model
 
 from tokend.daemon.client import Client
 from tokend.daemon.protocol.commands import Generate, Prefill, Tokenize
@@ -70,6 +70,7 @@ def rows() -> Iterator[Row]:
         ("main", "1B Q4_K_M"): large,
         ("families", "gpt-oss MXFP4"): partial(random_model, "gpt-oss", "MXFP4", 4),
         ("families", "qwen35 Q4_K_M"): partial(random_model, "qwen35", "Q4_K_M", 8),
+        **{("families", f"{name} Q4_K_M"): partial(random_model, name, "Q4_K_M") for name in FAMILY_SHAPES},
         **{("types", kind.name): partial(random_model, "llama-1B", kind.name, 4) for kind in WeightType},
     }
     for task, workload in ("prefill", PREFILL), ("decode", DECODE):

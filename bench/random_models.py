@@ -20,6 +20,7 @@ from tokend.models.cache import cache_folder
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 from blueprints import Blueprint, Shape, is_quantized, start_file
+from family_shapes import FAMILY_SHAPES as FAMILY_SHAPES
 from random_weights import random_weight
 
 _LLAMA3 = Blueprint("llama", heads=32, kv_heads=8, vocab=128256, context=131072, extra={"rope.freq_base": 5e5})
@@ -73,9 +74,12 @@ SHAPES = {
             "ssm.inner_size": 4096,
         },
     ),
+    **FAMILY_SHAPES,
 }
 KINDS = ["Q4_K_M", *(kind.name for kind in WeightType)]
 _SLAB_ROWS = 4096  # made at a time, to bound memory
+# What llama.cpp's mixes use for a matrix whose width is not a multiple of 256.
+_NARROW_TYPES = {WeightType.Q4_K: WeightType.Q5_0, WeightType.Q5_K: WeightType.Q5_1, WeightType.Q6_K: WeightType.Q8_0}
 
 
 def random_model(shape: str, kind: str, layers: int | None = None) -> Path:
@@ -121,7 +125,12 @@ def _weight_type(blueprint: Blueprint, kind: str, name: str, shape: Shape) -> We
         return WeightType.MXFP4 if "_exps" in name else WeightType.Q8_0
     if kind != "Q4_K_M":
         return WeightType[kind]
-    # llama.cpp's mix spends more bits on the output matrix, and on two matrices in half of the layers.
+    mixed = _q4_k_m_type(blueprint, name)
+    return _NARROW_TYPES[mixed] if shape[-1] % mixed.block_weights else mixed
+
+
+def _q4_k_m_type(blueprint: Blueprint, name: str) -> WeightType:
+    """llama.cpp's mix spends more bits on the output matrix, and on two matrices in half of the layers."""
     if name == ("token_embd.weight" if blueprint.tied else "output.weight"):
         return WeightType.Q6_K
     if ".attn_v." in name or ".ffn_down" in name:
@@ -133,7 +142,7 @@ def _weight_type(blueprint: Blueprint, kind: str, name: str, shape: Shape) -> We
 
 def _values(rng: np.random.Generator, name: str, shape: Shape, kind: WeightType) -> NDArray[np.generic]:
     # Biases are zero, or they would send every token to the same experts.
-    if name.endswith(".bias") or len(shape) == 1:
+    if name.endswith((".bias", "ssm_a", "ssm_d", "ssm_norm.weight")) or len(shape) == 1:
         return np.full(shape, 0 if name.endswith(".bias") else -0.1 if name.endswith("ssm_a") else 1, np.float32)
     rows = math.prod(shape[:-1])
     slabs = [min(_SLAB_ROWS, rows - start) for start in range(0, rows, _SLAB_ROWS)]
