@@ -46,9 +46,10 @@ def test_a_model_matches_the_reference(tiny_model, family):
     assert np.quantile(errors, 0.8) < 0.01 and errors.max() < 0.1, errors
 
 
-def test_a_split_gives_the_same_bits(tiny_model):
-    graph, contexts = graph_of(tiny_model("qwen35moe")), noise(3)
-    assert_same_bits(*(run_contexts(open_backend(graph, device), contexts) for device in ("cuda,cuda", "cuda")))
+@pytest.mark.parametrize(("family", "split"), [("qwen35moe", "cuda,cuda"), ("nemotron_h", "cuda,cuda,cuda,cuda")])
+def test_a_split_gives_the_same_bits(tiny_model, family, split):
+    graph, contexts = graph_of(tiny_model(family)), noise(3)
+    assert_same_bits(*(run_contexts(open_backend(graph, device), contexts) for device in (split, "cuda")))
 
 
 @needs_gpu

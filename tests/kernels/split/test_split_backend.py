@@ -26,6 +26,14 @@ def test_a_snapshot_restores_under_any_other_split(tiny_model, tmp_path, variant
         assert runner.bits(checkpoint) == runners[1].bits(runners[1].run(tokens))
 
 
+def test_a_shard_may_keep_only_recurrent_state_or_none(tiny_model):
+    split, whole = (Runner(tiny_model("nemotron_h"), device) for device in ("cpu,cpu,cpu,cpu", "cpu"))
+    layouts = [part.shard.state.layout for part in split.backend.parts]
+    assert [(len(layout.caches), len(layout.blocks)) for layout in layouts] == [(0, 2), (0, 0), (1, 0), (0, 0)]
+    assert split.backend.state.default_budget() > 0
+    assert_like_one_device(split, whole)
+
+
 def test_each_shard_owns_only_its_layers_state(tiny_model):
     parts = Runner(tiny_model(layers=4), "cpu,cpu", split=[3, 1]).backend.parts
     assert [[cache.index for cache in part.shard.state.layout.caches] for part in parts] == [[0, 1, 2], [3]]
