@@ -128,6 +128,7 @@ def test_keys_that_change_nothing_are_accepted(tiny_model):
 @pytest.mark.parametrize(
     ("variant", "keys"),
     [
+        ("phi3", {"rope.scaling.type": "longrope", "attention.sliding_window": 0}),
         ("granite", {"expert_count": 0, "expert_shared_feed_forward_length": 96, "ssm.state_size": 64}),
         ("granite", {"rope.scaling.finetuned": True, "deepstack_mapping": [-1, 1]}),
         ("granitehybrid", {"expert_used_count": 0, "expert_shared_feed_forward_length": 96, "rope.freq_base": 1e7}),

@@ -22,12 +22,14 @@ def read_rope(
     """With the file's frequency factors and scaling."""
     base = base or metadata.number("rope.freq_base", DEFAULT_BASE, above=1)
     frequencies = _frequencies(metadata, "rope.dimension_count", head_size, base)
+    kind, factor = _scaling(metadata)
     if "rope_freqs" in tensors:
         frequencies /= _factors(tensors, "rope_freqs", frequencies.size)
     if any(name in tensors for name in _LONGROPE):
         frequencies /= _longrope_factors(metadata, tensors, frequencies.size)
+    elif kind == "longrope":
+        raise metadata.unsupported("rope.scaling.type", "the file lacks LongRoPE's factors")
 
-    kind, factor = _scaling(metadata)
     magnitude = metadata.number("rope.scaling.attn_factor", 1.0, above=0)
     if kind == "linear":
         frequencies /= factor
@@ -58,7 +60,7 @@ def original_context(metadata: Metadata) -> int:
 
 def _scaling(metadata: Metadata) -> tuple[str, float]:
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in metadata else "rope.scale_linear"
-    return metadata.choice("rope.scaling.type", "linear", "none", "yarn"), metadata.scale(factor_key)
+    return metadata.choice("rope.scaling.type", "linear", "none", "yarn", "longrope"), metadata.scale(factor_key)
 
 
 def _factors(tensors: Tensors, name: str, pairs: int) -> Floats:
