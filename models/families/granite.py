@@ -18,6 +18,8 @@ class Granite(Llama):
         self._residual_scale = metadata.scale("residual_scale")
         self.eps /= self._residual_scale**2
         self._has_rope = metadata.flag("rope.scaling.finetuned", True)  # the converter's switch for this family
+        if self._has_rope and 2 * self.rope.frequencies.size < self.head_size:  # as in Bamba
+            raise metadata.unsupported("rope.dimension_count", "its queries and keys were reordered for a whole rope")
 
     def embed(self, ops: Ops) -> Rows:
         return ops.scale(super().embed(ops), self.metadata.scale("embedding_scale") / self._residual_scale)

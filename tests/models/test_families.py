@@ -95,7 +95,7 @@ CHANGES = {
         {"rope.scaling.yarn_log_multiplier": 0.0, "attention.temperature_scale": 0.0},
         yarn("mistral3", mscale_all_dim=0.0, llama_4_scaling_beta=0.0),
     ),
-    "a hybrid with rope, as in Bamba": (
+    "a hybrid with rope": (
         "granitehybrid",
         {"rope.scaling.finetuned": True},
         {"position_embedding_type": "rope"},

@@ -6,12 +6,15 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from blueprints import is_quantized
 from forward import forward, relative_errors
 from msgspec.structs import replace
+from random_weights import random_weight
 from tiny_models import FAMILIES, VARIANTS, VOCAB, WINDOW, write_tiny_model
 
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.graph import Attention
+from tokend.kernels.weights import WeightType
 from tokend.models.gguf_file import GGUFFile, open_gguf
 from tokend.models.load import load_model
 
@@ -112,12 +115,17 @@ def test_an_unknown_architecture_is_named(tiny_model, architecture):
         ("deepseek2", "deepseek2.expert_gating_func", 4),
         ("lfm2", "lfm2.attention.causal", False),
         ("nemotron_h", "nemotron_h.expert_count", 8),
-        ("mistral3", "mistral3.rope.scaling_beta", 0.1),
+        ("llama", "llama.rope.scaling_beta", 0.1),
         ("smollm3", "smollm3.attention.temperature_scale", 0.1),
     ],
 )
 def test_maths_that_would_be_ignored_is_refused(tiny_model, variant, key, value):
     assert key in refusal(edited(tiny_model(variant), metadata={key: value}), Unsupported)
+
+
+def test_bambas_partial_rope_is_refused(tiny_model):
+    keys = {"granitehybrid.rope.scaling.finetuned": True, "granitehybrid.rope.dimension_count": 8}
+    assert "rope.dimension_count" in refusal(edited(tiny_model("granitehybrid"), metadata=keys), Unsupported)
 
 
 def test_keys_that_change_nothing_are_accepted(tiny_model):
@@ -275,6 +283,24 @@ def test_sharing_layers_may_carry_keys_and_values_of_their_own(tiny_model, tmp_p
     assert np.array_equal(forward(larger, TOKENS), forward(path, TOKENS))
 
 
+@pytest.mark.parametrize("variant", ["qwen3moe", "gemma4-moe", "nemotron_h_moe"])
+def test_an_nvfp4_matrix_is_multiplied_by_its_scale(tmp_path, variant):
+    rng, packed, plain = np.random.default_rng(0), {}, {}
+    for name, shape in VARIANTS[variant].shapes().items():
+        if is_quantized(name, shape) and shape[-1] % 64 == 0:
+            stem, stack = name.removesuffix(".weight"), shape[:-2]
+            weight = random_weight(rng, WeightType.NVFP4, *shape[-2:], *stack)
+            scale = rng.uniform(0.5, 1.5, stack or 1)
+            packed |= {name: weight, f"{stem}.scale": scale, f"{stem}.input_scale": 7 * scale}
+            values = gguf.dequantize(weight.data, gguf.GGMLQuantizationType.NVFP4)
+            plain |= {name: values * scale.reshape(*stack, 1, 1), f"{stem}.scale": None}
+    path = write_tiny_model(tmp_path / "packed.gguf", variant, kind="F32", tensors=packed)
+    expected = forward(write_tiny_model(tmp_path / "plain.gguf", variant, kind="F32", tensors=plain), TOKENS)
+    assert np.median(relative_errors(forward(path, TOKENS), expected)) < 0.001
+    tables = {id(weight) for node in load(path).graph.nodes() for weight in node.weights() if "embd" in weight.name}
+    assert len(tables) == 1
+
+
 def with_keys(variant, keys):
     return variant, {"extra": VARIANTS[variant].extra | keys}
 
@@ -285,6 +311,7 @@ def with_keys(variant, keys):
         ("qwen3", {"head_size": 512, "layers": 1}),
         ("qwen35moe", {"experts": 256, "experts_used": 8, "expert_inner": 32}),
         ("gemma3", {"vocab": 262144, "layers": 1, "width": 32, "extra": {}}),
+        ("phi3-4k", {"width": 192, "heads": 2, "head_size": 96}),
         ("nemotron-super", {"experts": 512, "experts_used": 22, "expert_inner": 32}),
         with_keys("nemotron_h", {"ssm.inner_size": 8 * 80, "ssm.state_size": 256, "ssm.group_count": 8}),
         with_keys(
@@ -293,7 +320,7 @@ def with_keys(variant, keys):
             | {"attention.key_length_mla": 256, "attention.value_length_mla": 256},
         ),
     ],
-    ids=["head size", "experts", "vocabulary", "experts used", "scan", "latent"],
+    ids=["head size", "experts", "vocabulary", "heads of 96", "experts used", "scan", "latent"],
 )
 def test_the_largest_real_sizes_run(tmp_path, variant, sizes):
     path = write_tiny_model(tmp_path / "m.gguf", variant, **sizes)

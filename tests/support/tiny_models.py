@@ -10,6 +10,8 @@ import numpy as np
 from blueprints import CONTROL, VOCAB, Blueprint, is_quantized, start_file
 from msgspec.structs import replace
 
+from tokend.kernels.weights import Weight
+
 __all__ = ["CONTROL", "FAMILIES", "LONGROPE", "VARIANTS", "VOCAB", "WINDOW", "write_tiny_model"]
 
 WINDOW = 20
@@ -235,7 +237,7 @@ def tiny_values(name, shape, seed):
 def write_tiny_model(path, variant, *, seed=0, kind="F16", metadata=None, tensors=None, **sizes):
     """`kind` is any weight type that the gguf package can write, and `sizes` are fields of `Blueprint`.
 
-    `metadata` (by whole key) and `tensors` (float32 arrays by name) replace or add entries; None removes one.
+    `metadata` (by whole key) and `tensors` (arrays or `Weight`s by name) replace or add entries; None removes one.
     """
     blueprint = replace(VARIANTS[variant], **sizes)
     arrays = {name: tiny_values(name, shape, seed) for name, shape in blueprint.shapes().items()}
@@ -245,7 +247,9 @@ def write_tiny_model(path, variant, *, seed=0, kind="F16", metadata=None, tensor
     arrays |= {f"{name}.weight": np.array(factors) for name, factors in blueprint.factors().items()}
     writer = start_file(path, blueprint, f"tiny-{variant}", metadata)
     for name, array in (arrays | (tensors or {})).items():
-        if array is not None:
+        if isinstance(array, Weight):
+            writer.add_tensor(name, array.data, raw_dtype=gguf.GGMLQuantizationType(array.type))
+        elif array is not None:
             stored = gguf.GGMLQuantizationType[kind if is_quantized(name, array.shape) else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(array.astype(np.float32), stored), raw_dtype=stored)
     writer.write_header_to_file()

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tokend.kernels.errors import BadModel
 from tokend.kernels.graph import Linear
-from tokend.kernels.weights import Floats, Weight
+from tokend.kernels.weights import Floats, Weight, WeightType
 from tokend.models.gguf_file import GGUFFile
 
 
@@ -14,10 +14,10 @@ class Tensors:
     """A name without a dot stands for its `.weight`."""
 
     def __init__(self, file: GGUFFile, prefix: str = "", taken: set[str] | None = None) -> None:
-        self._scaled: dict[str, Weight] = {}  # so that a tied table is one object, which backends load once
         self._file = file
         self._prefix = prefix
         self._taken = set() if taken is None else taken
+        self._scaled: dict[str, Weight] = {}  # so that a tied table is one object, which backends load once
 
     def layer(self, index: int) -> "Tensors":
         return Tensors(self._file, f"blk.{index}.", self._taken)
@@ -30,7 +30,7 @@ class Tensors:
         for unit, found, needed in ("rows", weight.rows, rows), ("columns", weight.columns, columns):
             if needed is not None and found != needed:
                 raise BadModel(f"{weight.name} has {found} {unit}, where the metadata makes it {needed}")
-        return self._with_scale(weight) if weight.type.name == "NVFP4" else weight
+        return self._with_scale(weight) if weight.type is WeightType.NVFP4 else weight
 
     def floats(self, name: str, *shape: int) -> Floats:
         return self._floats(self._full(name), shape)
