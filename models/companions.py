@@ -6,7 +6,8 @@ from tokend.models.gguf_file import GGUFFile
 
 _DRAFTERS = "mtp|eagle3|dflash|dspark"
 # llama.cpp's converter puts these first in a file's name, and publishers use them as folders.
-_COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix)[-_./]|mmproj[^/]*$", re.IGNORECASE)
+# `ple-` holds per-layer embeddings alone, and `no-ple-` the rest of that model.
+_COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix|ple|no-ple)[-_./]|mmproj[^/]*$", re.IGNORECASE)
 _DRAFTER_WORD = re.compile(rf"[-_.]({_DRAFTERS})[-_./]", re.IGNORECASE)
 _QUANTIZED = re.compile(r"(^|[-_./])([IT]?Q\d|[A-Z]{2}FP4)", re.IGNORECASE)
 

@@ -44,8 +44,8 @@ _INFILL = {
     ),
     "middle": ("fim_mid middle", "<|fim_middle|> <fim_middle> <fim-middle> <｜fim▁end｜> ▁<MID> <MID> <|code_middle|>"),
     "pad": ("fim_pad", "<|fim_pad|> <fim_pad> <fim-pad>"),
-    "repository": ("fim_rep", "<|repo_name|> <|fim_repo|> <|reponame|> <repo_name> <reponame> <fim-repo>"),
-    "file": ("fim_sep", "<|file_sep|> <|file_separator|> <|filename|> <file_sep> <filename>"),
+    "repository": ("fim_rep", "<|repo_name|> <|fim_repo|> <repo_name> <reponame> <fim-repo>"),
+    "file": ("fim_sep", "<|file_sep|> <|file_separator|> <file_sep> <filename>"),
 }
 # Files name one end token at most for each job, and models use more.
 _END_SPELLINGS = (
@@ -55,6 +55,7 @@ _END_SPELLINGS = (
     *("<|return|>", "<|call|>"),  # gpt-oss
     *("<｜end▁of▁sentence｜>", "<|EOT|>"),  # DeepSeek
     *("[EOS]", "[EOT]"),  # Kimi
+    *("<|filename|>", "<|reponame|>"),  # Granite 4. As markers of files they make its infill no better
     "<|eot|>",  # Muse, whose <|eom|> ends one message of a turn
 )
 _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")  # gpt-oss's message frame
