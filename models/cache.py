@@ -1,4 +1,4 @@
-"""Where tokend keeps what it can make again: converted models, repacked weights, remembered fingerprints."""
+"""Where tokend keeps what it can make again: converted models, remembered fingerprints and `ask`'s prompts."""
 
 import os
 from pathlib import Path

@@ -15,6 +15,7 @@ import xxhash
 
 from tokend.kernels.errors import IOFailure
 from tokend.models.cache import cache_folder
+from tokend.models.cancellation import check_cancelled
 from tokend.models.gguf_file import GGUFFile
 
 _VERSION = 1
@@ -90,6 +91,7 @@ def _hash_model(file: GGUFFile) -> str:
         digest.update(msgspec.msgpack.encode((name, tensor.type_name, tensor.shape)))
         # Read, not mapped: mapped pages would count towards the process's memory.
         for done in range(0, tensor.nbytes, _CHUNK_BYTES):
+            check_cancelled()
             size = min(_CHUNK_BYTES, tensor.nbytes - done)
             digest.update(os.pread(file.descriptors[tensor.part], size, tensor.offset + done))
     return digest.hexdigest()

@@ -5,8 +5,10 @@ before rendering, and swapped back once the template's own control tokens have b
 them is then tokenized whole, so the tokens are those of the plain rendering in every other respect.
 """
 
-import sys
-from collections.abc import Sequence
+import heapq
+import io
+import logging
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from itertools import count
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 import msgspec
 
 from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.models.cancellation import check_cancelled
 from tokend.models.gguf_file import GGUFFile
 from tokend.models.text.messages import JsonObject, check_tools, prepare_messages
 from tokend.models.text.template import TemplateRenderer, unmask
@@ -21,6 +24,7 @@ from tokend.models.text.tokenizer import Tokenizer
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _FIRST_MASK = 0x20000  # rare ideographs: printable and caseless, so templates' filters leave them alone
+_SCANNED_CHARS = 1 << 18  # in one call, which holds the GIL
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -46,15 +50,25 @@ class Chat:
             raise BadRequest(f"`template_args.{name}` is not allowed. Give `{name}` as a field of the command.")
         given |= template_args or {}
         source = self._source(with_tools=bool(tools))
+        variables = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
         try:
-            masks = self._choose_masks(source + msgspec.json.encode(given).decode())
-            variables = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+            as_json = msgspec.json.encode(given).decode()
+            if (
+                limit is not None
+                and len(as_json) > _SCANNED_CHARS
+                and self._tokenizer.fewest_tokens(len(as_json)) > limit
+            ):
+                # Masking so much is slow. It most likely overflows, but only the template knows what it leaves out.
+                self._tokenizer.require_room(len(self._renderer.render(source, variables | given, {})), limit)
+            masks = self._choose_masks(source + as_json)
             variables |= self._masked(given, masks)
         except RecursionError:
             raise BadRequest("The `arguments` of a tool call in `messages` nest too deeply. Flatten them.") from None
-        rendered = self._tokenizer.controls.split(self._renderer.render(source, variables, masks))
-        parts = (part if isinstance(part, int) else unmask(part, masks) for part in rendered)
-        return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts, limit=limit))
+        text = self._renderer.render(source, variables, masks)
+        parts = (
+            part if isinstance(part, int) else unmask(part, masks) for part in self._tokenizer.controls.split(text)
+        )
+        return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts, limit=limit, num_chars=len(text)))
 
     def _source(self, with_tools: bool) -> str:
         source = (with_tools and self._metadata.get(f"{_TEMPLATE_KEY}.tool_use")) or self._metadata.get(_TEMPLATE_KEY)
@@ -86,7 +100,10 @@ class Chat:
         return sorted({spelling[0] for spelling in self._tokenizer.controls.ids})
 
     def _choose_masks(self, everything: str) -> dict[str, str]:
-        used = set() if everything.isascii() else set(everything)
+        used: set[str] = set()
+        for start in range(0, 0 if everything.isascii() else len(everything), _SCANNED_CHARS):
+            check_cancelled()
+            used.update(everything[start : start + _SCANNED_CHARS])
         unused = (mask for mask in map(chr, count(_FIRST_MASK)) if mask not in used)
         return dict(zip(self._initials, unused, strict=False))
 
@@ -95,25 +112,31 @@ class Chat:
             return {self._masked(key, masks): self._masked(item, masks) for key, item in value.items()}
         if isinstance(value, list):
             return [self._masked(item, masks) for item in value]
+        check_cancelled()
         if not isinstance(value, str):
             return value
-        parts, done = [], 0
-        for place in sorted(self._control_starts(value)):
-            parts += [value[done:place], masks[value[place]]]
-            done = place + 1
-        return "".join([*parts, value[done:]])
+        masked, done = io.StringIO(), 0
+        for place in self._control_starts(value):
+            if place >= done:
+                masked.write(value[done:place] + masks[value[place]])
+                done = place + 1
+        return masked.getvalue() + value[done:]
 
-    def _control_starts(self, text: str) -> set[int]:
+    def _control_starts(self, text: str) -> Iterator[int]:
         """Where a control token is spelled, or begun so near the end that what the template adds could finish it."""
         end = len(text.rstrip())
-        starts = {at for at in range(max(0, end - self._longest_opening), end) if text[at:end] in self._openings}
+        begun = (at for at in range(max(0, end - self._longest_opening), end) if text[at:end] in self._openings)
+        return heapq.merge(self._spelled_at(text), begun)
+
+    def _spelled_at(self, text: str) -> Iterator[int]:
         place = 0
         while found := self._tokenizer.controls.find(text, place):
-            starts.add(found[0])
+            yield found[0]
             place = found[0] + 1
-        return starts
 
 
 @cache
 def _warn_of_unread_tools() -> None:
-    print("tokend: this model's chat template never reads `tools`, so the model does not see them", file=sys.stderr)
+    logging.getLogger(__name__).warning(
+        "this model's chat template never reads `tools`, so the model does not see them"
+    )

@@ -22,9 +22,10 @@ def encode_infill(
     """`files` are (name, text). They come first and are tokenized apart, so that typing leaves their tokens cached."""
     markers = tokenizer.vocabulary.infill
     opening = list(_lay_out_files(tokenizer, files))
+    num_chars = len(prefix) + sum(len(part) for part in opening if isinstance(part, str))
     if markers.prefix is None or markers.suffix is None or markers.middle is None:
-        return InfillPrompt(tokenizer.encode_parts([*opening, prefix], limit=limit), prefix_only=True)
-    before = tokenizer.encode_parts([*opening, markers.prefix, prefix], limit=limit)
+        return InfillPrompt(tokenizer.encode_parts([*opening, prefix], False, limit, num_chars), prefix_only=True)
+    before = tokenizer.encode_parts([*opening, markers.prefix, prefix], False, limit, num_chars)
     after = tokenizer.encode(suffix, continuation=True, limit=limit)
     return InfillPrompt([*before, markers.suffix, *after, markers.middle], prefix_only=False)
 

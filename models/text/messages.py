@@ -1,13 +1,18 @@
 """Messages and tools in the OpenAI shape, checked and put in the shape that chat templates expect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.kernels.errors import BadRequest, TooLarge, Unsupported
+from tokend.models.cancellation import check_cancelled
 
 JsonObject = Mapping[str, Any]
+
+# Arguments come as strings of JSON, which the limit on a line's values does not see into. Parsing 64 MiB of `{},` would
+# take seconds and gigabytes.
+MAX_ARGUMENT_VALUES = 1 << 21
 
 # A closed set, because some templates spell a control token from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -18,6 +23,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
     if not messages:
         raise BadRequest("`messages` is empty. Give at least one.")
+    if sum(text.count(mark) for text in _argument_texts(messages) for mark in ",[{") > MAX_ARGUMENT_VALUES:
+        raise TooLarge(f"The tool calls in `messages` hold over {MAX_ARGUMENT_VALUES:,} JSON values. Send fewer.")
     return [_prepare(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
@@ -26,7 +33,16 @@ def check_tools(tools: Sequence[JsonObject]) -> None:
         _function(tool, f"tools[{index}]")
 
 
+def _argument_texts(messages: Sequence[JsonObject]) -> Iterator[str]:
+    for message in messages:
+        for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}} | {"arguments": str(text)}:
+                    yield text
+
+
 def _prepare(given: JsonObject, where: str) -> dict[str, Any]:
+    check_cancelled()
     message = {key: value for key, value in given.items() if value is not None}
     if message.get("role") not in _ROLES:
         raise BadRequest(f"`{where}.role` must be one of {', '.join(_ROLES)}.")

@@ -5,22 +5,25 @@ large vocabulary takes longer than all the rest of start-up.
 """
 
 import heapq
+import logging
 import re
-import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import count
 
 import numpy as np
 import regex  # type: ignore[import-untyped]
 
 from tokend.kernels.errors import Unsupported
+from tokend.models.cancellation import check_cancelled
 from tokend.models.text.pretokenizers import PRE_TOKENIZERS, split_words
 from tokend.models.text.vocabulary import TokenKind, Vocabulary
 
 SPACE = "▁"  # how SentencePiece writes one
 
+_STEPS_PER_CHECK = 1024  # of merging one word, between two checks for cancellation
 _NO_TEXT = (TokenKind.CONTROL, TokenKind.UNKNOWN, TokenKind.UNUSED)
 BYTE_SPELLING = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -92,7 +95,13 @@ class Scheme(ABC):
 
         for start in range(size):
             offer(start)
-        while queue:
+            if start % _STEPS_PER_CHECK == _STEPS_PER_CHECK - 1:
+                check_cancelled()
+        for step in count(1):
+            if not queue:
+                break
+            if not step % _STEPS_PER_CHECK:
+                check_cancelled()
             _, start, end = heapq.heappop(queue)
             middle = ends[start]
             if 0 < middle < size and ends[middle] == end:  # neither symbol has changed since the offer
@@ -224,4 +233,6 @@ def _raw_bytes(spelling: str) -> bytes:
 
 @cache
 def _warn_of_lost_byte(byte: int) -> None:
-    print(f"tokend: the model has no token for the byte 0x{byte:02X}, so it is left out of any text", file=sys.stderr)
+    logging.getLogger(__name__).warning(
+        "the model has no token for the byte 0x%02X, so it is left out of any text", byte
+    )

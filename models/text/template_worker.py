@@ -1,14 +1,10 @@
-"""The process that runs a chat template, as transformers would: a JSON line in, and one out, until stdin ends.
+"""The process that runs a chat template, as transformers would: a JSON request in, and a JSON answer out.
 
 Templates come from strangers' files. Jinja's sandbox limits what they can reach, but not their time or memory, so
-the operating system limits those. This file is run as a script, and imports nothing from tokend.
+the operating system limits those.
 """
 
 import json
-import resource
-import signal
-import sys
-from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
@@ -19,6 +15,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 
 _MIB = 1 << 20
 # Each limit is a fixed part, and a part for each byte of the request.
@@ -72,16 +70,15 @@ def compile_template(source: str) -> Template:
     return environment.from_string(source)
 
 
-def answer(line: bytes) -> dict[str, str]:
+def answer(message: bytes) -> dict[str, str]:
     global _masks
 
     def allowed(limit: tuple[float, float]) -> float:
-        return limit[0] + limit[1] * len(line)
+        return limit[0] + limit[1] * len(message)
 
-    signal.setitimer(signal.ITIMER_PROF, allowed(_CPU_SECONDS))  # its signal ends the process
-    with suppress(ValueError):  # macOS does not limit address space
-        resource.setrlimit(resource.RLIMIT_AS, (int(allowed(_MEMORY_BYTES)), resource.getrlimit(resource.RLIMIT_AS)[1]))
-    request = json.loads(line)
+    limit_time(allowed(_CPU_SECONDS))
+    limit_memory(int(allowed(_MEMORY_BYTES)))
+    request = json.loads(message)
     _masks = request["masks"]
     try:
         text = compile_template(request["source"]).render(request["variables"])
@@ -98,12 +95,9 @@ def answer(line: bytes) -> dict[str, str]:
     return {"text": text}
 
 
-def main() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the parent's thread may have blocked the timer's signal
-    for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(json.dumps(answer(line), ensure_ascii=False).encode(errors="replace") + b"\n")
-        sys.stdout.buffer.flush()
+def handle(message: bytes) -> bytes:
+    return json.dumps(answer(message), ensure_ascii=False).encode(errors="replace")
 
 
 if __name__ == "__main__":
-    main()
+    serve(lambda _: handle)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from types import SimpleNamespace
 
 from tokend.kernels.errors import BadRequest, ContextOverflow, TooLarge
+from tokend.models.cancellation import check_cancelled
 from tokend.models.gguf_file import GGUFFile
 from tokend.models.text.added_tokens import AddedTokens
 from tokend.models.text.schemes import Gemma4, SentencePiece, open_scheme
@@ -13,11 +15,15 @@ MAX_WORD_CHARS = 1 << 21  # bounds the time and memory of merging
 
 _CACHED_WORDS = 1 << 15
 _CACHED_WORD_CHARS = 96
-_COUNTED_PAST_LIMIT = 1 << 15  # tokens by which a text may overflow and still be told its exact length
+_WORDS_PER_CHECK = 64  # for cancellation and for the limit
+# A text that overflows is told its exact length only while that is quick to find:
+_COUNTED_PAST_LIMIT = 1 << 15  # it overflows by at most so many tokens,
+_MERGED_PAST_LIMIT = 1 << 15  # and at most so many of its characters are in words too long to be cached
 
 
 class Tokenizer:
     def __init__(self, file: GGUFFile) -> None:
+        self._file = file
         self.vocabulary = Vocabulary(file)
         self.size = len(self.vocabulary.spellings)
         self.end_tokens = self.vocabulary.end_tokens
@@ -26,6 +32,10 @@ class Tokenizer:
         self._scheme = open_scheme(self.vocabulary)
         self._encode_short_word = lru_cache(_CACHED_WORDS)(self._scheme.encode_word)
         self.bos = self._wanted_bos()  # None where the model asks for none
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickled as the file's path and metadata, which are all that another process needs to build it."""
+        return Tokenizer, (SimpleNamespace(path=self._file.path, metadata=self._file.metadata),)
 
     def encode(
         self, text: str, special: bool = False, *, continuation: bool = False, limit: int | None = None
@@ -36,26 +46,41 @@ class Tokenizer:
         A text far past `limit` tokens raises ContextOverflow, with `needed` as a lower bound, before most of it has
         been read. One that is a little past it is returned whole, for the caller to refuse with the exact count.
         """
-        return self.encode_parts(self.controls.split(text) if special else [text], continuation, limit)
+        return self.encode_parts(self.controls.split(text) if special else [text], continuation, limit, len(text))
 
     def encode_parts(
-        self, parts: Iterable[str | int], continuation: bool = False, limit: int | None = None
+        self, parts: Iterable[str | int], continuation: bool = False, limit: int | None = None, num_chars: int = 0
     ) -> list[int]:
-        """As `encode`, for literal texts with tokens between them."""
+        """As `encode`, for literal texts with tokens between them. Knowing `num_chars` makes a refusal quicker."""
         tokens: list[int] = []
-        for word in self._words(parts, continuation):
+        num_merged_chars = 0
+        if num_chars > _COUNTED_PAST_LIMIT:
+            _check_room(self.fewest_tokens(num_chars), limit, slack=_COUNTED_PAST_LIMIT)
+        for index, word in enumerate(self._words(parts, continuation)):
             if isinstance(word, int):
                 tokens.append(word)
             elif len(word) <= _CACHED_WORD_CHARS:
                 tokens += self._encode_short_word(word)
             else:
-                if limit is not None and len(word) > _COUNTED_PAST_LIMIT:  # too slow to merge only to be refused
-                    _check_room(len(tokens) + self._fewest_tokens(word), limit, slack=0)
+                num_merged_chars += len(word)
+                if limit is not None and num_merged_chars > _MERGED_PAST_LIMIT:
+                    at_least = max(len(tokens) + self._fewest_tokens_of(word), self.fewest_tokens(num_chars))
+                    _check_room(at_least, limit)
                 if len(word) > MAX_WORD_CHARS:
                     raise TooLarge(f"The text has over {MAX_WORD_CHARS} characters in a row with no break. Split it.")
                 tokens += self._scheme.encode_word(word)
-            _check_room(len(tokens), limit, slack=_COUNTED_PAST_LIMIT)
+            if not index % _WORDS_PER_CHECK:
+                check_cancelled()
+                _check_room(len(tokens), limit, slack=_COUNTED_PAST_LIMIT)
         return tokens
+
+    def fewest_tokens(self, num_chars: int) -> int:
+        """A lower bound for any text of this length."""
+        return num_chars // self._longest_spelling
+
+    def require_room(self, num_chars: int, limit: int) -> None:
+        """Raises ContextOverflow if no text of this length fits in `limit` tokens."""
+        _check_room(self.fewest_tokens(num_chars), limit)
 
     def with_bos(self, tokens: list[int]) -> list[int]:
         """The start of a context: with BOS first, once, where the model asks for it."""
@@ -77,20 +102,29 @@ class Tokenizer:
         return text.removeprefix(" ") if self._scheme.space_prefix and starts_text else text
 
     def _words(self, parts: Iterable[str | int], continuation: bool) -> Iterator[str | int]:
-        starts_text = not continuation
+        starts_text, strips_space = not continuation, False
         for outer in parts:
             for part in [outer] if isinstance(outer, int) else self._user_defined.split(outer):
                 if isinstance(part, int):
                     yield part
-                else:
+                    starts_text, strips_space = True, part in self.vocabulary.space_stripping
+                elif not strips_space or (part := part.lstrip()):
                     _check_characters(part)
                     yield from self._scheme.words(" " + part if starts_text and self._scheme.space_prefix else part)
-                starts_text = isinstance(part, int)
+                    starts_text = strips_space = False
 
-    def _fewest_tokens(self, word: str) -> int:
+    @cached_property
+    def _longest_spelling(self) -> int:
+        return max(map(len, self.vocabulary.spellings))
+
+    def _fewest_tokens_of(self, word: str) -> int:
         """No token of a word is longer than the longest that can be written with the word's bytes."""
-        alphabet = "".join({*word, " "}).encode()  # a word may hold spaces in SentencePiece's spelling
-        return len(word) // max([1, *(len(piece) for piece in self.pieces if not piece.strip(alphabet))])
+        if len(word) <= _MERGED_PAST_LIMIT:  # merging it is quicker than searching the vocabulary
+            return 1
+        alphabet = "".join({*word[:MAX_WORD_CHARS], " "}).encode()  # a word may hold spaces in SentencePiece's spelling
+        return min(len(word), MAX_WORD_CHARS) // max(
+            [1, *(len(piece) for piece in self.pieces if not piece.strip(alphabet))]
+        )
 
     def _wanted_bos(self) -> int | None:
         wanted = self.vocabulary.setting("add_bos_token", bool)
@@ -102,7 +136,7 @@ class Tokenizer:
         return self.vocabulary.bos if wanted else None
 
 
-def _check_room(at_least: int, limit: int | None, slack: int) -> None:
+def _check_room(at_least: int, limit: int | None, slack: int = 0) -> None:
     if limit is not None and at_least > limit + slack:
         raise ContextOverflow(
             f"The input needs at least {at_least} tokens, and the context holds {limit}. Shorten it, or raise --ctx.",

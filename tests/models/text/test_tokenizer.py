@@ -85,9 +85,9 @@ def test_a_real_vocabulary_gives_the_tokens_of_transformers(smol):
     assert ours.bos is None and 2 in ours.end_tokens
 
 
-def test_a_byte_with_no_token_is_reported(smol, capsys):
+def test_a_byte_with_no_token_is_reported(smol, caplog):
     tokenizer = Tokenizer(open_gguf(smol))
-    assert tokenizer.decode(tokenizer.encode("a\x13b")) == "ab" and "0x13" in capsys.readouterr().err
+    assert tokenizer.decode(tokenizer.encode("a\x13b")) == "ab" and "0x13" in caplog.text
 
 
 def test_control_tokens_stay_text_and_user_defined_ones_do_not(tmp_path):
@@ -147,12 +147,32 @@ def test_an_unknown_or_damaged_tokenizer_is_refused_by_name(tmp_path, overrides,
 
 
 @pytest.mark.parametrize(
-    ("text", "most"), [("1 " * 5_000_000, 100_000), ("the" * 5_000_000, 5_000_000)], ids=["words", "one-word"]
+    ("unit", "count"),
+    [
+        ("1 ", 5_000_000),
+        ("1 ", 100_000),
+        ("the", 5_000_000),
+        ("the", 50_000),
+        (" " * 30_000 + "x", 10),
+        ("x" * 99 + " ", 900),
+    ],
+    ids=lambda value: str(value)[:8],
 )
-def test_a_text_far_past_the_limit_is_refused_early_with_a_lower_bound(tiny, text, most):
+def test_a_text_far_past_the_limit_is_refused_early_with_a_lower_bound(tiny, unit, count, monkeypatch):
+    most, read, words = count * len(tiny.encode(unit)), [0], tiny._scheme.words
+    encode_word, merged = tiny._scheme.encode_word, []
+
+    def counted(text):
+        for word in words(text):
+            read[0] += 1
+            yield word
+
+    monkeypatch.setattr(tiny._scheme, "words", counted)
+    monkeypatch.setattr(tiny._scheme, "encode_word", lambda word: merged.append(word) or encode_word(word))
     with pytest.raises(ContextOverflow) as caught:
-        tiny.encode(text, limit=100)
+        tiny.encode(unit * count, limit=100)
     assert 100 < caught.value.details["needed"] <= most and caught.value.details["available"] == 100
+    assert read[0] < 40_000 and sum(map(len, merged)) < 40_000
 
 
 @pytest.mark.parametrize("text", ["1 " * 2000, "x" * 4000], ids=["words", "one-word"])

@@ -1,0 +1,1 @@
+"""Runs strangers' programs, such as chat templates and grammars, in processes with limits on time and memory."""
