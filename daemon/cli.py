@@ -106,15 +106,17 @@ def _add_serve(serve: argparse.ArgumentParser) -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from tokend.daemon.serving.options import ServeOptions
+    from tokend.daemon.config import Config
     from tokend.daemon.serving.server import Server
 
-    Server().run(ServeOptions(**{name: getattr(arguments, name) for name in ServeOptions.__struct_fields__}))
+    Server().run(Config(**{name: getattr(arguments, name) for name in Config.__struct_fields__}))
 
 
 def _convert(arguments: argparse.Namespace) -> int:
+    from tokend.daemon.log import log_to
     from tokend.models.convert.converter import convert
 
+    log_to(sys.stderr)
     convert(arguments.source, arguments.target, arguments.quant)
     return 0
 

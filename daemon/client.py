@@ -4,7 +4,7 @@
         for token in client.submit(Generate(text="Once upon a time")):
             print(token.text, end="")
 
-`tokend ask` starts on this module, so it imports little, and no numpy.
+Every `tokend ask` imports this module, so it imports little, and no numpy.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, get_args
 
 import msgspec
 
@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 SERVE = (sys.executable, "-P", "-m", "tokend.daemon", "serve")
 
 _decode_event = msgspec.json.Decoder(Event).decode
+_KNOWN_EVENTS = {kind.__struct_config__.tag for kind in get_args(Event)}
+
+
+class _AnyEvent(msgspec.Struct):
+    event: str
 
 
 class Disconnected(IOFailure):
@@ -186,17 +191,23 @@ class Client:
         self._connection.close()
 
     def _next_event(self) -> Event:
+        """Skips the kinds of event that a later daemon may add."""
+        while (line := self._next_line()).endswith(b"\n"):
+            try:
+                event: Event = _decode_event(line)
+                return event
+            except msgspec.DecodeError as error:
+                if not _is_unknown_event(line):
+                    raise Unsupported(
+                        f"the daemon sent a line that is not an event of protocol {PROTOCOL}: {error}"
+                    ) from None
+        raise Disconnected("the daemon closed the connection")
+
+    def _next_line(self) -> bytes:
         try:
-            line = self._lines.readline()
+            return self._lines.readline()
         except OSError:
-            line = b""
-        if not line.endswith(b"\n"):
-            raise Disconnected("the daemon closed the connection")
-        try:
-            event: Event = _decode_event(line)
-        except msgspec.DecodeError as error:
-            raise Unsupported(f"the daemon sent a line that is not an event of protocol {PROTOCOL}: {error}") from None
-        return event
+            return b""
 
     def _read_greeting(self) -> Ready:
         event = self._next_event()
@@ -230,3 +241,10 @@ class Client:
                 self._unfinished[id]._events.put(event)
             else:
                 self._unfinished.pop(id)._end(exception_for(event) if isinstance(event, Error) else event)
+
+
+def _is_unknown_event(line: bytes) -> bool:
+    try:
+        return msgspec.json.decode(line, type=_AnyEvent).event not in _KNOWN_EVENTS
+    except msgspec.DecodeError:
+        return False

@@ -8,8 +8,7 @@ import itertools
 import math
 import sys
 
-from tokend.daemon.client import Client, Reply
-from tokend.daemon.protocol.commands import Prefill, Score
+from tokend.daemon import Client, Reply, commands
 
 BATCH = 16
 
@@ -17,8 +16,8 @@ BATCH = 16
 def submit(client: Client, session: str, text: str, labels: list[str]) -> tuple[Reply, Reply]:
     """The labels come first, so that they are computed once for all lines."""
     prompt = f'Categories: {", ".join(labels)}.\n\n"{text}"\n\nThe category of this text is'
-    prefill = client.submit(Prefill(session=session, text=prompt))
-    return prefill, client.submit(Score(session=session, continuations=[f" {label}" for label in labels]))
+    prefill = client.submit(commands.Prefill(session=session, text=prompt))
+    return prefill, client.submit(commands.Score(session=session, continuations=[f" {label}" for label in labels]))
 
 
 def shares(logprobs: list[float]) -> list[float]:

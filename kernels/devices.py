@@ -1,9 +1,9 @@
 """Turns `--device` into a backend. A backend is imported only once chosen: torch alone takes seconds to load."""
 
 import ctypes
+import logging
 import os
 import re
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -137,5 +137,5 @@ def _choose_device() -> str:
         if torch.cuda.is_available():
             return "cuda"
         advice = f"replace torch {torch.__version__} with a CUDA build that suits the driver"
-    print(f"tokend: running on the CPU, though there is an NVIDIA GPU; to use it, {advice}", file=sys.stderr)
+    logging.getLogger(__name__).warning("running on the CPU, though there is an NVIDIA GPU; to use it, %s", advice)
     return "cpu"

@@ -1,11 +1,16 @@
 """Token healing: takes a half-typed word off the context, so that the model can choose a token that finishes it."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import compress
+from typing import TYPE_CHECKING
 
 from tokend.daemon.decoding.masks import Mask, mask_of
 from tokend.daemon.decoding.text import text_pieces
 from tokend.models.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokend.daemon.decoding.constraints.constraint import Constraint
 
 MAX_HEALED = 4
 
@@ -30,7 +35,7 @@ class Healing:
     So what is missing is always a run of the original tokens, which a decode that ends early can put back.
     """
 
-    def __init__(self, index: PieceIndex, context: Sequence[int], most: int) -> None:
+    def __init__(self, index: PieceIndex, context: Sequence[int], most: int, constraint: "Constraint | None") -> None:
         self._index = index
         self.missing: list[int] = []
         for count in range(1, min(most, MAX_HEALED, len(context) - 1) + 1):
@@ -39,14 +44,14 @@ class Healing:
                 break
             if any(token != run[0] for token in index.starting_with(self._spell(run))):
                 self.missing = run
+        # A constraint may be slow to answer, so it is asked now about each mask that could be needed.
+        self._masks = {
+            len(self.missing) - start: self._mask_for(self.missing[start:], constraint)
+            for start in range(len(self.missing) if constraint else 0)
+        }
 
-    def mask(self, may_begin: Callable[[bytes], bool] | None) -> Mask:
-        """`may_begin` judges the bytes that a token would add to the text."""
-        prefix, pieces = self._spell(self.missing), self._index.pieces
-        tokens = self._index.starting_with(prefix)
-        if may_begin is not None:
-            tokens = [token for token in tokens if may_begin(pieces[token][len(prefix) :])]
-        return mask_of([*tokens, self.missing[0]], len(pieces))
+    def mask(self) -> Mask:
+        return self._masks[len(self.missing)] if self._masks else self._mask_for(self.missing, None)
 
     def take(self, token: int) -> bytes:
         """Returns the bytes that the token adds to the text."""
@@ -55,6 +60,13 @@ class Healing:
             return b""
         prefix, self.missing = self._spell(self.missing), []
         return self._index.pieces[token][len(prefix) :]
+
+    def _mask_for(self, missing: Sequence[int], constraint: "Constraint | None") -> Mask:
+        prefix, pieces = self._spell(missing), self._index.pieces
+        tokens = self._index.starting_with(prefix)
+        if constraint is not None:
+            tokens = list(compress(tokens, constraint.may_begin([pieces[token][len(prefix) :] for token in tokens])))
+        return mask_of([*tokens, missing[0]], len(pieces))
 
     def _spell(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self._index.pieces[token] for token in tokens)

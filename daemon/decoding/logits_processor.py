@@ -1,4 +1,4 @@
-"""The end of a decode's context: what may be drawn there, and further on along a draft."""
+"""Says how to draw a decode's next token, and those along a draft: the sampling options, penalties and mask."""
 
 from array import array
 from collections.abc import Sequence
@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING
 
 from tokend.daemon.decoding.healing import Healing
 from tokend.daemon.decoding.masks import Mask, only_token
-from tokend.daemon.decoding.options import DecodeOptions
-from tokend.kernels.sampling import Draw
+from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.kernels.sampling import Draw, Sampling
 from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokend.daemon.decoding.constraints.constraint import Constraint
+
+# The bias of a token that the model's file suppresses. It is below any that a client may give, but finite, so that a
+# constraint that allows nothing else can still be met.
+_SUPPRESSED = -1e32
 
 
 class LogitsProcessor:
@@ -20,35 +24,31 @@ class LogitsProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        options: DecodeOptions,
+        command: SamplingCommand,
         context: Sequence[int],
         healing: Healing | None,
         constraint: "Constraint | None",
     ) -> None:
-        self._tokenizer, self._options, self._healing, self._constraint = tokenizer, options, healing, constraint
+        self._tokenizer, self._healing, self._constraint = tokenizer, healing, constraint
+        self._sampling, self._ignore_eos = _sampling(command, tokenizer), command.ignore_eos
         self.context = array("i", context)
         del self.context[len(context) - len(self.missing) :]
-        sampling = options.sampling
-        penalized = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self._window = options.penalty_window if penalized else 0
+        penalized = command.repeat_penalty != 1 or command.presence_penalty or command.frequency_penalty
+        self._window = command.penalty_window if penalized else 0
 
     @property
     def missing(self) -> Sequence[int]:
         """The healed tokens that have yet to be spelt again."""
         return () if self._healing is None else self._healing.missing
 
-    @property
-    def complete(self) -> bool:
-        return self._constraint is not None and self._constraint.complete
-
     def is_end(self, token: int) -> bool:
-        return token in self._tokenizer.end_tokens and not self._options.ignore_eos
+        return token in self._tokenizer.end_tokens and not self._ignore_eos
 
     def draw(self, row: int, draft: Sequence[int], alternatives: int | None) -> Draw:
         """For the token after the context and `draft`."""
         recent = [*self.context[-self._window :], *draft][-self._window :] if self._window else ()
         position = len(self.context) + len(draft)
-        return Draw(row, position, self._options.sampling, recent, self._mask(draft), alternatives)
+        return Draw(row, position, self._sampling, recent, self._mask(draft), alternatives)
 
     def forced(self, draft: Sequence[int]) -> int | None:
         mask = self._mask(draft)
@@ -72,5 +72,21 @@ class LogitsProcessor:
 
     def _mask(self, draft: Sequence[int]) -> Mask | None:
         if self._healing is not None and self._healing.missing:
-            return self._healing.mask(None if self._constraint is None else self._constraint.may_begin)
+            return self._healing.mask()
         return None if self._constraint is None else self._constraint.mask(draft)
+
+
+def _sampling(command: SamplingCommand, tokenizer: Tokenizer) -> Sampling:
+    bias = {int(token): value for token, value in (command.logit_bias or {}).items()}
+    bias |= dict.fromkeys(tokenizer.vocabulary.suppressed, _SUPPRESSED)
+    return Sampling(
+        temperature=command.temperature,
+        top_k=min(command.top_k, tokenizer.size),
+        top_p=command.top_p,
+        min_p=command.min_p,
+        seed=command.seed or 0,
+        bias=bias,
+        repeat_penalty=command.repeat_penalty,
+        presence_penalty=command.presence_penalty,
+        frequency_penalty=command.frequency_penalty,
+    )

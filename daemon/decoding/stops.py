@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Protocol
 
-from tokend.daemon.decoding.options import DecodeOptions
+from tokend.daemon.protocol.commands import SamplingCommand
 
 
 class StopRule(Protocol):
@@ -14,14 +14,14 @@ class StopRule(Protocol):
         """Take the text that starts at `offset`. Returns where to cut, if the decode is to stop."""
 
 
-def stop_rules(options: DecodeOptions) -> list[StopRule]:
+def stop_rules(command: SamplingCommand) -> list[StopRule]:
     rules: list[StopRule] = []
-    if options.stop:
-        rules.append(StopStrings(options.stop))
-    if options.max_lines is not None:
-        rules.append(MaxLines(options.max_lines))
-    if options.min_indent:
-        rules.append(MinIndent(options.min_indent))
+    if command.stop:
+        rules.append(StopStrings([command.stop] if isinstance(command.stop, str) else command.stop))
+    if command.max_lines is not None:
+        rules.append(MaxLines(command.max_lines))
+    if command.min_indent:
+        rules.append(MinIndent(command.min_indent))
     return rules
 
 

@@ -4,10 +4,9 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from tokend.daemon.decoding.options import DecodeOptions, Emitted
 from tokend.daemon.decoding.stops import stop_rules
+from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.daemon.protocol.events import Alternative, Token
 from tokend.kernels.sampling import Pick
 from tokend.models.text.tokenizer import Tokenizer
 
@@ -17,6 +16,10 @@ _LONGEST_FRAGMENT = 3  # bytes of a character that is not yet whole
 def text_pieces(tokenizer: Tokenizer) -> list[bytes]:
     """Each token's bytes, with none for an end token: one must never be chosen for its spelling."""
     return [b"" if token in tokenizer.end_tokens else piece for token, piece in enumerate(tokenizer.pieces)]
+
+
+def alternatives(tokenizer: Tokenizer, pick: Pick) -> list[Alternative]:
+    return [Alternative(token, tokenizer.piece(token).decode(errors="replace"), logprob) for token, logprob in pick.top]
 
 
 def split_characters(data: bytes) -> tuple[str, bytes]:
@@ -41,39 +44,43 @@ def cut_character(tokenizer: Tokenizer, context: Sequence[int], ignore_eos: bool
 class TextStream:
     """A character belongs to the token that completes it."""
 
-    def __init__(self, options: DecodeOptions, fragment: bytes) -> None:
+    def __init__(self, tokenizer: Tokenizer, command: SamplingCommand, fragment: bytes) -> None:
+        self._tokenizer = tokenizer
         self.stopped = False
-        self._rules = stop_rules(options)
+        self._rules = stop_rules(command)
         self._fragment = fragment
-        self._held: deque[Emitted] = deque()
+        self._unsettled: deque[Token] = deque()
         self._sent: list[str] = []  # a text for each token released
         self._last_with_bytes: int | None = None  # a token's index, among all of this decode's
         self._sent_length = self._length = 0
 
     def push(self, token: int, piece: bytes, pick: Pick) -> None:
         if piece:
-            self._last_with_bytes = len(self._sent) + len(self._held)
+            self._last_with_bytes = len(self._sent) + len(self._unsettled)
         text, self._fragment = split_characters(self._fragment + piece)
-        self._held.append(Emitted(token, text, pick.logprob, pick.top))
+        top = None if pick.logprob is None else alternatives(self._tokenizer, pick)
+        self._unsettled.append(Token(id=None, token=token, text=text, logprob=pick.logprob, top=top))
         self._check_stops(text)
 
     def give_up_fragment(self) -> None:
         """The text has ended, so bytes that still wait for the rest of their character become U+FFFD."""
-        if self._fragment and self._held and not self.stopped:
+        if self._fragment and self._unsettled and not self.stopped:
             index = -1 if self._last_with_bytes is None else self._last_with_bytes - len(self._sent)
-            self._held[index] = replace(self._held[index], text=self._held[index].text + "\ufffd")
+            self._unsettled[index].text += "\ufffd"
             self._fragment = b""
             self._check_stops("\ufffd")
 
-    def release(self, everything: bool) -> list[Emitted]:
+    def release(self, everything: bool) -> list[Token]:
         """The tokens whose text can no longer change; once the decode has finished, ask for `everything`."""
         safe = self._length if everything else min([rule.safe for rule in self._rules], default=self._length)
         waiting = self._last_with_bytes if self._fragment and not everything else None
         released = []
-        while self._held and len(self._sent) != waiting and self._sent_length + len(self._held[0].text) <= safe:
-            released.append(emitted := self._held.popleft())
-            self._sent.append(emitted.text)
-            self._sent_length += len(emitted.text)
+        while (
+            self._unsettled and len(self._sent) != waiting and self._sent_length + len(self._unsettled[0].text) <= safe
+        ):
+            released.append(event := self._unsettled.popleft())
+            self._sent.append(event.text)
+            self._sent_length += len(event.text)
         return released
 
     def text(self) -> str:
@@ -88,8 +95,6 @@ class TextStream:
 
     def _cut(self, offset: int) -> None:
         self.stopped = True
-        room, kept = offset - self._sent_length, deque[Emitted]()
-        for emitted in self._held:
-            kept.append(replace(emitted, text=emitted.text[: max(room, 0)]))
-            room -= len(emitted.text)
-        self._held = kept
+        room = offset - self._sent_length
+        for event in self._unsettled:
+            event.text, room = event.text[: max(room, 0)], room - len(event.text)

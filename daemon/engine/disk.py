@@ -1,17 +1,22 @@
-"""Hands state in memory to storage, and writes finished prompts to the disk cache behind the engine's back."""
+"""Tells storage where state lies in memory, and writes finished prompts to the disk cache in the background."""
 
-import sys
+import logging
 from collections import deque
 from functools import partial
+from typing import TYPE_CHECKING
 
-from tokend.daemon.engine.inbox import Inbox, Workers
+from tokend.daemon.engine.executor import Executor, Task
+from tokend.daemon.engine.inbox import Inbox
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import BlockLock, Cache
 from tokend.daemon.engine.memory.tree import Checkpoint, Match, PrefixTree, RefKind, Tokens
+from tokend.daemon.engine.request import Priority
 from tokend.daemon.faults import explain
 from tokend.daemon.storage import state
-from tokend.daemon.storage.disk_cache import DiskCache
 from tokend.kernels.state import PAGE_TOKENS
+
+if TYPE_CHECKING:
+    from tokend.daemon.storage.disk_cache import DiskCache
 
 BACKLOG = 256  # prompts that wait to be written; past it, the oldest is not
 
@@ -29,20 +34,30 @@ def locate(tree: PrefixTree, match: Match, checkpoint: Checkpoint | None) -> sta
 class DiskWriter:
     """Only the prompt being written is pinned. The rest wait as tokens, and get whatever memory still has of them."""
 
-    def __init__(self, files: DiskCache, cache: Cache, inbox: Inbox) -> None:
-        self.busy = False
-        self.files, self._cache = files, cache
-        self._worker = Workers(inbox, 1, urgent=False)
+    def __init__(self, files: "DiskCache", cache: Cache, inbox: Inbox, executor: Executor) -> None:
+        self.files, self._cache, self._inbox, self._executor = files, cache, inbox, executor
         self._backlog: deque[Tokens] = deque(maxlen=BACKLOG)
+        self._lock: BlockLock | None = None  # on the prompt being written
+        self._writing = False  # the executor's thread clears it
+
+    @property
+    def busy(self) -> bool:
+        return self._lock is not None
 
     def offer(self, tokens: Tokens) -> None:
         if len(tokens) >= PAGE_TOKENS:
             self._backlog.append(tokens)
+            self.advance()
+
+    def advance(self) -> None:
+        """Unpins a prompt that has been written, and starts on the next."""
+        if self._lock and not self._writing:
+            self._lock.release()
+            self._lock = None
+        if self._backlog and not self._lock:
             self._write_next()
 
     def _write_next(self) -> None:
-        if self.busy or not self._backlog:
-            return
         tokens, tree = self._backlog.popleft(), self._cache.tree
         match = tree.find(tokens)
         # Recent window pages and checkpoints go too, for a later prompt that parts from this one before its end.
@@ -52,14 +67,13 @@ class DiskWriter:
                 break
             match.windows.insert(0, page.window)
         earlier = [c for page in recent for c in page.own_checkpoints() if c.position < match.position]
-        lock = BlockLock(self._cache, [*match.blocks(), *earlier], RefKind.RUNNING)
+        self._lock = BlockLock(self._cache, [*match.blocks(), *earlier], RefKind.RUNNING)
         located = [locate(tree, match, checkpoint) for checkpoint in (match.checkpoint, *earlier)]
-        self.busy = True
-        self._worker.run(partial(self.files.store, tokens, located), partial(self._written, lock))
+        self._writing = True
+        self._executor.submit(Task(partial(self.files.store, tokens, located), self._written, Priority.BACKGROUND))
 
-    def _written(self, lock: BlockLock, result: object) -> None:
-        lock.release()
-        self.busy = False
+    def _written(self, result: object) -> None:
         if isinstance(result, Exception):
-            print(f"tokend: a prompt was not saved to the disk cache: {explain(result).message}", file=sys.stderr)
-        self._write_next()
+            logging.getLogger(__name__).warning("a prompt was not saved to the disk cache: %s", explain(result).message)
+        self._writing = False
+        self._inbox.post()

@@ -1,156 +1,177 @@
-"""The engine's public face. Only `run` blocks; the rest may be called from any thread."""
+"""The engine's loop, and its face to other threads. It knows no op: only requests, and what they wait for."""
 
 import sys
 import time
 
 from msgspec.structs import replace
 
-from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.speculation.draft_model import DraftModel
-from tokend.daemon.engine.actions import Actions
+from tokend.daemon.config import Config
+from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.engine.disk import DiskWriter
-from tokend.daemon.engine.dispatcher import Dispatcher, shutting_down
+from tokend.daemon.engine.driver import OpDriver, shutting_down
+from tokend.daemon.engine.executor import Executor
 from tokend.daemon.engine.inbox import Inbox
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import Pools
-from tokend.daemon.engine.requests import Request
+from tokend.daemon.engine.meter import Meter
+from tokend.daemon.engine.request import Request
 from tokend.daemon.engine.scheduling.scheduler import Scheduler
 from tokend.daemon.engine.sessions import Registry
-from tokend.daemon.engine.settings import Settings
-from tokend.daemon.engine.stats import MemoryStats, Meter, SessionStats, SnapshotStats, Stats
-from tokend.daemon.storage.disk_cache import DEFAULT_CAP, DiskCache
+from tokend.daemon.protocol.events import Done
+from tokend.daemon.protocol.stats import MemoryStats, SessionStats, SnapshotStats
 from tokend.daemon.storage.state import Origin
 from tokend.kernels.backend import Backend
 from tokend.kernels.errors import BadRequest, OutOfMemory
 from tokend.kernels.graph import Embed
 from tokend.models.load import Model
-from tokend.models.text.tokenizer import Tokenizer
 
-ROUNDS_PER_TICK = 256  # of work that needs no tick, so that a flood of it cannot hold up the model
+# Between two ticks, a flood of requests that need none may take this long, or as long as the last tick took.
+BETWEEN_TICKS_SECONDS = 0.02
 
 
 class Engine:
-    def __init__(
-        self,
-        model: Model,
-        tokenizer: Tokenizer,
-        backend: Backend,
-        settings: Settings,
-        draft_model: DraftModel | None = None,
-    ) -> None:
-        """Raises a TokendError if the settings cannot work."""
-        budget = backend.state.default_budget() if settings.cache_bytes is None else settings.cache_bytes
+    """Ops use its attributes, on its thread. Any thread may call the methods from `submit` to `stats`."""
+
+    def __init__(self, model: Model, backend: Backend, config: Config, costs: StepCosts, executor: Executor) -> None:
+        """Raises a TokendError if the configuration cannot work."""
+        budget = backend.state.default_budget() if config.cache_bytes is None else config.cache_bytes
+        self.backend, self.origin = backend, Origin(model, backend)
         self.cache = Cache(Pools(backend.state, budget))
-        self.context = _context_limit(model, self.cache.pools, settings.ctx)  # the most tokens in one session
-        self._backend, self._settings = backend, settings
-        self._meter = Meter(settings.trace)
-        self._inbox = Inbox(lambda job: self._dispatcher.arrive(job), lambda job: self._dispatcher.stop(job))
-        self._registry = Registry(self.cache)
-        origin, decoders = Origin(model, backend), Decoders(tokenizer, draft_model)
-        self._disk = None
-        if settings.cache_dir is not None:
-            cap = DEFAULT_CAP if settings.disk_bytes is None else settings.disk_bytes
-            self._disk = DiskWriter(DiskCache(origin, settings.cache_dir, cap), self.cache, self._inbox)
-        self._scheduler = Scheduler(
-            backend, self.cache, decoders, self._inbox, self._meter, self.context, model.graph.vocab
-        )
-        actions = Actions(
-            origin, backend, self.cache, self._registry, decoders, self._disk, self._meter.counters, self.context
-        )
-        self._dispatcher: Dispatcher = Dispatcher(
-            self._inbox, actions, self._scheduler.queues, self._registry, self._meter, settings.fail_fast
-        )
+        self.context = _context_limit(model, self.cache.pools, config.ctx)  # the most tokens in one session
+        self.registry = Registry(self.cache)
+        self.meter = Meter(config.trace)
+        self._inbox = Inbox()
+        self.disk: DiskWriter | None = None
+        if config.cache_dir is not None:
+            from tokend.daemon.storage.disk_cache import DEFAULT_CAP, DiskCache
+
+            files = DiskCache(self.origin, config.cache_dir, config.cache_dir_bytes or DEFAULT_CAP)
+            self.disk = DiskWriter(files, self.cache, self._inbox, executor)
+        self._fail_fast = config.fail_fast
+        self._scheduler = Scheduler(backend, self.cache, costs, self.meter, self.context, model.graph.vocab)
+        self._queues = self._scheduler.queues
+        self._driver = OpDriver(self._inbox, executor, self._queues, self.registry, self.meter, config.fail_fast)
+        self._tick_seconds = 0.0
 
     def submit(self, request: Request) -> None:
-        """Queues a request. Its listener hears exactly one `finished` or `failed`."""
+        """Takes a request whose op has yielded its turn."""
         if not self._inbox.submit(request):
-            request.listener.failed(shutting_down())
+            raise shutting_down()
 
     def cancel(self, request: Request) -> bool:
         """Whether the request was still unfinished."""
-        return self._inbox.cut(request, "cancelled")
+        return self._inbox.stop(request, "cancelled")
 
     def halt(self) -> None:
         """For `fail_fast`, after an error found outside the engine: refuses whatever is submitted from now on."""
-        if self._settings.fail_fast:
-            self._dispatcher.halted_from = min(self._dispatcher.halted_from, self._inbox.arrivals)
+        if self._fail_fast:
+            self._driver.halted_from = min(self._driver.halted_from, self._inbox.num_arrivals)
 
     @property
     def halted(self) -> bool:
         """Whether an error has ended a `fail_fast` run."""
-        return self._dispatcher.halted_from < sys.maxsize
+        return self._driver.halted_from < sys.maxsize
 
     def wake(self) -> None:
-        """A listener is no longer congested."""
-        self._inbox.post(self._dispatcher.queue.unpause)
+        """A sink is no longer congested."""
+        self._inbox.post()
 
     def drain(self) -> None:
         """Refuses what is submitted from now on, and lets `run` return when the rest has finished."""
-        self._dispatcher.drained_from = min(self._dispatcher.drained_from, self._inbox.arrivals)
+        self._driver.drained_from = min(self._driver.drained_from, self._inbox.num_arrivals)
         self.wake()
 
-    def stats(self) -> Stats:
+    def stats(self) -> Done:
         """Answers at once, even in the middle of a step, so it reads only copies and single values."""
-        now, running = time.monotonic(), len(self._dispatcher.running)
+        now, running = time.monotonic(), len(self._driver.started)
         sessions = {
             name: SessionStats(len(session.tokens), session.priority.name.lower())
-            for name, session in self._registry.sessions.copy().items()
+            for name, session in self.registry.sessions.copy().items()
             if session.written
         }
         snapshots = {
-            name: SnapshotStats(len(pinned.tokens), pinned.bytes, pinned.expires and round(pinned.expires - now, 3))
-            for name, pinned in self._registry.snapshots.copy().items()
-            if pinned.expires is None or pinned.expires > now
+            name: SnapshotStats(len(named.tokens), named.bytes, named.expires and round(named.expires - now, 3))
+            for name, named in self.registry.snapshots.copy().items()
+            if named.expires is None or named.expires > now
         }
         counters = replace(
-            self._meter.counters,
+            self.meter.counters,
             evictions=self.cache.evicted_units,
             evicted_sessions=self.cache.evicted_sessions,
-            **self._backend.counters(),
+            **self.backend.counters(),
         )
-        queued = max(0, len(self._inbox.jobs) - running)
-        return Stats(sessions, snapshots, self._memory(), running, queued, counters, self._meter.ticks())
+        return Done(
+            id=None,
+            sessions=sessions,
+            snapshots=snapshots,
+            memory=self._memory(),
+            running=running,
+            queued=max(0, len(self._inbox.unfinished) - running),
+            counters=counters,
+            ticks=self.meter.ticks(),
+        )
 
     def run(self) -> None:
         """Serves on this thread until drained."""
         try:
             while True:
-                if self.turn():
+                if self.step():
                     continue
-                draining = self._dispatcher.drained_from < sys.maxsize
-                if draining and not (self._disk and self._disk.busy) and self._inbox.close_if_empty():
+                draining = self._driver.drained_from < sys.maxsize
+                if draining and not (self.disk and self.disk.busy) and self._inbox.close_if_empty():
                     return
-                self._inbox.wait(self._registry.next_expiry)
+                moments = self.registry.next_expiry, self._queues.next_retry()
+                self._inbox.wait(min(filter(None, moments), default=None))
         finally:
-            if self._meter.trace:
-                self._meter.trace.close()
+            if self.meter.trace:
+                self.meter.trace.close()
 
-    def turn(self) -> bool:
-        """Does what needs no tick, then at most one tick. Returns whether there was anything to do."""
-        dispatcher, scheduler, moved = self._dispatcher, self._scheduler, False
-        for _ in range(ROUNDS_PER_TICK):
-            self._inbox.deliver()
-            self._registry.expire()
-            steps = (
-                dispatcher.collect(),
-                dispatcher.start_ready(),
-                scheduler.queues.admit(),
-                scheduler.draw_first_tokens(),
-            )
-            if not any(steps):
-                break
-            moved = True
-        moved |= scheduler.tick()
-        if moved and self._meter.trace:
+    def step(self) -> bool:
+        """Moves requests on as far as they can go without the model, then runs a tick. False if there was no work."""
+        moved = self._advance_requests()
+        if tick := self._scheduler.schedule():
+            began = time.monotonic()
+            try:
+                with self._inbox.interruptible(tick.priority) as interrupt:
+                    result = tick.run(self.backend, interrupt)
+                self._scheduler.commit(tick, result, began)
+            except Exception as error:
+                self._scheduler.isolate(tick, error)
+            self._tick_seconds = tick.seconds
+        moved = moved or tick is not None or bool(self._queues.ended)
+        if moved and self.meter.trace:
             memory = self._memory()
-            self._meter.trace.levels("memory", pinned=memory.pinned, evictable=memory.evictable)
+            self.meter.trace.levels("memory", pinned=memory.pinned, evictable=memory.evictable)
         return moved
 
     def check(self) -> None:
-        """Asserts that no unit has leaked or is shared by mistake. Call it between turns, on their thread."""
-        self.cache.check(
-            block for sequence in self._scheduler.queues.running for block in sequence.block_table.blocks()
-        )
+        """Asserts that no unit has leaked or is shared by mistake. Call it between steps, on their thread."""
+        self.cache.check(block for sequence in self._queues.running for block in sequence.block_table.blocks())
+
+    def _advance_requests(self) -> bool:
+        driver, moved = self._driver, False
+        until = time.monotonic() + max(BETWEEN_TICKS_SECONDS, self._tick_seconds)
+        while time.monotonic() < until:
+            for request in self._inbox.take():
+                if request:
+                    driver.attend(request)
+                else:
+                    driver.queue.unpause()
+            self.registry.expire()
+            if self.disk:
+                self.disk.advance()
+            if (
+                driver.collect()
+                | driver.start_ready(until)
+                | self._queues.admit(until)
+                | self._scheduler.draw_first_tokens()
+            ):
+                moved = True
+            elif (moment := driver.quick_calls_end()) > time.monotonic():
+                self._inbox.wait(moment)
+            else:
+                return moved
+        return True
 
     def _memory(self) -> MemoryStats:
         pools = self.cache.pools

@@ -8,23 +8,19 @@ from msgspec import Struct
 
 from tokend.daemon.engine.memory.cache import BlockLock, Cache
 from tokend.daemon.engine.memory.tree import RefKind, Tokens
-from tokend.daemon.engine.requests import Context, Priority
-from tokend.daemon.engine.settings import MAX_SESSIONS, MAX_SNAPSHOTS
+from tokend.daemon.engine.request import Priority
+from tokend.daemon.protocol import limits
 from tokend.kernels.errors import NotFound, TooLarge
 
 
 class Session:
     def __init__(self) -> None:
         self.tokens: Tokens = array("i")  # replaced, never changed in place
-        self.conversation: bytes | None = None
+        self.conversation: bytes | None = None  # JSON that the engine stores unread
         self.num_computed_tokens = 0  # leading tokens that have been through the model; a decode's last has not
         self.priority = Priority.BACKGROUND  # the most urgent that has used it
-        self.written = False
+        self.written = False  # until then it is only reserved, and ends with its request
         self.lock: BlockLock | None = None
-
-    @property
-    def context(self) -> Context:
-        return Context(self.tokens, self.conversation)
 
     @property
     def digest(self) -> str:
@@ -41,9 +37,7 @@ class Session:
             self.lock = None
 
 
-class Pinned(Struct, frozen=True):
-    """A snapshot in memory."""
-
+class NamedSnapshot(Struct, frozen=True):
     tokens: Tokens
     conversation: bytes | None
     lock: BlockLock
@@ -54,7 +48,7 @@ class Pinned(Struct, frozen=True):
 class Registry:
     def __init__(self, cache: Cache) -> None:
         self.sessions: dict[str, Session] = {}
-        self.snapshots: dict[str, Pinned] = {}
+        self.snapshots: dict[str, NamedSnapshot] = {}
         self.next_expiry: float | None = None
         self._cache = cache
 
@@ -65,8 +59,8 @@ class Registry:
     def reserve(self, name: str | None, session: Session) -> None:
         """Counts a session that is about to be written against the limit."""
         if name is not None and name not in self.sessions:
-            if len(self.sessions) >= MAX_SESSIONS:
-                raise TooLarge(f"`session` {name!r} would be one more than the limit of {MAX_SESSIONS}; drop some")
+            if len(self.sessions) >= limits.SESSIONS:
+                raise TooLarge(f"`session` {name!r} would be one more than the limit of {limits.SESSIONS}; drop some")
             self.sessions[name] = session
 
     def settle(self, name: str | None, session: Session, priority: Priority) -> None:
@@ -85,22 +79,22 @@ class Registry:
             raise NotFound(f"there is no session {name!r} to drop; `stats` lists them")
         self.sessions.pop(name).set(array("i"), None)
 
-    def snapshot(self, name: str) -> Pinned:
+    def snapshot(self, name: str) -> NamedSnapshot:
         if name not in self.snapshots:
             raise NotFound(f"there is no snapshot {name!r}: it was never made, was dropped, or outlived its `ttl_s`")
         return self.snapshots[name]
 
-    def pin(self, name: str, session: Session, ttl_s: float | None) -> Pinned:
+    def pin(self, name: str, session: Session, ttl_s: float | None) -> NamedSnapshot:
         """The cache must hold all of the session's state."""
-        if name not in self.snapshots and len(self.snapshots) >= MAX_SNAPSHOTS:
-            raise TooLarge(f"the snapshot {name!r} would be one more than the limit of {MAX_SNAPSHOTS}; drop some")
+        if name not in self.snapshots and len(self.snapshots) >= limits.SNAPSHOTS:
+            raise TooLarge(f"the snapshot {name!r} would be one more than the limit of {limits.SNAPSHOTS}; drop some")
         lock = BlockLock(self._cache, self._cache.tree.find(session.tokens).blocks(), RefKind.SNAPSHOT)
         if name in self.snapshots:
             self.snapshots[name].lock.release()
         expires = None if ttl_s is None else time.monotonic() + ttl_s
         if expires is not None and (self.next_expiry is None or expires < self.next_expiry):
             self.next_expiry = expires
-        self.snapshots[name] = Pinned(session.tokens, session.conversation, lock, lock.bytes, expires)
+        self.snapshots[name] = NamedSnapshot(session.tokens, session.conversation, lock, lock.bytes, expires)
         return self.snapshots[name]
 
     def drop_snapshot(self, name: str) -> None:
@@ -110,7 +104,7 @@ class Registry:
     def expire(self) -> None:
         if self.next_expiry is None or (now := time.monotonic()) < self.next_expiry:
             return
-        expiries = {name: pinned.expires for name, pinned in self.snapshots.items() if pinned.expires is not None}
+        expiries = {name: snapshot.expires for name, snapshot in self.snapshots.items() if snapshot.expires is not None}
         for name, expires in expiries.items():
             if expires <= now:
                 self.drop_snapshot(name)

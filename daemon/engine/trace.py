@@ -1,7 +1,7 @@
 """A timeline in the Trace Event format, which Perfetto opens."""
 
+import logging
 import os
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -53,5 +53,5 @@ class Trace:
             else:
                 self._file.write(data)
         except OSError as error:
-            print(f"tokend: the trace {self._path} ends here: {error.strerror}", file=sys.stderr)
+            logging.getLogger(__name__).warning("the trace %s ends here: %s", self._path, error.strerror)
             self._file.close()

@@ -8,18 +8,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from tokend.daemon.engine.stats import Counters, MemoryStats, SessionStats, SnapshotStats, TickStats
+from tokend.daemon.protocol.stats import Counters, MemoryStats, SessionStats, SnapshotStats, TickStats
 
 PROTOCOL = 1
 
 Finish = Literal["eos", "stop", "length", "context", "deadline", "cancelled"]
 
 
-class ModelInfo(Struct):
+class ModelInfo(Struct, omit_defaults=True):
     name: str
     family: str
     vocab: int
     context: int
+    sampling: dict[str, int | float] = {}  # what the model's file advises, under the names of a decode's fields
 
 
 class Alternative(Struct):

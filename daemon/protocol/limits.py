@@ -11,6 +11,11 @@ STOPS = 1024
 LIST_ITEMS = 1 << 16  # messages, tools, files, choices and continuations
 LOGPROBS = 1024
 HINT_CHARS = MIB  # of a prediction, a regex or a grammar
+CONVERSATION_BYTES = 256 * MIB  # of a session's messages as JSON, which is what a snapshot holds
+
+SESSIONS = 4096
+SNAPSHOTS = 4096  # named ones
+RUNNING_COMMANDS = 64  # of each priority; the rest wait
 
 # For each client. Past any of the first three, its next line is left unread until there is room.
 PENDING_COMMANDS = 20_000

@@ -59,16 +59,12 @@ class DaemonIO:
         self.outbox.send(encode_line(event))
 
 
-class Log:
-    """Lines for stderr. If nobody reads it they are dropped, so that the engine never waits on it."""
+class Stderr:
+    """The daemon's log goes here. If nobody reads it, lines are dropped, so that the engine never waits on it."""
 
     def __init__(self) -> None:
-        self._outbox = Outbox(2)
+        self.outbox = Outbox(2)
 
-    def write(self, message: str) -> None:
-        if self._outbox.unsent < limits.MIB:
-            printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
-            self._outbox.send(f"tokend: {printable}\n".encode())
-
-    def flush(self, timeout: float) -> None:
-        self._outbox.flush(timeout)
+    def write(self, text: str) -> None:
+        if self.outbox.unsent < limits.MIB:
+            self.outbox.send(text.encode())

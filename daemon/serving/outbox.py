@@ -15,6 +15,7 @@ class Outbox:
 
     The rest waits for a writer thread. The descriptor stays blocking, because other processes may share that flag.
     `on_change` is called, with no lock held, when waiting bytes have been written or the reader is found gone.
+    The writer starts now, since a process at its limit of threads could not start one in the middle of an answer.
     """
 
     def __init__(self, descriptor: int, on_change: Callable[[], None] = lambda: None) -> None:
@@ -24,10 +25,11 @@ class Outbox:
         self._on_change = on_change
         self._changed = threading.Condition()
         self._waiting = bytearray()
-        self._writing = False
+        self._writing = False  # bytes wait, or the writer is in a call on the descriptor
         self._last_progress = 0.0
         self._room = select.poll()
         self._room.register(descriptor, select.POLLOUT)
+        threading.Thread(target=self._write_waiting, name="writer", daemon=True).start()
 
     @property
     def unsent(self) -> int:
@@ -48,28 +50,31 @@ class Outbox:
             if data and not self._writing:
                 self._writing = True
                 self._last_progress = time.monotonic()
-                threading.Thread(target=self._write_waiting, name="writer", daemon=True).start()
+                self._changed.notify_all()
 
     def abandon(self) -> None:
-        """Forget what waits, and all that is sent from now on."""
+        """Forget what waits, and all that is sent from now on. The writer then ends."""
         with self._changed:
             self.lost = True
             self._waiting.clear()
+            self._changed.notify_all()
 
     def flush(self, timeout: float | None = None) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._writing, timeout)
 
     def _write_waiting(self) -> None:
-        writing = True
-        while writing:
+        while True:
             with self._changed:
+                self._changed.wait_for(lambda: self._writing or self.lost)
+                if not self._writing:
+                    return
                 chunk = self._waiting[:_WRITE_BYTES]
             written = self._write(chunk)
             with self._changed:
                 del self._waiting[:written]
                 self._last_progress = time.monotonic()
-                writing = self._writing = bool(self._waiting)
+                self._writing = bool(self._waiting)
                 self._changed.notify_all()
             self._on_change()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import select
 import signal
@@ -11,17 +12,19 @@ import threading
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from tokend.daemon.protocol import limits
-from tokend.daemon.serving.daemon_io import DaemonIO, Log
-from tokend.daemon.serving.failures import error_event
-from tokend.daemon.serving.options import ServeOptions
+from tokend.daemon.config import Config
+from tokend.daemon.faults import error_event
+from tokend.daemon.log import log_to
+from tokend.daemon.protocol.events import encode_line
+from tokend.daemon.serving.daemon_io import DaemonIO, Stderr
+from tokend.daemon.serving.lifecycle import Lifecycle
 from tokend.kernels.errors import IOFailure
 
 if TYPE_CHECKING:
     import socket
 
+    from tokend.daemon.service import Service
     from tokend.daemon.serving.connection import Connection
-    from tokend.daemon.serving.service import Service
     from tokend.daemon.serving.unix_socket import UnixListener
 
 COMMAND_FAILED = 1
@@ -31,6 +34,7 @@ READER_GONE = 128 + signal.SIGPIPE
 _BOTH_WAYS = 2  # socket.SHUT_RDWR; stdio does without the time that importing `socket` takes
 _PARTING_SECONDS = 0.3  # for last words, to a reader that may never take them
 _STALLED_SECONDS = 5.0  # after which a socket client, or stderr, that takes nothing no longer holds up a shutdown
+_CROWDED_SECONDS = 0.1  # after which a daemon that had no room for another client tries again
 _HINT = """tokend: reading commands from the terminal, one JSON object a line. Once "ready" appears, try:
     {"op":"generate","messages":[{"role":"user","content":"What is the capital of France?"}]}
 Ctrl-D ends it. For plain text in and out, use: tokend ask "your question\""""
@@ -40,12 +44,15 @@ class Server:
     def __init__(self) -> None:
         self._listener: UnixListener | None = None
         self._stdio = DaemonIO.claim_stdio()
-        self._log = Log()
+        self._stderr = Stderr()
+        log_to(self._stderr)
+        self._lifecycle = Lifecycle(self._notify)
         self._follows = _is_follower()
         if self._follows:
             self._stdio.outbox.abandon()  # ranks share stdout, and only rank 0 speaks on it
         self._service: Service | None = None
         self._connections: dict[Connection, socket.socket | None] = {}
+        self._accepting = False  # while it is not, new clients wait in the socket's queue
         self._draining = False
         self._ended = threading.Event()
         self._aborting = threading.Lock()
@@ -57,19 +64,19 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT, *hangup):
             signal.signal(number, lambda number, _: self._exit(128 + number))
 
-    def run(self, options: ServeOptions) -> NoReturn:
+    def run(self, config: Config) -> NoReturn:
         try:
-            options.check()
+            config.check()
             if self._follows:
-                self._follow(options)
-            if options.listen is not None:
+                self._follow(config)
+            if config.listen is not None:
                 from tokend.daemon.serving.unix_socket import UnixListener
 
-                self._listener = UnixListener(options.listen)
+                self._listener = UnixListener(config.listen)
             elif os.isatty(self._stdio.reading):
                 print(_HINT, file=sys.stderr)
-            threading.Thread(target=self._load_and_run, args=(options,), name="engine", daemon=True).start()
-            self._watch(options.idle_exit)
+            threading.Thread(target=self._load_and_run, args=(config,), name="engine", daemon=True).start()
+            self._watch(config.idle_exit)
         except Exception as failure:
             self.abort(failure)
 
@@ -77,13 +84,13 @@ class Server:
         """Tells every client why the daemon cannot start or go on, and exits. Any thread may call it."""
         self._aborting.acquire()
         event = error_event(failure)
-        self._log.write(f"{event.code}: {event.message}")
+        logging.getLogger(__name__).error("%s: %s", event.code, event.message)
         connections = list(self._connections)
         for connection in connections:
             connection.fail_all(failure)
         streams = {self._stdio, *(connection.io for connection in connections)}
-        waiting = self._listener.withdraw() if self._listener else []
-        streams.update(DaemonIO(client.fileno(), client.fileno()) for client in waiting)
+        if self._listener is not None:
+            self._listener.withdraw(encode_line(event))
         deadline = time.monotonic() + _PARTING_SECONDS
         for stream in streams:
             stream.send(event)
@@ -95,15 +102,15 @@ class Server:
         """Skips the interpreter's teardown, which is slow and cannot stop a thread that is in native code."""
         if self._listener is not None:
             self._listener.unlink()
-        self._log.flush(_PARTING_SECONDS)
+        self._stderr.outbox.flush(_PARTING_SECONDS)
         os._exit(status)
 
-    def _follow(self, options: ServeOptions) -> NoReturn:
+    def _follow(self, config: Config) -> NoReturn:
         def follow() -> None:
             try:
-                from tokend.daemon.serving.startup import follow_leader
+                from tokend.daemon.startup import follow_leader
 
-                follow_leader(options)
+                follow_leader(config)
             except BaseException as failure:
                 self.abort(failure)
             self._exit(0)
@@ -116,19 +123,20 @@ class Server:
         with contextlib.suppress(BlockingIOError):
             os.write(self._waker, b"\0")
 
-    def _load_and_run(self, options: ServeOptions) -> None:
+    def _load_and_run(self, config: Config) -> None:
         try:
-            from tokend.daemon.serving.startup import start_service
+            from tokend.daemon.startup import close_service, open_service
 
-            with start_service(options, self._log, self._notify, self.abort) as service:
-                self._idle_since = time.monotonic()
-                if self._listener is None:
-                    self._connect(self._stdio, service, None)
-                else:
-                    self._stdio.send(service.ready)
-                self._service = service
-                self._notify()
-                service.engine.run()
+            service = open_service(config, self.abort)
+            self._idle_since = time.monotonic()
+            if self._listener is None:
+                self._connect(self._stdio, service, None)
+            else:
+                self._stdio.send(service.ready)
+            self._service = service
+            self._notify()
+            service.engine.run()
+            close_service(service)
             for connection in list(self._connections):
                 connection.take_leave()
         except BaseException as failure:
@@ -149,48 +157,67 @@ class Server:
                     connection.hang_up()
                     with contextlib.suppress(OSError):
                         client.shutdown(_BOTH_WAYS)  # wakes the threads that are blocked on it
-        self._log.flush(_STALLED_SECONDS)
-        self._exit(COMMAND_FAILED if self._service and self._service.any_error else 0)
+        self._stderr.outbox.flush(_STALLED_SECONDS)
+        self._exit(COMMAND_FAILED if self._lifecycle.any_error else 0)
 
     def _review(self, service: Service, idle_exit: float | None) -> float | None:
         """Acts on what has changed. Returns the seconds until the next look, if one is due whatever happens."""
         for connection, client in list(self._connections.items()):
             if connection.finished and client is None:
-                service.stop()
+                self._lifecycle.stop()
             elif connection.finished and client is not None:
                 del self._connections[connection]
+                connection.io.outbox.abandon()
                 client.close()
                 self._idle_since = time.monotonic()
-        if not service.stopping:
-            self._accept(service)
+        if not self._lifecycle.stopping:
+            self._accepting = self._listener is not None and self._accept(self._listener, service)
+            if self._listener is not None and not self._accepting:
+                return _CROWDED_SECONDS
             if idle_exit is None or self._connections:
                 return None
             if (left := self._idle_since + idle_exit - time.monotonic()) > 0:
                 return min(left, 3600)
-            service.stop()
+            self._lifecycle.stop()
         if self._listener is not None:
-            for client in self._listener.withdraw():
-                client.close()
+            self._listener.withdraw()
         if not self._draining and not any(connection.busy for connection in self._connections):
             self._draining = True
             service.engine.drain()
         return 1.0 if self._listener else None
 
-    def _accept(self, service: Service) -> None:
-        while self._listener and self._accepting and (client := self._listener.accept()):
-            self._connect(DaemonIO(client.fileno(), client.fileno()), service, client)
+    def _accept(self, listener: UnixListener, service: Service) -> bool:
+        """Takes in the clients that wait. Returns whether there is room for more."""
+        from tokend.daemon.serving.unix_socket import has_room_for_client, turn_away
 
-    @property
-    def _accepting(self) -> bool:
-        """While it is not, new clients wait in the socket's queue."""
-        return self._service is not None and not self._service.stopping and len(self._connections) < limits.CLIENTS
+        while has_room_for_client(len(self._connections)):
+            try:
+                client = listener.accept()
+            except OSError:
+                return False
+            if client is None:
+                return True
+            try:
+                self._connect(DaemonIO(client.fileno(), client.fileno()), service, client)
+            except (RuntimeError, MemoryError):
+                refusal = IOFailure(
+                    "the daemon cannot start a thread for another client; try again once some have left"
+                )
+                turn_away(client, encode_line(error_event(refusal)))
+        return False
 
     def _connect(self, io: DaemonIO, service: Service, client: socket.socket | None) -> None:
         from tokend.daemon.serving.connection import Connection
 
-        connection = Connection(io, service)
+        connection = Connection(io, service, self._lifecycle)
         self._connections[connection] = client
-        connection.start()
+        try:
+            connection.start()
+        except BaseException:
+            del self._connections[connection]
+            if client is not None:
+                io.outbox.abandon()
+            raise
 
     def _wait(self, timeout: float | None) -> set[int]:
         """Returns the descriptors that woke it. One registered for no event still reports a hang-up."""
@@ -200,7 +227,7 @@ class Server:
             if self._stdio.can_hang_up:
                 poll.register(self._stdio.writing, 0)
         else:
-            if self._accepting:
+            if self._accepting and not self._lifecycle.stopping:
                 poll.register(self._listener.socket, select.POLLIN)
             for connection in self._connections:
                 if not connection.io.outbox.lost:
@@ -209,7 +236,7 @@ class Server:
 
     def _is_lost(self, connection: Connection) -> bool:
         outbox = connection.io.outbox
-        return outbox.lost or bool(self._service and self._service.stopping and outbox.stalled_for() > _STALLED_SECONDS)
+        return outbox.lost or (self._lifecycle.stopping and outbox.stalled_for() > _STALLED_SECONDS)
 
     def _lose_stdout(self) -> None:
         if (failure := self._stdio.outbox.failure) and not isinstance(failure, ConnectionError):

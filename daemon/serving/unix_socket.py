@@ -3,13 +3,19 @@
 import contextlib
 import fcntl
 import os
+import resource
 import socket
 import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokend.daemon.protocol import limits
 from tokend.kernels.errors import IOFailure
+
+# What a crowd of clients must leave to the commands of those that are in, for files, workers and results.
+_SPARE_DESCRIPTORS = 32
+_SPARE_ADDRESS_SPACE = 256 * limits.MIB
 
 
 class UnixListener:
@@ -33,7 +39,7 @@ class UnixListener:
         self.socket.setblocking(False)
 
     def accept(self) -> socket.socket | None:
-        """None if nobody is waiting."""
+        """None if nobody is waiting. With no descriptor to spare, it raises OSError and the client waits on."""
         try:
             client, _ = self.socket.accept()
         except (BlockingIOError, ConnectionError):
@@ -41,10 +47,12 @@ class UnixListener:
         client.setblocking(True)
         return client
 
-    def withdraw(self) -> list[socket.socket]:
-        """Takes no more clients, and returns those that were waiting."""
+    def withdraw(self, last_words: bytes = b"") -> None:
+        """Takes no more clients, and turns away those that were waiting."""
         self.unlink()
-        return list(iter(self.accept, None))
+        with contextlib.suppress(OSError):
+            while client := self.accept():
+                turn_away(client, last_words)
 
     def unlink(self) -> None:
         """Removes the socket's file, unless another daemon's has taken its place."""
@@ -52,6 +60,20 @@ class UnixListener:
         with contextlib.suppress(OSError):
             if identity and os.path.samestat(identity, self.path.lstat()):
                 self.path.unlink()
+
+
+def has_room_for_client(num_clients: int) -> bool:
+    """Within the protocol's limit and the process's. The first client is always let in."""
+    from tokend.kernels.cpu.machine import address_space_left
+
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = limits.CLIENTS if descriptors < 0 else min(limits.CLIENTS, descriptors - _SPARE_DESCRIPTORS)
+    return not num_clients or (num_clients < most and address_space_left() > _SPARE_ADDRESS_SPACE)
+
+
+def turn_away(client: socket.socket, last_words: bytes) -> None:
+    with client, contextlib.suppress(OSError):
+        client.send(last_words, socket.MSG_DONTWAIT)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """What `ask` shows of a reply."""
 
+from tokend.daemon.protocol.events import Done, ModelInfo
 from tokend.daemon.shell import console
-from tokend.daemon.shell.channel import Json
 
 _REASONING_TAGS = ("<think>", "[THINK]")
 
@@ -9,7 +9,7 @@ _REASONING_TAGS = ("<think>", "[THINK]")
 class Printer:
     """Streams the answer, unless reasoning comes first: only the finished reply tells the two apart."""
 
-    def __init__(self, model: Json, whole: bool) -> None:
+    def __init__(self, model: ModelInfo, whole: bool) -> None:
         self._model = model
         self._whole = whole
         self._held: str | None = ""  # None once it streams
@@ -26,33 +26,34 @@ class Printer:
             text, self._held = self._held, None
         console.write(text)
 
-    def finish(self, done: Json) -> None:
+    def finish(self, done: Done) -> None:
         if self._held is not None:
             console.write(answer_in(done, self._model).removesuffix("\n") + "\n")
-        elif not done["text"].endswith("\n"):
+        elif not (done.text or "").endswith("\n"):
             console.write("\n")
 
 
-def answer_in(done: Json, model: Json) -> str:
+def answer_in(done: Done, model: ModelInfo) -> str:
     """Without any reasoning that led to it."""
-    reasoned = "reasoning" in done or _may_open_with_reasoning(done["text"], model)
-    return str(done.get("content", done["text"]) if reasoned else done["text"])
+    text = done.text or ""
+    reasoned = done.reasoning is not None or _may_open_with_reasoning(text, model)
+    return done.content if reasoned and done.content is not None else text
 
 
-def shortfall(done: Json) -> str | None:
+def shortfall(done: Done) -> str | None:
     """What to tell the user if the answer is not whole."""
-    match done["finish"]:
+    match done.finish:
         case "eos" | "stop":
             return None
         case "length":
-            return f"the answer was cut short at {len(done['tokens'])} tokens; raise --max-tokens"
+            return f"the answer was cut short at {len(done.tokens or ())} tokens; raise --max-tokens"
         case "context":
             return "the answer was cut short because the model's context is full; send less text"
         case finish:
             return f"the answer was cut short: {finish}"
 
 
-def _may_open_with_reasoning(text: str, model: Json) -> bool:
+def _may_open_with_reasoning(text: str, model: ModelInfo) -> bool:
     """gpt-oss marks its reasoning with control tokens, which leave no trace in the text."""
     start = text.lstrip()
-    return model["family"] == "gpt-oss" or any(tag.startswith(start[: len(tag)]) for tag in _REASONING_TAGS)
+    return model.family == "gpt-oss" or any(tag.startswith(start[: len(tag)]) for tag in _REASONING_TAGS)

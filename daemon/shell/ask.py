@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import sys
 
+from tokend.daemon.client import Client, Disconnected
+from tokend.daemon.protocol.commands import Generate, JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import Printer, answer_in, shortfall
-from tokend.daemon.shell.background import open_connection
-from tokend.daemon.shell.channel import Channel, DaemonLost, Json
+from tokend.daemon.shell.background import daemon_lost, open_connection
 from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import BadRequest, ShuttingDown
 
@@ -15,11 +16,19 @@ _RETRIES = 3  # with a new daemon, when the last one left before it had begun to
 
 
 def ask(arguments: argparse.Namespace) -> int:
+    try:
+        return _ask(arguments)
+    except Disconnected:
+        raise daemon_lost() from None
+
+
+def _ask(arguments: argparse.Namespace) -> int:
     question = Question(arguments)
     if arguments.lines:
         from tokend.daemon.shell.lines import answer_lines
 
-        return answer_lines(Channel(open_connection(arguments)), question)
+        with Client(open_connection(arguments)) as client:
+            return answer_lines(client, question)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
     text = console.read_text()
@@ -32,7 +41,7 @@ def ask(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json]]:
+def _history(session: str | None) -> contextlib.AbstractContextManager[list[JsonObject]]:
     if session is None:
         return contextlib.nullcontext([])
     from tokend.daemon.shell.conversations import conversation
@@ -40,19 +49,21 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
     return conversation(session)
 
 
-def _print_answer(arguments: argparse.Namespace, command: Json) -> str:
+def _print_answer(arguments: argparse.Namespace, command: Generate) -> str:
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
     for retries_left in range(_RETRIES, -1, -1):
-        with contextlib.closing(Channel(open_connection(arguments))) as channel:
-            printer = Printer(channel.ready["model"], whole)
+        with Client(open_connection(arguments)) as client:
+            printer = Printer(client.ready.model, whole)
             try:
-                done = channel.wait(channel.send(command), printer.add)
+                for token in (reply := client.submit(command)):
+                    printer.add(token.text)
+                done = reply.result()
                 break
-            except (ShuttingDown, DaemonLost):
+            except (ShuttingDown, Disconnected):
                 if printer.has_printed or not retries_left:
                     raise
     printer.finish(done)
     if problem := shortfall(done):
         console.remark(problem)
-    return answer_in(done, channel.ready["model"])
+    return answer_in(done, client.ready.model)

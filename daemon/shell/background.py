@@ -9,19 +9,22 @@ from __future__ import annotations
 import argparse
 import contextlib
 import fcntl
-import json
 import os
 import socket
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
+import msgspec
 from xxhash import xxh64_hexdigest
 
-from tokend.daemon.shell.channel import exception_in
-from tokend.daemon.shell.commands import IDLE_SECONDS
+from tokend.daemon.client import SERVE, Client, Disconnected, exception_for
+from tokend.daemon.protocol.commands import Shutdown
+from tokend.daemon.protocol.events import Error
 from tokend.daemon.shell.console import remark
+from tokend.daemon.shell.defaults import IDLE_SECONDS
 from tokend.kernels.errors import IOFailure, TokendError
 from tokend.models.default import DEFAULT_MODEL
 
@@ -47,6 +50,10 @@ def open_connection(arguments: argparse.Namespace) -> socket.socket:
         if options and (ignored := [option for option in options if option not in daemon.options()]):
             remark(f"the daemon is already running, without {' '.join(ignored)}; `tokend stop` lets it start anew")
         return connection
+
+
+def daemon_lost() -> Disconnected:
+    return Disconnected("the daemon went away before it had answered; run the command again to start another")
 
 
 def stop(model: str | None) -> int:
@@ -118,9 +125,6 @@ class Daemon:
 
     def stop(self) -> bool:
         """Returns once it is gone; false if it was not running."""
-        from tokend.daemon.client import Client
-        from tokend.daemon.protocol.commands import Shutdown
-
         was_running, told = False, None
         while self._running():
             was_running = True
@@ -161,11 +165,12 @@ class Daemon:
     def _spawn(self, model: str | None, options: list[str], lock: BinaryIO) -> subprocess.Popen[bytes]:
         import subprocess
 
-        from tokend.daemon.client import SERVE
+        from tokend.daemon.log import log_to
         from tokend.models.cache import cache_folder
         from tokend.models.fetch import resolve_model
 
         # Any download happens in this process, where the user sees its progress and can interrupt it.
+        log_to(sys.stderr)
         path = resolve_model(model).absolute()
         lock.truncate(0)
         lock.write("\n".join(options).encode())
@@ -189,7 +194,7 @@ class Daemon:
             lines = log.read().splitlines()
         for line in lines:
             if line.startswith(ERROR_LINE):
-                return exception_in(json.loads(line))
+                return exception_for(msgspec.json.decode(line, type=Error))
         last_words = f": {lines[-1].decode(errors='replace')}" if lines else ""
         return IOFailure(f"the daemon ended with status {status} as it started{last_words} (see {self._log_path})")
 

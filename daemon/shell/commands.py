@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-IDLE_SECONDS = 600
-MAX_TOKENS = 1024
+from tokend.daemon.shell.defaults import IDLE_SECONDS, MAX_TOKENS
 
 
 def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

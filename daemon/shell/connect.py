@@ -11,8 +11,7 @@ import threading
 import msgspec
 
 from tokend.daemon.protocol.events import Error, encode_line
-from tokend.daemon.shell.background import ERROR_LINE, open_connection
-from tokend.daemon.shell.channel import DaemonLost
+from tokend.daemon.shell.background import ERROR_LINE, daemon_lost, open_connection
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import TokendError
 
@@ -38,7 +37,7 @@ def connect(arguments: argparse.Namespace) -> int:
                     failed += _relay(line)
                     done += line.startswith(_DONE_LINE)
     if not failed and done < sender.commands:
-        raise DaemonLost
+        raise daemon_lost()
     return 1 if failed else 0
 
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell.background import private
-from tokend.daemon.shell.channel import Json
 from tokend.daemon.storage.private_files import replacing
 from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
 
@@ -19,7 +19,7 @@ _NAME_BYTES = 200
 
 
 @contextlib.contextmanager
-def conversation(name: str) -> Iterator[list[Json]]:
+def conversation(name: str) -> Iterator[list[JsonObject]]:
     """The messages so far, saved as the block leaves them unless it fails. Others who want them wait their turn."""
     if not re.fullmatch(r"\w[\w .@+-]*", name) or len(name.encode()) > _NAME_BYTES:
         raise BadRequest(f"--session {name!r}: use a short name of letters, digits, spaces and . _ - + @")
@@ -35,7 +35,7 @@ def conversation(name: str) -> Iterator[list[Json]]:
             _save(path, messages)
 
 
-def _load(path: Path) -> list[Json]:
+def _load(path: Path) -> list[JsonObject]:
     try:
         stored = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -50,7 +50,7 @@ def _load(path: Path) -> list[Json]:
     raise IOFailure(f"{path} is damaged; mend it, or delete it to begin again")
 
 
-def _save(path: Path, messages: list[Json]) -> None:
+def _save(path: Path, messages: list[JsonObject]) -> None:
     with replacing(path, durable=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
         file.write(json.dumps({"format": FORMAT, "messages": messages}, ensure_ascii=False).encode() + b"\n")
 

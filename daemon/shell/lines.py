@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 
+from tokend.daemon.client import Client, Reply
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import answer_in, shortfall
-from tokend.daemon.shell.channel import Channel
 from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
@@ -17,17 +17,17 @@ _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batc
 _FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
 
 
-def answer_lines(channel: Channel, question: Question) -> int:
+def answer_lines(client: Client, question: Question) -> int:
     """A line that is blank, or too long to answer, gets an empty line, so that the output stays in step."""
     status = 0
-    progress = _Progress()
+    progress = _Counter()
     try:
-        for number, id in enumerate(_send_lines(channel, question), 1):
+        for number, reply in enumerate(_send_lines(client, question), 1):
             answer, problem = "", None
-            if id is not None:
+            if reply is not None:
                 try:
-                    done = channel.wait(id)
-                    answer, problem = answer_in(done, channel.ready["model"]), shortfall(done)
+                    done = reply.result()
+                    answer, problem = answer_in(done, client.ready.model), shortfall(done)
                 except _FAULTS_OF_ONE_LINE as error:
                     problem, status = error.message, 1
             progress.erase()
@@ -40,14 +40,14 @@ def answer_lines(channel: Channel, question: Question) -> int:
     return status
 
 
-def _send_lines(channel: Channel, question: Question) -> Iterator[int | None]:
-    """Each line's id; None if it is blank. A thread reads ahead, so slow input holds no finished answer back."""
-    sent: queue.Queue[int | Exception | None] = queue.Queue(_AHEAD)
+def _send_lines(client: Client, question: Question) -> Iterator[Reply | None]:
+    """Each line's reply; None if it is blank. A thread reads ahead, so slow input holds no finished answer back."""
+    sent: queue.Queue[Reply | Exception | None] = queue.Queue(_AHEAD)
 
     def send_all() -> None:
         try:
             for line in console.read_lines():
-                sent.put(channel.send(question.command(question.messages(line))) if line.strip() else None)
+                sent.put(client.submit(question.command(question.messages(line))) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:
             sent.put(error)
@@ -59,7 +59,7 @@ def _send_lines(channel: Channel, question: Question) -> Iterator[int | None]:
         yield item
 
 
-class _Progress:
+class _Counter:
     """A count on stderr, if that is a terminal and nobody is typing the input there."""
 
     def __init__(self) -> None:

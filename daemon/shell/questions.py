@@ -3,8 +3,11 @@
 import argparse
 import json
 from collections.abc import Sequence
+from typing import Any
 
-from tokend.daemon.shell.channel import Json
+from msgspec.structs import asdict, replace
+
+from tokend.daemon.protocol.commands import Generate, JsonObject
 from tokend.kernels.errors import BadRequest
 
 
@@ -12,33 +15,34 @@ class Question:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.words = " ".join(arguments.question)
         self._system: str | None = arguments.system
-        self._command = {
-            "op": "generate",
-            "max_tokens": arguments.max_tokens,
-            "temperature": arguments.temperature,
-            "seed": arguments.seed,
-            "json_schema": None if arguments.schema is None else _schema(arguments.schema),
-            "choices": None if arguments.choices is None else _choices(arguments.choices),
-            "template_args": {"enable_thinking": False},  # templates that have no such switch ignore it
-            "priority": "background" if arguments.lines else "normal",
-        }
+        self._command = Generate(
+            max_tokens=arguments.max_tokens,
+            temperature=arguments.temperature or 0.0,
+            seed=arguments.seed,
+            json_schema=None if arguments.schema is None else _schema(arguments.schema),
+            choices=None if arguments.choices is None else _choices(arguments.choices),
+            template_args={"enable_thinking": False},  # templates that have no such switch ignore it
+            priority="background" if arguments.lines else "normal",
+        )
         try:
-            json.dumps([self.words, self._system, self._command], ensure_ascii=False).encode()
+            json.dumps([self.words, self._system, asdict(self._command)], ensure_ascii=False, allow_nan=False).encode()
         except UnicodeEncodeError:
             raise BadRequest("the question or an option is not valid UTF-8; check the terminal's encoding") from None
+        except ValueError:  # the client would send it as null, which means absent
+            raise BadRequest("--temperature or --schema holds NaN or an infinity; give a finite number") from None
 
-    def messages(self, text: str, earlier: Sequence[Json] = ()) -> list[Json]:
+    def messages(self, text: str, earlier: Sequence[JsonObject] = ()) -> list[JsonObject]:
         """The text goes first, so that every question about it shares its cached state."""
         if self._system is not None:
             turns = [message for message in earlier if message.get("role") != "system"]
             earlier = [{"role": "system", "content": self._system}, *turns]
         return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, [text, self.words]))}]
 
-    def command(self, messages: list[Json]) -> Json:
-        return {**self._command, "messages": messages}
+    def command(self, messages: list[JsonObject]) -> Generate:
+        return replace(self._command, messages=messages)
 
 
-def _schema(value: str) -> object:
+def _schema(value: str) -> Any:
     try:
         if value.lstrip().startswith("{"):
             return json.loads(value)

@@ -9,12 +9,13 @@ Each entry is a file, named by a digest of the model, the arithmetic and all the
 """
 
 import hashlib
+import logging
 import os
-import sys
 import threading
+import time
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -86,7 +87,8 @@ class DiskCache:
         self._kind = repr((_VERSION, PAGE_TOKENS, origin.arithmetic, self._layout, origin.hidden_row)).encode()
         self._folder = CacheFolder(folder.expanduser(), hashlib.blake2b(self._kind, digest_size=8).hexdigest(), cap)
         self._sizes: dict[tuple[int, int, bool], int] = {}
-        self._hashing: threading.Thread | None = None
+        self._hashing: tuple[threading.Thread, float] | None = None  # and until when `find` waits for it
+        self._starting = threading.Lock()
         self._complained = False
         with self._forgiving():
             self._folder.prepare()
@@ -142,12 +144,17 @@ class DiskCache:
             self._folder.touch(names)
 
     def _identified(self) -> bool:
-        """A large model that was never seen takes long to hash, and `find` must not hold up the engine for that."""
+        """A large model that was never seen takes longer to hash than a prompt should wait."""
+        with self._starting, suppress(RuntimeError):  # if no thread can start, the next prompt tries again
+            if self._hashing is None:
+                thread = threading.Thread(target=self._forgiving()(self._origin.fingerprint.value), daemon=True)
+                thread.start()
+                self._hashing = thread, time.monotonic() + _FINGERPRINT_WAIT_S
         if self._hashing is None:
-            self._hashing = threading.Thread(target=self._forgiving()(self._origin.fingerprint.value), daemon=True)
-            self._hashing.start()
-            self._hashing.join(_FINGERPRINT_WAIT_S)
-        return not self._hashing.is_alive()
+            return False
+        thread, until = self._hashing
+        thread.join(max(0.0, until - time.monotonic()))
+        return not thread.is_alive()
 
     def _hit(self, entries: _Entries, length: int, *, whole: bool) -> Hit | None:
         end = [entries.end(length)]
@@ -231,7 +238,6 @@ class DiskCache:
         except (OSError, IOFailure) as error:
             if not self._complained:
                 self._complained = True
-                print(
-                    f"tokend: the disk cache cannot be written or read, so prompts will be computed again: {error}",
-                    file=sys.stderr,
+                logging.getLogger(__name__).warning(
+                    "the disk cache cannot be written or read, so prompts will be computed again: %s", error
                 )

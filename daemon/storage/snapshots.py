@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from tokend.daemon.engine.requests import Context
+from tokend.daemon.protocol.limits import CONVERSATION_BYTES
 from tokend.daemon.storage.private_files import open_regular, replacing
 from tokend.daemon.storage.state import Checkpoint, Extent, Origin
 from tokend.daemon.storage.tensor_file import Array, Damaged, Spec, Stream, TensorFile, encode_header, write_tensors
@@ -23,9 +23,15 @@ from tokend.kernels.weights import Floats
 FORMAT = 1
 KIND = "tokend.snapshot"
 MAX_TOKENS = 1 << 24
-MAX_CONVERSATION_BYTES = 1 << 28
 _MAX_NAME = 200
 _FIELDS = ("checksum", "format", "model", "family", "fingerprint", "arithmetic")
+
+
+class Context(msgspec.Struct, frozen=True):
+    """All that a session is. Its model state is only a cache of this."""
+
+    tokens: Sequence[int]
+    conversation: bytes | None = None  # JSON
 
 
 def snapshot_path(path: str | Path) -> Path:
@@ -40,8 +46,8 @@ def write_snapshot(origin: Origin, path: str | Path, context: Context, checkpoin
     """Saves the context, whose end `checkpoint` is. Returns the file's size."""
     assert checkpoint.position == len(context.tokens) and checkpoint.hidden is not None
     conversation = context.conversation or b""
-    if len(context.tokens) > MAX_TOKENS or len(conversation) > MAX_CONVERSATION_BYTES:
-        raise TooLarge(f"a snapshot file holds {MAX_TOKENS} tokens and {MAX_CONVERSATION_BYTES} bytes of messages")
+    if len(context.tokens) > MAX_TOKENS or len(conversation) > CONVERSATION_BYTES:
+        raise TooLarge(f"a snapshot file holds {MAX_TOKENS} tokens and {CONVERSATION_BYTES} bytes of messages")
     target = snapshot_path(path)
     chunks = chain(
         [np.asarray(context.tokens, "<i4"), np.asarray(checkpoint.hidden, "<f4")],
@@ -140,7 +146,7 @@ class SnapshotFile:
 
     def _read_context(self) -> tuple[Array, bytes | None]:
         """Reads the whole file, for the checksum."""
-        limits = {"tokens": ("I32", MAX_TOKENS), "conversation": ("U8", MAX_CONVERSATION_BYTES)}
+        limits = {"tokens": ("I32", MAX_TOKENS), "conversation": ("U8", CONVERSATION_BYTES)}
         stream, kept = Stream(self.file), {}
         for name, spec in self.tensors.items():
             if name not in limits:

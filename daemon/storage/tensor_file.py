@@ -14,6 +14,8 @@ import xxhash
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from tokend.models.cancellation import check_cancelled
+
 CHUNK_BYTES = 1 << 18  # stays in the CPU's cache while it is read, hashed and copied
 MAX_HEADER_BYTES = 1 << 22
 
@@ -46,7 +48,7 @@ class Spec(Struct, frozen=True):
         return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
 
-class _Entry(Struct, forbid_unknown_fields=True):
+class _HeaderEntry(Struct, forbid_unknown_fields=True):
     dtype: Kind
     shape: Annotated[tuple[_Size, ...], Meta(max_length=8)]
     data_offsets: tuple[_Size, _Size]
@@ -57,7 +59,7 @@ def encode_header(metadata: Mapping[str, str], tensors: Mapping[str, Spec]) -> b
     fields: dict[str, object] = {"__metadata__": {"checksum": "0" * _DIGITS, **metadata}}
     end = 0
     for name, spec in tensors.items():
-        fields[name] = _Entry(spec.dtype, spec.shape, (end, end + spec.size))
+        fields[name] = _HeaderEntry(spec.dtype, spec.shape, (end, end + spec.size))
         end += spec.size
     text = msgspec.json.encode(fields)
     text += b" " * (-len(text) % 8)
@@ -70,6 +72,7 @@ def write_tensors(descriptor: int, header: bytes, chunks: Iterable[Array]) -> in
     with open(descriptor, "wb", closefd=False) as file:
         file.write(header)
         for chunk in chunks:
+            check_cancelled()
             data = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
             checksum.update(data)
             file.write(data)
@@ -107,7 +110,7 @@ class TensorFile:
         tensors, end = {}, 0
         for name, field in self._fields.items():
             try:
-                entry = msgspec.json.decode(field, type=_Entry)
+                entry = msgspec.json.decode(field, type=_HeaderEntry)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise Damaged(f"its tensor {name[:60]!r} cannot be read ({error!s:.200})") from None
             spec = tensors[name] = Spec(entry.dtype, entry.shape)
@@ -144,6 +147,7 @@ class Stream:
             raise Damaged("its checksum does not match its contents")
 
     def _read_into(self, buffer: memoryview) -> None:
+        check_cancelled()
         rest = buffer
         while rest:
             count = os.preadv(self._file.descriptor, [rest], self._offset)

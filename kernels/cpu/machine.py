@@ -4,6 +4,8 @@ import contextlib
 import math
 import mmap
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +39,20 @@ def default_threads(root: Path = CGROUPS) -> int:
     return min([cores, *map(math.ceil, shares)])
 
 
+def address_space_left() -> int:
+    """The bytes that `ulimit -v` and `ulimit -d` still let this process map, touched or not."""
+    left = sys.maxsize
+    for limit, field in (resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5):
+        if (most := resource.getrlimit(limit)[0]) >= 0:
+            left = min(left, most - _own_bytes(field))
+    return left
+
+
+def _own_bytes(field: int) -> int:
+    """One of the sizes in /proc/self/statm, or 0 where there is no such file."""
+    return int(next(iter(_words(Path("/proc/self/statm"))[field:]), 0)) * mmap.PAGESIZE
+
+
 def available_memory(root: Path = CGROUPS) -> int:
     info = _words(Path("/proc/meminfo"))
     if "MemAvailable:" in info:
@@ -44,10 +60,11 @@ def available_memory(root: Path = CGROUPS) -> int:
     else:
         free = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
     # A group's usage counts its page cache, which it would give up, so only this process's own is taken off.
-    resident = int(next(iter(_words(Path("/proc/self/statm"))[1:]), 0)) * mmap.PAGESIZE
+    resident = _own_bytes(1)
     files = [*_cgroup_files("memory.max", root), root / "memory/memory.limit_in_bytes"]
     limits = [int(word) - resident for path in files for word in _words(path) if word.isdigit()]
-    return max(0, min([free, *limits]))
+    # Each of the three pools of model state is mapped as large as their whole budget.
+    return max(0, min([free, address_space_left() // 3, *limits]))
 
 
 class Region:

@@ -1,7 +1,7 @@
 """Decides which layers each device holds."""
 
+import logging
 import math
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -49,7 +49,7 @@ def divide_layers(graph: Graph, shares: Sequence[float]) -> list[range]:
         options = [cut for cut in options if cut > cuts[-1]]
     idle = len(shares) - 1 - len(cuts)
     if idle:
-        print(
-            f"tokend: the model divides into {len(cuts) + 1} parts at most, so {idle} device(s) idle", file=sys.stderr
+        logging.getLogger(__name__).warning(
+            "the model divides into %d parts at most, so %d device(s) idle", len(cuts) + 1, idle
         )
     return [range(start, stop) for start, stop in pairwise([0, *cuts, count, *[count] * idle])]

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from tokend.daemon.client import Client, Disconnected
 from tokend.daemon.protocol.commands import Decode, Generate, Prefill, Restore, Snapshot, Stats, Tokenize
 from tokend.daemon.protocol.events import Progress
 from tokend.daemon.protocol.limits import NESTING
-from tokend.kernels.errors import BadModel, BadRequest, ContextOverflow, NotFound, TokendError
+from tokend.kernels.errors import BadModel, BadRequest, ContextOverflow, NotFound, TokendError, Unsupported
 
 OPTIONS = ["--device", "cpu", "--threads", "1"]
 CONTEXT = 1 << 17
@@ -145,6 +146,28 @@ def test_clients_of_a_socket_share_its_sessions(model, tmp_path, monkeypatch):
             assert after.position == before.position + 2
         finally:
             daemon.terminate()
+
+
+READY = b'{"event":"ready","protocol":1,"version":"9","features":[],"device":"cpu","pid":1,"mood":"new",'
+READY += b'"model":{"name":"m","family":"f","vocab":9,"context":9}}\n'
+
+
+def test_events_and_fields_from_a_later_daemon_are_ignored():
+    ours, theirs = socket.socketpair()
+    theirs.sendall(b'{"event":"loading","share":0.5}\n' + READY)
+    with theirs, Client(ours) as client:
+        reply = client.submit(Stats())
+        theirs.sendall(b'{"event":"thought","id":1}\n{"event":"token","id":1,"token":5,"text":"a","tone":3}\n')
+        theirs.sendall(b'{"event":"heartbeat"}\n{"event":"done","id":1,"text":"a","extra":[]}\n')
+        assert [token.text for token in reply] == [reply.result().text] == ["a"]
+
+
+@pytest.mark.parametrize("line", [b"Hello", b'{"id":1}', b'{"event":"done","id":1,"text":7}'])
+def test_a_line_that_is_no_event_is_not_ignored(line):
+    ours, theirs = socket.socketpair()
+    with theirs, pytest.raises(Unsupported, match="not an event"):
+        theirs.sendall(line + b"\n")
+        Client(ours)
 
 
 def test_it_does_not_import_numpy():

@@ -8,7 +8,8 @@ from array import array
 import numpy as np
 
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.options import DecodeOptions
+from tokend.daemon.protocol.commands import Decode
+from tokend.daemon.protocol.events import Done
 from tokend.kernels.cpu.sampler import HostLogits
 from tokend.models.gguf_file import open_gguf
 from tokend.models.text.tokenizer import Tokenizer
@@ -57,7 +58,7 @@ class Run:
     """A decode under way. `ticks` holds each one's draft and the tokens that it gave."""
 
     def __init__(self, decoders, model, context, limit=10**6, **options):
-        self.decoder = decoders.open(DecodeOptions(**options), context, limit)
+        self.decoder = decoders.open(Decode(**options), context, limit)
         self.context = list(context[: len(context) - self.decoder.healed])
         self.emitted, self.ticks = [], []
         self._model, self._start = model, len(self.context)
@@ -68,7 +69,8 @@ class Run:
         rows = np.array([self._model([*self.context, *draft[:depth]]) for depth in range(len(draft) + 1)])
         advance = self.decoder.accept(HostLogits(rows).sample(self.decoder.draws(0, draft)))
         self.ticks.append((list(draft), list(advance.tokens)))
-        return self._note(advance)
+        texts = self._note(advance)
+        return texts + self._note(self.decoder.unblock()) if self.decoder.blocked else texts
 
     def end(self, finish):
         return self._note(self.decoder.end(finish))
@@ -77,7 +79,7 @@ class Run:
         """Run to the end, and check what holds for every decode."""
         while self.decoder.finish is None:
             self.tick(**tick)
-        decoded = self.decoder.result()
+        self.decoder.report(decoded := Done(id=None))
         self.decoder.close()
         assert [emitted.token for emitted in self.emitted] == decoded.tokens == self.context[self._start :]
         assert "".join(emitted.text for emitted in self.emitted) == decoded.text
@@ -86,5 +88,5 @@ class Run:
 
     def _note(self, advance):
         self.context += advance.tokens
-        self.emitted += advance.emitted
-        return [emitted.text for emitted in advance.emitted]
+        self.emitted += advance.events
+        return [emitted.text for emitted in advance.events]

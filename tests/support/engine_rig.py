@@ -1,16 +1,18 @@
 """A real engine on a real model, turned by hand on the test's thread so that every interleaving can be chosen."""
 
+import base64
 import functools
 import random
 import time
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from tokend.daemon.decoding.options import DecodeOptions
-from tokend.daemon.engine.engine import Engine
-from tokend.daemon.engine.requests import Context, Decode, Generate, Prefill, Prompt, ReadLogits, Request
-from tokend.daemon.engine.settings import Settings
+from tokend.daemon.config import Config
+from tokend.daemon.engine.executor import Executor
+from tokend.daemon.protocol.commands import Decode, Generate, Logits, Prefill
+from tokend.daemon.protocol.events import Done, Progress, Token
+from tokend.daemon.service import Service
 from tokend.kernels.backend import Lane
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.sampling import Draw, Sampling
@@ -28,20 +30,20 @@ def noise(seed, count):
     return [rng.randrange(256) for _ in range(count)]
 
 
-def prefill(tokens, *, append=False, progress=False):
-    def prompt(context):
-        kept = list(context.tokens) if append else []
-        return Prompt(Context(kept + list(tokens)), len(kept))
-
-    return Prefill(prompt, progress)
+def prefill(tokens, **fields):
+    return Prefill(tokens=list(tokens), **fields)
 
 
-def decode(count, *, seed=1, **options):
-    return Decode(DecodeOptions(Sampling(temperature=1.0, seed=seed), count, ignore_eos=True, **options))
+def decode(count, *, seed=1, **fields):
+    return Decode(max_tokens=count, temperature=1.0, seed=seed, ignore_eos=True, **fields)
 
 
-def generate(tokens, count, **options):
-    return Generate(prefill(tokens), decode(count, **options))
+def generate(tokens, count, **fields):
+    return Generate(tokens=list(tokens), **asdict(decode(count, **fields)))
+
+
+def bits(done):
+    return base64.b64decode(done.logits)
 
 
 @functools.cache
@@ -117,29 +119,48 @@ class Watched:
         return Step()
 
 
-class Call:
-    """A request and its listener."""
+class HandExecutor(Executor):
+    """Makes each call at once on the test's thread, or keeps it until `release` while `holding`."""
 
     def __init__(self):
-        self.request = self.outcome = self.error = None
+        super().__init__()
+        self.holding = False
+        self.held = []
+
+    def _add_thread(self):
+        pass
+
+    def submit(self, task):
+        self.held.append(task)
+        if not self.holding:
+            self.release()
+
+    def release(self):
+        while self.held:
+            self._run(self.held.pop(0))
+
+
+class Call:
+    """A command, and the sink for its events."""
+
+    def __init__(self, command):
+        self.command = command
+        self.request = self.done = self.error = None
+        self.context = None  # its session's tokens as it ended
         self.tokens, self.progressed = [], []
         self.endings = 0
         self.slow = False
 
-    def progress(self, done, total):
-        self.progressed.append((done, total))
-
-    def token(self, emitted):
+    def send(self, event):
         assert not self.endings
-        self.tokens.append(emitted.token)
-
-    def finished(self, outcome):
-        self.outcome = outcome
-        self.endings += 1
-
-    def failed(self, error):
-        self.error = error
-        self.endings += 1
+        if isinstance(event, Progress):
+            self.progressed.append((event.done, event.total))
+        elif isinstance(event, Token):
+            self.tokens.append(event.token)
+        elif isinstance(event, Done):
+            self.done, self.context, self.endings = event, list(self.request.session.tokens), 1
+        else:
+            self.error, self.endings = event, 1
 
     def congested(self):
         return self.slow
@@ -148,56 +169,60 @@ class Call:
 class Rig:
     """`room` is a budget in tokens: what one context of that length needs."""
 
-    def __init__(self, path, *, room=None, chunk_tokens=256, capacity=None, arithmetic=None, **settings):
+    def __init__(self, path, *, room=None, chunk_tokens=256, capacity=None, arithmetic=None, **config):
         model, tokenizer = _load(path)
         self.cold = cold(path)
         self.backend = Watched(_backend(model), chunk_tokens, capacity)
         self.backend.arithmetic = arithmetic or self.backend.arithmetic
         layout = self.backend.state.layout
         self.sizes = [layout.unit_bytes(pool) for pool in Pool]
-        settings = Settings(**{"cache_bytes": 64 << 20} | settings)
+        config = Config(**{"cache_bytes": 64 << 20} | config)
         if room:
             pages = room // PAGE_TOKENS + 1
             units = pages, 3 if self.sizes[Pool.FULL] else pages, 2
-            settings = replace(settings, cache_bytes=int(np.dot(units, self.sizes)))
-        self.engine = Engine(model, tokenizer, self.backend, settings)
+            config = replace(config, cache_bytes=int(np.dot(units, self.sizes)))
+        self.executor = HandExecutor()
+        self.service = Service(config, model, tokenizer, self.backend, self.executor)
+        self.engine = self.service.engine
         self.calls = []
 
-    def send(self, action, session="s", **fields):
-        call = Call()
-        call.request = Request(action, session, call, time.monotonic(), **fields)
+    def send(self, command, session="s", **fields):
+        call = Call(replace(command, session=session, **fields))
         self.calls.append(call)
-        self.engine.submit(call.request)
+        call.request = self.service.submit(call.command, call, time.monotonic())
         return call
+
+    def tokens_of(self, session="s"):
+        return list(self.engine.registry.session(session).tokens)
 
     def until(self, condition):
         give_up = time.monotonic() + PATIENCE
         while not condition():
             assert time.monotonic() < give_up, "the engine is stuck"
-            if not self.engine.turn():
-                time.sleep(0.001)  # for a worker thread
+            if not self.engine.step():
+                time.sleep(0.001)  # for a deadline, a worker process or a quiet moment
 
     def wait(self, *calls):
         self.until(lambda: all(call.endings for call in calls))
         self.engine.check()
         return calls[0]
 
-    def call(self, action, session="s", **fields):
-        call = self.wait(self.send(action, session, **fields))
+    def call(self, command, session="s", **fields):
+        call = self.wait(self.send(command, session, **fields))
         assert call.error is None, call.error
-        return call.outcome
+        return call.done
 
-    def refusal(self, action, session="s", **fields):
-        call = self.wait(self.send(action, session, **fields))
+    def refusal(self, command, session="s", **fields):
+        call = self.wait(self.send(command, session, **fields))
         assert call.error is not None
         return call.error
 
     def assert_exact(self, session, tokens):
         """Returns how many tokens were replayed."""
-        outcome = self.call(ReadLogits(1, True), session)
-        assert list(outcome.context.tokens) == list(tokens)
-        assert outcome.logits.tobytes() == self.cold.bits(tokens)
-        return outcome.replayed
+        done = self.call(Logits(full=True), session)
+        assert self.tokens_of(session) == list(tokens)
+        assert bits(done) == self.cold.bits(tokens)
+        return done.replayed
 
     def tokens_run(self):
         return sum(len(lane.tokens) for lanes in self.backend.batches for lane in lanes)

@@ -1,32 +1,66 @@
-"""One decode's way through a compiled constraint."""
+"""One decode's way through a constraint, whose masks come from a worker process."""
 
-from collections.abc import Mapping, Sequence
+import pickle
+import time
+from collections.abc import Sequence
+from functools import cached_property
 
+import msgspec
 import numpy as np
-from llguidance import LLMatcher
-from msgspec import Struct
+import xxhash
 
-from tokend.daemon.decoding.constraints.grammars import refusal
-from tokend.daemon.decoding.masks import Mask, allows
+from tokend.daemon.decoding.constraints.messages import CPU_SECONDS, MEMORY_BYTES, MIB, Answer, Begin, Consume, Validate
+from tokend.daemon.decoding.masks import Mask, allows, mask_of
+from tokend.daemon.decoding.text import text_pieces
 from tokend.kernels.errors import BadRequest
+from tokend.models.sandbox.pool import Worker, WorkerDied, WorkerPool
+from tokend.models.text.tokenizer import Tokenizer
+
+PATIENCE_SECONDS = 0.01  # for which the engine's thread waits for one decode's masks, from one token to the next
+
+_REASON_CHARS = 600  # llguidance quotes the grammar
+_TOO_COSTLY = (
+    f"it nests too deeply, or takes over {CPU_SECONDS[0]:g} seconds or {MEMORY_BYTES[0] // MIB} MiB "
+    "to compile or to allow one token"
+)
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Answer).decode
 
 
-class Vocabulary(Struct, frozen=True):
-    size: int
-    ends: Mask
-    byte_tokens: Mapping[int, int]
+class ConstraintWorkers:
+    """What all the constraints on one vocabulary share."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.ends = mask_of(list(tokenizer.end_tokens), tokenizer.size)
+        self.pool = WorkerPool("tokend.daemon.decoding.constraints.worker", pickle.dumps(tokenizer))
+
+    def spell(self, text: bytes) -> list[int]:
+        """A token for each byte that has one."""
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {piece[0]: token for token, piece in enumerate(text_pieces(self._tokenizer)) if len(piece) == 1}
 
 
 class Constraint:
-    """It can look ahead along a draft. The matcher stays there, so that accepted tokens are not parsed twice."""
+    """`begin`, `may_begin` and `wait` block, so they belong off the engine's thread. The rest wait only briefly."""
 
-    def __init__(self, compiled: LLMatcher, field: str, vocabulary: Vocabulary, ignore_eos: bool) -> None:
-        self._compiled, self._field, self._vocabulary, self._ignore_eos = compiled, field, vocabulary, ignore_eos
-        self._matcher = compiled.deep_copy()
+    def __init__(self, workers: ConstraintWorkers, field: str, value: object, ignore_eos: bool) -> None:
+        self._workers, self._field, self._ignore_eos = workers, field, ignore_eos
+        self._source = msgspec.json.encode(value)
+        self._worker: Worker | None = None
         self._taken: list[int] = []
-        self._ahead: list[int] = []  # drafted tokens that the matcher has consumed as well
-        self._masks: list[Mask | None] = []  # after none of them, after one, and so on; None once complete
+        self._num_sent = 0  # of those, that the worker has been told of
+        self._draft: list[int] = []  # tokens beyond those, whose masks are known too
+        self._masks: list[Mask | None] = []  # after none of the draft, after one token, and so on; None once complete
+        self._patience = PATIENCE_SECONDS
         self._may_look_ahead = True
+
+    @property
+    def pending(self) -> bool:
+        """Whether the worker has yet to say what may follow the tokens taken. If so, call `wait` before all else."""
+        return not self._masks
 
     @property
     def complete(self) -> bool:
@@ -37,95 +71,109 @@ class Constraint:
         """What may follow the tokens taken and a draft that passed `look_ahead`."""
         return self._masks[len(draft)]
 
-    def replay(self, tokens: Sequence[int], position: int) -> None:
-        """Start, from the tokens that the context holds from `position` on."""
-        fitting = self._matcher.try_consume_tokens(list(tokens))
-        self._check()
-        self._taken += tokens[:fitting]
-        rest = tokens[fitting:]
+    def begin(self, tokens: Sequence[int], position: int = 0) -> None:
+        """Starts after `tokens`, which the context holds from `position` on."""
+        self._worker = self._workers.pool.take((self._field, xxhash.xxh3_128_digest(self._source)))
+        answer = self._call(Begin(self._field, self._source, list(tokens)))
+        self._taken, rest = list(tokens[: answer.num_consumed]), tokens[answer.num_consumed :]
+        self._num_sent = len(self._taken)
         if not rest:
-            self._settle()
-        elif len(rest) == 1 and allows(self._vocabulary.ends, rest[0]) and self._matcher.is_accepting():
+            self._masks = [self._mask_in(answer)]
+        elif len(rest) == 1 and allows(self._workers.ends, rest[0]) and answer.may_end:
             self._masks = [None]
         else:
             raise BadRequest(
-                f"`constraint_from`: the token at position {position + fitting} does not fit `{self._field}`; "
-                "give the position at which the constrained text began"
+                f"`constraint_from`: the token at position {position + answer.num_consumed} does not fit "
+                f"`{self._field}`; give the position at which the constrained text began"
             )
 
-    def take(self, token: int) -> None:
-        if self._ahead[:1] == [token]:
-            del self._ahead[0], self._masks[0]
-            self._taken.append(token)
-        else:
-            self._take_anew([token])
+    def may_begin(self, texts: Sequence[bytes]) -> list[bool]:
+        """For each text, whether its bytes may come next, whatever tokens spell them."""
+        runs = [self._workers.spell(text) for text in texts]
+        valid = self._call(Validate(runs)).valid
+        return [fits and len(run) == len(text) for fits, run, text in zip(valid, runs, texts, strict=True)]
 
-    def may_begin(self, text: bytes) -> bool:
-        """Whether these bytes may come next, whatever tokens spell them."""
-        tokens = self._spell(text)
-        return len(tokens) == len(text) and self._matcher.validate_tokens(tokens) == len(tokens)
+    def take(self, token: int) -> None:
+        if self._draft[:1] == [token]:
+            del self._draft[0], self._masks[0]
+            self._taken.append(token)
+            self._patience = PATIENCE_SECONDS
+        else:
+            self._take_undrafted([token])
 
     def take_bytes(self, text: bytes) -> None:
-        self._take_anew(self._spell(text))
+        self._take_undrafted(self._workers.spell(text))
 
     def look_ahead(self, draft: Sequence[int], token: int) -> bool:
         """Whether `token` may follow a draft that passed already, and more may follow it.
 
-        A fault on the way only ends the draft: the decode might never have gone there.
+        A fault or a delay on the way only ends the draft: the decode might never go there.
         """
         depth, mask = len(draft), self.mask(draft)
-        if self._ahead[depth : depth + 1] != [token]:
-            if mask is None or not allows(mask, token):
+        if self._draft[depth : depth + 1] != [token]:
+            if mask is None or not allows(mask, token) or not self._may_look_ahead or self._patience <= 0:
                 return False
-            self._go_back_to(depth)
-            if not self._may_look_ahead:
+            del self._draft[depth:], self._masks[depth + 1 :]
+            answer = self._ask([*draft, token])
+            if answer is None or answer.error:
                 return False
-            self._matcher.consume_token(token)
-            following = self._compute_mask()
-            if self._matcher.is_error():
-                self._rebuild(depth)
-                return False
-            self._ahead.append(token)
-            self._masks.append(following)
+            self._draft.append(token)
+            self._masks.append(self._mask_in(answer))
         return self._masks[depth + 1] is not None
 
-    def _spell(self, text: bytes) -> list[int]:
-        byte_tokens = self._vocabulary.byte_tokens
-        return [byte_tokens[byte] for byte in text if byte in byte_tokens]
+    def wait(self) -> None:
+        """Until it is no longer `pending`."""
+        assert self._worker
+        try:
+            self._masks = [self._mask_in(self._checked(_decode(self._worker.wait())))]
+        except WorkerDied:
+            # A draft may have been the cause. If the tokens taken were, the next worker dies too, and `begin` says so.
+            self._may_look_ahead = False
+            self.close()
+            self.begin(self._taken)
 
-    def _take_anew(self, tokens: list[int]) -> None:
-        self._go_back_to(0)
-        self._matcher.consume_tokens(tokens)
+    def close(self) -> None:
+        if self._worker:
+            self._workers.pool.give_back(self._worker)
+            self._worker = None
+
+    def _take_undrafted(self, tokens: list[int]) -> None:
         self._taken += tokens
-        self._settle()
+        self._draft, self._masks, self._patience = [], [], PATIENCE_SECONDS
+        if answer := self._ask([]):
+            self._masks = [self._mask_in(self._checked(answer))]
 
-    def _settle(self) -> None:
-        self._masks = [self._compute_mask()]
-        self._check()
+    def _ask(self, draft: list[int]) -> Answer | None:
+        """None if the worker is slow, or dead."""
+        assert self._worker
+        began = time.monotonic()
+        self._worker.send(_encode(Consume(self._taken[self._num_sent :], draft)))
+        self._num_sent = len(self._taken)
+        try:
+            answer = self._worker.poll(self._patience)
+        except WorkerDied:
+            answer = None
+        self._patience = 0 if answer is None else self._patience - (time.monotonic() - began)
+        return None if answer is None else _decode(answer)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise refusal(self._field, self._matcher.get_error())
+    def _call(self, request: Begin | Validate) -> Answer:
+        assert self._worker
+        self._worker.send(_encode(request))
+        try:
+            return self._checked(_decode(self._worker.wait()))
+        except WorkerDied:
+            raise self._refusal(_TOO_COSTLY) from None
 
-    def _go_back_to(self, depth: int) -> None:
-        if len(self._ahead) > depth and not self._matcher.rollback(len(self._ahead) - depth):
-            self._rebuild(depth)  # some features of Lark cannot be rolled back
-        del self._ahead[depth:], self._masks[depth + 1 :]
+    def _checked(self, answer: Answer) -> Answer:
+        if answer.error:
+            raise self._refusal(answer.error.removesuffix("<non-verbose/>").strip()[:_REASON_CHARS])
+        return answer
 
-    def _rebuild(self, depth: int) -> None:
-        """A matcher never leaves an error. Replacing it takes time, so it is not risked twice."""
-        self._may_look_ahead = False
-        self._matcher = self._compiled.deep_copy()
-        self._matcher.consume_tokens(self._taken + self._ahead[:depth])
-
-    def _compute_mask(self) -> Mask | None:
-        if self._matcher.is_stopped():
+    def _mask_in(self, answer: Answer) -> Mask | None:
+        if not answer.mask:
             return None
-        size, ends = self._vocabulary.size, self._vocabulary.ends
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32).copy()
-        may_end = allows(words, size)  # llguidance's end token lies just past the vocabulary
-        words[size // 32] &= (1 << size % 32) - 1
-        mask = words[: len(ends)]
-        if not mask.any():
-            return None
-        return mask | ends if may_end and not self._ignore_eos else mask
+        mask = np.frombuffer(answer.mask, np.uint32)
+        return mask | self._workers.ends if answer.may_end and not self._ignore_eos else mask
+
+    def _refusal(self, reason: str) -> BadRequest:
+        return BadRequest(f"`{self._field}` cannot be enforced. Correct or simplify it: {reason}")

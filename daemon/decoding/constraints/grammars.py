@@ -3,39 +3,27 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from tokend.daemon.decoding.options import ConstraintSpec
-from tokend.kernels.errors import BadRequest
-
-_REASON_CHARS = 600  # llguidance quotes the grammar
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_WORD = re.compile(r'#[^\r\n]*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.', re.DOTALL)
 _GBNF_CHARACTER = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)|.", re.DOTALL)
 _GBNF_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t", **{"\\" + character: character for character in '"\\[]-'}}
 
 
-def grammar_for(spec: ConstraintSpec) -> tuple[str, str]:
-    """The name of the field that was given, and its grammar."""
-    field = next(name for name in ("json_schema", "regex", "grammar", "choices") if getattr(spec, name) is not None)
-    try:
-        if spec.json_schema is not None:
-            return field, _from_schema(spec.json_schema)
-        if spec.regex is not None:
-            return field, LLMatcher.grammar_from_regex(regex_to_lark(spec.regex, use_ascii="dw"))
-        if spec.grammar is not None:
-            is_gbnf = _GBNF_RULE.search(spec.grammar)
-            return field, LLMatcher.grammar_from_lark(_from_gbnf(spec.grammar) if is_gbnf else spec.grammar)
-        return field, _from_choices(spec.choices or ())
-    except Exception as error:  # the GBNF converter raises plain Exceptions
-        raise refusal(field, str(error)) from None
-
-
-def refusal(field: str, reason: str) -> BadRequest:
-    reason = reason.removesuffix("<non-verbose/>").strip()[:_REASON_CHARS]
-    return BadRequest(f"`{field}` cannot be enforced. Correct or simplify it: {reason}")
+def grammar_for(field: str, value: Any) -> str:
+    """From one of the fields that hold a command's constraint."""
+    match field:
+        case "json_schema":
+            return _from_schema(value)
+        case "regex":
+            return LLMatcher.grammar_from_regex(regex_to_lark(value, use_ascii="dw"))
+        case "grammar":
+            return LLMatcher.grammar_from_lark(_from_gbnf(value) if _GBNF_RULE.search(value) else value)
+    return _from_choices(value)
 
 
 def _from_schema(schema: Mapping[str, object] | bool) -> str:

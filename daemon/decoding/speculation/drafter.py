@@ -15,29 +15,32 @@ class DraftGain:
 
     def __init__(self, costs: StepCosts, rows: int) -> None:
         self._costs, self._rows = costs, rows
-        self._tokens, self._reached = float(rows), 1.0  # `_reached` is the chance that the whole draft is right
+        self._tokens = float(rows)
+        self._all_right = 1.0  # the chance that the whole draft so far is right
         self._spent = 0.0  # on the draft model
 
     def pays(self, chance: float, price: float = 0.0) -> bool:
         cost = self._costs.relative(self._rows)
         added = self._costs.relative(self._rows + 1) - cost + price
-        return self._reached * chance * (cost + self._spent) > self._tokens * added
+        return self._all_right * chance * (cost + self._spent) > self._tokens * added
 
     def spend(self, price: float) -> None:
         self._spent += price
 
     def add(self, chance: float) -> None:
         self._rows += 1
-        self._reached *= chance
-        self._tokens += self._reached
+        self._all_right *= chance
+        self._tokens += self._all_right
 
 
 class Drafter:
     def __init__(
         self, processor: LogitsProcessor, prediction: Sequence[int], costs: StepCosts, model: ModelGuesses | None
     ) -> None:
-        self._processor, self._prediction, self._costs, self._model = processor, prediction, costs, model
-        self._ngrams: NgramProposer | None = None  # made late: a decode of one token never needs it
+        self._processor, self._costs, self._model = processor, costs, model
+        # A prediction may be long, so it is indexed now, off the engine's thread. The context alone is indexed at the
+        # first draft, which a decode of one token never reaches.
+        self._ngrams = NgramProposer(processor.context, prediction) if prediction else None
         self._followed = len(processor.context)
         self._untried = _PREDICTION_TRIAL if prediction else 0
 
@@ -62,7 +65,7 @@ class Drafter:
     def _follow_context(self) -> NgramProposer:
         context = self._processor.context
         if self._ngrams is None:
-            self._ngrams = NgramProposer(context[: self._followed], self._prediction)
+            self._ngrams = NgramProposer(context[: self._followed], ())
         for token in context[self._followed :]:
             self._ngrams.take(token)
         self._followed = len(context)

@@ -13,7 +13,7 @@ from tokend.kernels.weights import Floats
 class BlockTable:
     """Each step is `prepare`, then `commit` or `retreat`. `tokens` is its owner's, and may grow."""
 
-    def __init__(self, cache: Cache, tokens: Tokens, match: Match) -> None:
+    def __init__(self, cache: Cache, tokens: Tokens, match: Match, *, interactive: bool) -> None:
         self.position = match.position
         self.checkpoint = match.checkpoint  # at `position`; models without recurrent layers may do without
         self.fresh: list[Checkpoint] = []  # for the prepared step to fill
@@ -25,6 +25,9 @@ class BlockTable:
         for block in self.blocks():
             cache.add_ref(block, RefKind.RUNNING)
         cache.holders[RefKind.RUNNING].add(self)
+        self._keeps_edit_points = interactive and cache.tree.recurrent
+        if self.checkpoint and self._keeps_edit_points:
+            cache.keep_edit_point(self.checkpoint)
 
     def blocks(self) -> list[Block]:
         return [*self._pages, *self._windows, *([self.checkpoint] if self.checkpoint else []), *self.fresh]
@@ -200,6 +203,8 @@ class BlockTable:
         # The row is a view of its whole batch's, which must not live as long.
         checkpoint.parent, checkpoint.key, checkpoint.hidden = parent, key, checkpoint.hidden.copy()
         parent.checkpoints[key] = checkpoint
+        if self._keeps_edit_points:
+            self._cache.keep_edit_point(checkpoint)
         return checkpoint
 
     def _swap(self, mine: Block, theirs: Block) -> None:

@@ -7,10 +7,11 @@ from typing import TypeVar
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.pools import Pools, Units, total
 from tokend.daemon.engine.memory.tree import Block, Checkpoint, Page, PrefixTree, RefKind, Tokens, WindowPage
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.request import Priority
 from tokend.kernels.state import Pool
 
 INTERACTIVE_SHARE = 0.5  # of the budget, which other work cannot take from idle interactive sessions
+EDIT_POINTS = 8  # checkpoints that interactive work last made or resumed from, which outlast other idle sessions
 
 # A bulk job leaves a short branch behind for each request, which would fill any budget and never be read again.
 SCRAP_PAGES = 16
@@ -58,6 +59,7 @@ class Cache:
         self._stale: OrderedDict[Block, None] = OrderedDict()
         self._idle: list[OrderedDict[BlockLock, None]] = [OrderedDict() for _ in Priority]
         self._tips: OrderedDict[Block, None] = OrderedDict()  # where unreferenced branches end
+        self._edit_points: OrderedDict[Block, None] = OrderedDict()  # oldest first
         self._most_tips = max(FEWEST_SCRAPS, min(MOST_SCRAPS, SCRAP_BYTES // max(1, pools.bytes((2, 2, 2)))))
 
     def pinned(self) -> Units:
@@ -78,6 +80,15 @@ class Cache:
         self._idle[priority][lock] = None
         self.thin(match.pages, len(tokens))
         return lock
+
+    def keep_edit_point(self, checkpoint: Checkpoint) -> None:
+        """Without it, the next keystroke on a model with recurrent layers might replay its whole buffer."""
+        if checkpoint not in self._edit_points:
+            self.add_ref(checkpoint, RefKind.INTERACTIVE)
+        self._edit_points[checkpoint] = None
+        self._edit_points.move_to_end(checkpoint)
+        if len(self._edit_points) > EDIT_POINTS:
+            self._drop_edit_point()
 
     def thin(self, path: Sequence[Page], end: int) -> None:
         for checkpoint in checkpoints.outdated(path, end):
@@ -133,6 +144,9 @@ class Cache:
                 self.unlink(victim)
                 self.evicted_units += 1
                 continue
+            if self._edit_points and not (self._idle[Priority.NORMAL] or self._idle[Priority.BACKGROUND]):
+                self._drop_edit_point()
+                continue
             lock = next(next(iter(idle)) for idle in reversed(self._idle) if idle)
             if lock.blocks:
                 lock.shrink()
@@ -164,6 +178,7 @@ class Cache:
     def check(self, running: Iterable[Block] = ()) -> None:
         """Asserts that every unit is accounted for, given the blocks that block tables refer to."""
         references = Counter((block, RefKind.RUNNING) for block in running)
+        references.update((block, RefKind.INTERACTIVE) for block in self._edit_points)
         for holder in set().union(*self.holders):
             if isinstance(holder, BlockLock):
                 references.update((block, holder.ref_kind) for block in holder.blocks)
@@ -191,6 +206,9 @@ class Cache:
             if self._unreferenced[pool] and (pool is Pool.FULL or self.pools.sizes[pool]):
                 return next(iter(self._unreferenced[pool]))
         return None
+
+    def _drop_edit_point(self) -> None:
+        self.drop_ref(self._edit_points.popitem(last=False)[0], RefKind.INTERACTIVE)
 
     def _sweep(self, tip: Block) -> None:
         """Evicts the unreferenced branch that ends here, if it is short."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.request import Priority
 
 NEARLY_DONE = 64  # tokens left
 SIDE_SHARE = {Priority.NORMAL: 32, Priority.BACKGROUND: 16}  # tokens a tick, beside work that is more urgent

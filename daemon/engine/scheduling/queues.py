@@ -1,18 +1,25 @@
 """Decides which sequences hold memory: admits them, makes them wait for a shared prefix or for room, and preempts."""
 
+import time
 from collections import deque
 from collections.abc import Iterable
 
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
-from tokend.daemon.engine.memory.tree import Match, Page, RefKind, common_prefix
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.memory.tree import Match, Page, RefKind, Tokens, common_prefix
+from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.daemon.engine.scheduling.tick import Tick
-from tokend.daemon.engine.stats import Counters
+from tokend.daemon.protocol.stats import Counters
 from tokend.kernels.errors import OutOfMemory
+from tokend.kernels.state import PAGE_TOKENS
 
 WORTH_SHARING = 16  # tokens, for which a sequence waits on another instead of computing them too
+
+# Two contexts that do not fit together would evict each other at every keystroke. So the less urgent one waits until
+# the other has been quiet for this long, doubled for each time that it has had to give up its memory.
+QUIET_SECONDS = 1.0
+MOST_YIELDED_SECONDS = 30.0  # once it has waited so long in all, it runs, and the urgent one waits instead
 
 
 class SequenceQueues:
@@ -22,9 +29,13 @@ class SequenceQueues:
         self.ticks: list[Tick] = []  # under way or set aside, newest last
         self.ended: deque[tuple[Sequence, Exception | None]] = deque()  # they stay pinned until they are removed
         self._cache, self._pools, self._counters = cache, cache.pools, counters
+        self._recent: dict[Priority, tuple[Tokens, float]] = {}  # the longest context that ran lately, and when
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        """One that has ended, but was not removed, goes on with the pages that it has."""
+        sequence.ended = False
+        if not sequence.admitted:
+            self.waiting[sequence] = None
 
     def end(self, sequence: Sequence, error: Exception | None = None) -> None:
         sequence.ended = True
@@ -43,6 +54,10 @@ class SequenceQueues:
         sequence.admitted = False
         del self.running[sequence]
         sequence.block_table.release()
+        now, priority = time.monotonic(), sequence.request.priority
+        tokens, ran_at = self._recent.get(priority, ((), 0.0))
+        if len(sequence.tokens) >= len(tokens) or now > ran_at + QUIET_SECONDS:
+            self._recent[priority] = sequence.tokens, now
 
     def drop(self, tick: Tick) -> None:
         self.close(tick)
@@ -52,23 +67,37 @@ class SequenceQueues:
         self.ticks.remove(tick)
         tick.close()
 
-    def admit(self) -> bool:
+    def admit(self, until: float) -> bool:
         """Goes through the waiting in order. Nothing passes one that lacks room, unless it needs none."""
+        if not self.waiting:
+            return False
         moved = blocked = False
         for sequence in sorted(self.waiting, key=lambda sequence: sequence.seniority):
-            if (blocked and sequence.considered) or _is_following(sequence) or sequence.job.congested():
+            now = time.monotonic()
+            if moved and now > until:
+                break
+            # A request that has become interactive since has no one to make way for.
+            if sequence.retry_at and now < sequence.retry_at and sequence.request.priority > Priority.INTERACTIVE:
+                continue
+            sequence.retry_at = None
+            if (blocked and sequence.considered) or _is_following(sequence) or sequence.request.sink.congested():
                 continue
             sequence.considered = True
             match = self._cache.tree.find(sequence.tokens, sequence.reusable)
             if not sequence.is_met_by(match):
-                if self._pools.lacking(self._least(sequence, match)):
+                if self._pools.lacking(least := self._least(sequence, match)):
                     self.end(sequence, self.out_of_memory(sequence))
                     moved = True
+                    continue
+                urgent, quiet_at = self._urgent_room(sequence, now)
+                if self._pools.lacking(total(least, urgent)):
+                    sequence.retry_at = quiet_at
+                    sequence.yielded_seconds += quiet_at - now
                     continue
                 if self._follow(sequence, match):
                     continue
                 preemptions = self._counters.preemptions
-                if blocked or not self._clear_room(sequence, match):
+                if blocked or not self._clear_room(sequence, match, urgent):
                     blocked = True
                     continue
                 if self._counters.preemptions > preemptions:  # which may have swept some of the match away
@@ -77,8 +106,13 @@ class SequenceQueues:
             moved = True
         return moved
 
+    def next_retry(self) -> float | None:
+        """When a sequence that has made way for more urgent work should be looked at again."""
+        return min((sequence.retry_at for sequence in self.waiting if sequence.retry_at), default=None)
+
     def reserved_from(self, sequence: Sequence) -> Units:
-        return NOTHING if sequence.job.priority is Priority.INTERACTIVE else self._cache.protected()
+        """What it must leave to idle interactive sessions."""
+        return NOTHING if sequence.request.priority is Priority.INTERACTIVE else self._cache.protected()
 
     def is_alone(self, sequence: Sequence) -> bool:
         """Whether waiting could free nothing."""
@@ -133,13 +167,26 @@ class SequenceQueues:
         full, window, slots = self._pools.footprint(length)
         return full - sum(page.ref_kind <= pinned for page in shared), window, slots
 
-    def _clear_room(self, sequence: Sequence, match: Match) -> bool:
+    def _urgent_room(self, sequence: Sequence, now: float) -> tuple[Units, float]:
+        """What more urgent contexts that ran lately would need to run again, and when the first will count as quiet."""
+        room, quiet_at = NOTHING, now + MOST_YIELDED_SECONDS
+        for priority, (tokens, ran_at) in self._recent.items():
+            until = ran_at + QUIET_SECONDS * 2 ** min(sequence.num_preemptions, 8)
+            if priority < sequence.request.priority and now < until and not _has_yielded_enough(sequence):
+                full, window, slots = self._pools.footprint(len(tokens))
+                room = total(room, (full - common_prefix(tokens, sequence.tokens) // PAGE_TOKENS, window, slots))
+                quiet_at = min(quiet_at, until)
+        return room, quiet_at
+
+    def _clear_room(self, sequence: Sequence, match: Match, urgent: Units) -> bool:
         while not self.is_alone(sequence):
             need = self._need(sequence.expected_length, sequence.shared_pages(match), RefKind.RUNNING)
+            reserved = list(map(max, self.reserved_from(sequence), urgent))
             promised = [self._promised(other) for other in self.running]
-            if not self._pools.lacking(total(self._cache.pinned(), self.reserved_from(sequence), need, *promised)):
+            if not self._pools.lacking(total(self._cache.pinned(), reserved, need, *promised)):
                 break
-            if not self._preempt(other for other in self.running if other.job.priority > sequence.job.priority):
+            less_urgent = (other for other in self.running if other.request.priority > sequence.request.priority)
+            if not self._preempt(other for other in less_urgent if not _has_yielded_enough(other)):
                 return False
         return True
 
@@ -149,7 +196,7 @@ class SequenceQueues:
         return [max(0, want - has) for want, has in zip(wanted, sequence.block_table.units(), strict=True)]
 
     def _preempt(self, candidates: Iterable[Sequence]) -> bool:
-        paused = [sequence for sequence in self.running if sequence.job.congested()]
+        paused = [sequence for sequence in self.running if sequence.request.sink.congested()]
         victims = [s for s in paused if not s.ended] or [s for s in candidates if not s.ended]
         if not victims:
             return False
@@ -158,11 +205,16 @@ class SequenceQueues:
             self.drop(self._tick_of(victim))
         self.remove(victim)
         self.add(victim)
+        victim.num_preemptions += 1
         self._counters.preemptions += 1
         return True
 
     def _tick_of(self, sequence: Sequence) -> Tick:
         return next(tick for tick in self.ticks if sequence in tick.sequences)
+
+
+def _has_yielded_enough(sequence: Sequence) -> bool:
+    return sequence.yielded_seconds >= MOST_YIELDED_SECONDS
 
 
 def _is_following(sequence: Sequence) -> bool:

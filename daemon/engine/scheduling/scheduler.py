@@ -1,20 +1,19 @@
-"""Runs the admitted sequences, a tick at a time."""
+"""Chooses each tick's batch from the running sequences, and commits what comes of it."""
 
 import time
 from collections import abc
 
 import numpy as np
 
-from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.engine.inbox import Inbox
+from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
+from tokend.daemon.engine.meter import Meter
 from tokend.daemon.engine.scheduling.planner import PATIENCE, share_tokens
 from tokend.daemon.engine.scheduling.queues import SequenceQueues
 from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
-from tokend.daemon.engine.scheduling.tick import Entry, Tick, validate
-from tokend.daemon.engine.stats import Meter
-from tokend.kernels.backend import Backend
+from tokend.daemon.engine.scheduling.tick import PlannedLane, Tick, validate
+from tokend.kernels.backend import Backend, StepResult
 from tokend.kernels.sampling import Draw
 
 SCORED_LOGITS = 1 << 23  # in one tick, which bounds the memory of `score`
@@ -22,10 +21,10 @@ SCORED_LOGITS = 1 << 23  # in one tick, which bounds the memory of `score`
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, cache: Cache, decoders: Decoders, inbox: Inbox, meter: Meter, context: int, vocab: int
+        self, backend: Backend, cache: Cache, costs: StepCosts, meter: Meter, context: int, vocab: int
     ) -> None:
         self.queues = SequenceQueues(cache, meter.counters)
-        self._backend, self._cache, self._decoders, self._inbox, self._meter = backend, cache, decoders, inbox, meter
+        self._backend, self._cache, self._costs, self._meter = backend, cache, costs, meter
         self._context = context
         self._budget = backend.chunk_tokens
         self._scored_rows = max(1, SCORED_LOGITS // vocab)
@@ -56,38 +55,62 @@ class Scheduler:
         self._end_finished(ready)
         return True
 
-    def tick(self) -> bool:
-        """Runs one batch to its end, or until it is interrupted. Returns whether anything happened."""
-        free = [sequence for sequence in self._free() if sequence.remaining]
+    def schedule(self) -> Tick | None:
+        """The tick to run next: a new one, or one that was set aside."""
         ticks = self.queues.ticks
-        if ticks and not any(sequence.job.priority < ticks[-1].priority for sequence in free):
-            self._run(ticks[-1])
-            return True
-        # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
-        if overdue := next((tick for tick in ticks if tick.passed_over >= PATIENCE), None):
-            self.queues.drop(overdue)
-            return True
-        if not free:
-            return False
-        suspect = next((sequence for sequence in free if sequence.suspect), None)
-        plan, stalled = self._plan([suspect] if suspect else free)
-        if stalled and self._relieve(stalled):
-            return True
-        if suspect and not plan:
-            plan, _ = self._plan([sequence for sequence in free if not sequence.suspect] or free)
-        if plan:
-            self._start(plan, free)
-        elif ticks:
-            self._run(ticks[-1])
-        return bool(plan or ticks or self.queues.ended)
+        while True:
+            free = [sequence for sequence in self._free() if sequence.remaining]
+            if ticks and not any(sequence.request.priority < ticks[-1].priority for sequence in free):
+                return ticks[-1]
+            # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
+            if ticks and (overdue := next((tick for tick in ticks if tick.passed_over >= PATIENCE), None)):
+                self.queues.drop(overdue)
+                continue
+            if not free:
+                return None
+            suspect = next((sequence for sequence in free if sequence.suspect), None)
+            plan, stalled = self._plan([suspect] if suspect else free)
+            if stalled and self._relieve(stalled):
+                if self.queues.ended:  # its memory is free only once its op has heard of that
+                    return None
+                continue
+            if suspect and not plan:
+                plan, _ = self._plan([sequence for sequence in free if not sequence.suspect] or free)
+            if plan:
+                self._start(plan, free)
+            return ticks[-1] if ticks else None
+
+    def commit(self, tick: Tick, result: StepResult | None, began: float) -> None:
+        """With no result, the tick was interrupted, and stays to be resumed."""
+        if result:
+            tick.commit(result, self.queues.end)
+        ended = time.monotonic()
+        tick.seconds += ended - began
+        self._meter.ran(began, ended, tick.tokens, tick.lanes, tick.seconds if result else None)
+        if result:
+            self.queues.close(tick)
+            if tick.decodes == tick.lanes:
+                self._costs.observe(tick.tokens, tick.seconds)
+            for sequence in tick.sequences:
+                sequence.suspect = False
+            self._end_finished(tick.sequences)
+
+    def isolate(self, tick: Tick, error: Exception) -> None:
+        """The backend failed a whole batch. Running each lane alone shows whose fault that was."""
+        self.queues.drop(tick)
+        for sequence in tick.sequences:
+            if tick.lanes > 1:
+                sequence.suspect = True
+            elif not sequence.ended:
+                self.queues.end(sequence, error)
 
     def _free(self) -> list[Sequence]:
-        return [s for s in self.queues.running if not (s.ended or s.in_flight or s.job.congested())]
+        return [s for s in self.queues.running if not (s.ended or s.in_flight or s.request.sink.congested())]
 
-    def _plan(self, sequences: abc.Sequence[Sequence]) -> tuple[list[Entry], Sequence | None]:
+    def _plan(self, sequences: abc.Sequence[Sequence]) -> tuple[list[PlannedLane], Sequence | None]:
         """Also gives the most senior sequence for which not one token would fit, even in a tick of its own."""
         grants = share_tokens([sequence.demand() for sequence in sequences], self._budget, self._scored_rows)
-        plan: list[Entry] = []
+        plan: list[PlannedLane] = []
         stalled: list[Sequence] = []
         pinned = taken = self._cache.pinned()
         rows = sum(sequences[grant.index].decoding for grant in grants)
@@ -99,7 +122,7 @@ class Scheduler:
                     stalled.append(sequence)
                 continue
             try:
-                entry = Entry(sequence, *sequence.lane(count, rows - 1, frugal=frugal))
+                entry = PlannedLane(sequence, *sequence.lane(count, rows - 1, frugal=frugal))
             except Exception as error:
                 self.queues.end(sequence, error)
                 continue
@@ -127,7 +150,7 @@ class Scheduler:
             return True
         return self.queues.preempt_for(stalled)
 
-    def _start(self, plan: list[Entry], free: abc.Sequence[Sequence]) -> None:
+    def _start(self, plan: list[PlannedLane], free: abc.Sequence[Sequence]) -> None:
         self._cache.make_room(validate(plan, self._cache, self._budget, self._context))
         tick = Tick(plan, self._cache)
         for sequence in free:
@@ -136,39 +159,8 @@ class Scheduler:
         for earlier in self.queues.ticks:
             earlier.passed_over += 1
         self.queues.ticks.append(tick)
-        self._run(tick)
 
-    def _run(self, tick: Tick) -> None:
-        began = time.monotonic()
-        try:
-            with self._inbox.interruptible(tick.priority) as interrupt:
-                result = tick.run(self._backend, interrupt)
-            if result:
-                tick.commit(result, self.queues.end)
-        except Exception as error:
-            self._isolate(tick, error)
-            return
-        ended = time.monotonic()
-        tick.seconds += ended - began
-        self._meter.ran(began, ended, tick.tokens, tick.lanes, tick.seconds if result else None)
-        if result:
-            self.queues.close(tick)
-            if tick.decodes == tick.lanes:
-                self._decoders.observe(tick.tokens, tick.seconds)
-            for sequence in tick.sequences:
-                sequence.suspect = False
-            self._end_finished(list(tick.sequences))
-
-    def _isolate(self, tick: Tick, error: Exception) -> None:
-        """The backend failed a whole batch. Running each lane alone shows whose fault that was."""
-        self.queues.drop(tick)
-        for sequence in tick.sequences:
-            if tick.lanes > 1:
-                sequence.suspect = True
-            elif not sequence.ended:
-                self.queues.end(sequence, error)
-
-    def _end_finished(self, sequences: abc.Sequence[Sequence]) -> None:
+    def _end_finished(self, sequences: abc.Iterable[Sequence]) -> None:
         for sequence in sequences:
             if not sequence.ended and sequence.finished:
                 self.queues.end(sequence)

@@ -4,16 +4,17 @@ import itertools
 import math
 import time
 from collections import abc
-from collections.abc import Callable
 
 from tokend.daemon.decoding.decoder import Advance, Decoder
-from tokend.daemon.engine.jobs import Job
+from tokend.daemon.engine.disk import DiskWriter
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.block_table import BlockTable
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import pages_for
 from tokend.daemon.engine.memory.tree import Match, Page, Tokens
+from tokend.daemon.engine.request import Priority, Request
 from tokend.daemon.engine.scheduling.planner import Demand
+from tokend.daemon.protocol.events import Progress
 from tokend.kernels.backend import Lane
 from tokend.kernels.errors import TokendError
 from tokend.kernels.sampling import Draw, Logits, Pick
@@ -32,32 +33,33 @@ class Sequence:
 
     block_table: BlockTable  # while admitted
 
-    def __init__(self, job: Job, tokens: Tokens, num_seen_tokens: int) -> None:
-        self.job = job
+    def __init__(self, request: Request, tokens: Tokens, num_seen_tokens: int) -> None:
+        self.request = request
         self.tokens = tokens
-        self.num_seen_tokens = (
-            num_seen_tokens  # leading tokens that have run before, so that running them again is a replay
-        )
-        self.max_position = 0  # the furthest position so far
-        self.num_cached_tokens: int | None = None  # the position that the cache gave when it was first admitted
+        self.num_seen_tokens = num_seen_tokens  # leading ones that have run before, so that another run is a replay
+        self.num_cached_tokens: int | None = None  # that the cache gave when it was first admitted
+        self.max_position = 0  # so far; preemption may set the position back
         self.forks: set[int] = set()  # positions from which others are expected to go on
-        self.on_progress: Callable[[int], None] | None = None  # is told how many tokens remain
-        self.on_prompt_end: Callable[[Tokens], None] | None = None
+        self.progress_total: int | None = None  # if set, `progress` events count up to this
+        self.disk: DiskWriter | None = None  # if set, it is offered the prompt once that is computed
         self._recurrent = False
         self._number = next(_numbers)
-        # The scheduler's notes.
-        self.admitted = False
-        self.ended = False
-        self.in_flight = False
+        # The rest is the scheduler's.
+        self.admitted = False  # it holds pages
+        self.ended = False  # its op has to look at it before it runs again
+        self.in_flight = False  # it has a lane in an unfinished tick
         self.suspect = False  # it was in a batch that failed, and must run alone
-        self.considered = False
-        self.waited = 0
+        self.considered = False  # it has been looked up in the cache while it waits
+        self.waited = 0  # ticks since it last ran
         self.leader: tuple[Sequence, int] | None = None  # who is computing its prefix, and as far as where
+        self.num_preemptions = 0
+        self.retry_at: float | None = None  # until when it makes way for more urgent work
+        self.yielded_seconds = 0.0  # for which it has done so
 
     @property
     def seniority(self) -> tuple[int, int, int]:
         """Lower goes first, and keeps its memory when there is too little."""
-        return self.job.priority, self.job.order, self._number
+        return self.request.priority, self.request.order, self._number
 
     @property
     def remaining(self) -> int:
@@ -88,7 +90,11 @@ class Sequence:
         return match.pages[: match.position // PAGE_TOKENS]
 
     def can_follow(self, leader: "Sequence") -> bool:
-        return not leader.decoding and leader.job.priority <= self.job.priority and not leader.job.congested()
+        return (
+            not leader.decoding
+            and leader.request.priority <= self.request.priority
+            and not leader.request.sink.congested()
+        )
 
     def attach(self, cache: Cache, match: Match) -> None:
         self._pin(cache, match)
@@ -102,8 +108,8 @@ class Sequence:
         self._moved(match.position)
 
     def demand(self) -> Demand:
-        most = PROGRESS_TOKENS if self.on_progress else None
-        return Demand(self.job.priority, self.remaining, self.decoding, self.waited, most)
+        most = None if self.progress_total is None else PROGRESS_TOKENS
+        return Demand(self.request.priority, self.remaining, self.decoding, self.waited, most)
 
     def stops(self, count: int, *, frugal: bool) -> abc.Sequence[int]:
         """The positions that get a checkpoint if `count` tokens run."""
@@ -131,8 +137,10 @@ class Sequence:
         self._moved(start)
 
     def _pin(self, cache: Cache, match: Match) -> None:
-        self.block_table = BlockTable(cache, self.tokens, match)
-        self.job.session.unlock()  # so that what it no longer shares is evicted before other sessions are
+        self.block_table = BlockTable(
+            cache, self.tokens, match, interactive=self.request.priority is Priority.INTERACTIVE
+        )
+        self.request.session.unlock()  # so that what it no longer shares is evicted before other sessions are
 
     def _landmarks(self, start: int, end: int) -> list[int]:
         """The positions after `start`, up to `end`, whose checkpoints are worth keeping."""
@@ -143,36 +151,37 @@ class Sequence:
 
     def _moved(self, start: int) -> None:
         position = self.block_table.position
-        self.job.outcome.replayed += max(0, min(position, self.num_seen_tokens) - start)
+        self.request.num_replayed_tokens += max(0, min(position, self.num_seen_tokens) - start)
         self.num_seen_tokens = max(self.num_seen_tokens, position)
-        if self.on_progress and position > self.max_position:
-            self.on_progress(self.remaining)
+        if self.progress_total and position > self.max_position and self.remaining < self.progress_total:
+            self.request.sink.send(
+                Progress(id=None, done=self.progress_total - self.remaining, total=self.progress_total)
+            )
         self.max_position = max(self.max_position, position)
         if position == len(self.tokens):
-            if self.on_prompt_end and position > start:
-                self.on_prompt_end(self.tokens[:])
-            self.on_progress = self.on_prompt_end = None
+            if self.disk and position > start:
+                self.disk.offer(self.tokens[:])
+            self.progress_total = self.disk = None
 
 
 class DecodeSequence(Sequence):
-    """Then decodes. The newest token has not run: it leads the next lane, before the drafts."""
+    """Runs its prompt, then decodes. The newest token has not run: it leads the next lane, before the drafts."""
 
-    def __init__(self, job: Job, tokens: Tokens, num_seen_tokens: int, decoder: Decoder, longest: int) -> None:
-        super().__init__(job, tokens, num_seen_tokens)
+    def __init__(self, request: Request, tokens: Tokens, num_seen_tokens: int, decoder: Decoder) -> None:
+        super().__init__(request, tokens, num_seen_tokens)
         self.decoder = decoder
-        self._longest = longest
 
     @property
     def finished(self) -> bool:
-        return self.decoder.finish is not None
+        return self.decoder.finish is not None or self.decoder.blocked
 
     @property
     def decoding(self) -> bool:
-        return self.job.decoding_since is not None and self.remaining == 1
+        return self.request.decoding_since is not None and self.remaining == 1
 
     @property
     def expected_length(self) -> int:
-        return max(len(self.tokens), min(self._longest, len(self.tokens) + DECODE_HEADROOM))
+        return max(len(self.tokens), min(self.decoder.max_length, len(self.tokens) + DECODE_HEADROOM))
 
     def is_met_by(self, match: Match) -> bool:
         return False
@@ -207,24 +216,24 @@ class DecodeSequence(Sequence):
         self._moved(lane.start)
 
     def accept(self, picks: abc.Sequence[Pick]) -> int:
-        """Returns how many rows stand."""
-        if self.job.decoding_since is None:
-            self.job.decoding_since = time.monotonic()
+        """Returns how many of the lane's rows are kept: its first, and one for each draft that was right."""
+        if self.request.decoding_since is None:
+            self.request.decoding_since = time.monotonic()
         advance = self.decoder.accept(picks)
         self.take(advance)
         return min(len(advance.tokens), len(picks))
 
     def take(self, advance: Advance) -> None:
         self.tokens.extend(advance.tokens)
-        for emitted in advance.emitted:
-            self.job.request.listener.token(emitted)
+        for event in advance.events:
+            self.request.sink.send(event)
 
 
 class ScoreSequence(Sequence):
     """Runs a continuation after `context`, for the log-probability of each token but its first."""
 
-    def __init__(self, job: Job, context: Tokens, continuation: abc.Sequence[int]) -> None:
-        super().__init__(job, context[:], len(context))
+    def __init__(self, request: Request, context: Tokens, continuation: abc.Sequence[int]) -> None:
+        super().__init__(request, context[:], len(context))
         self.tokens.extend(continuation[:-1])
         self.scores: list[float] = []
         self._start, self._targets = len(context), continuation[1:]
@@ -234,7 +243,7 @@ class ScoreSequence(Sequence):
         return self._start + len(self.scores)
 
     def demand(self) -> Demand:
-        return Demand(self.job.priority, self.remaining, waited=self.waited, scored=True)
+        return Demand(self.request.priority, self.remaining, waited=self.waited, scored=True)
 
     def logit_rows(self, count: int) -> int:
         return max(0, self.block_table.position + count - self.reusable)
@@ -247,13 +256,13 @@ class ScoreSequence(Sequence):
 
 
 class LoadSequence(Sequence):
-    """Gets pages for the state of the first `length` tokens, which its job will read from a file.
+    """Gets pages for the state of the first `length` tokens, which its request will read from a file.
 
     If the cache turns out to have that state, there is nothing to fill.
     """
 
-    def __init__(self, job: Job, tokens: Tokens, length: int, window_start: int, *, partial: bool) -> None:
-        super().__init__(job, tokens, 0)
+    def __init__(self, request: Request, tokens: Tokens, length: int, window_start: int, *, partial: bool) -> None:
+        super().__init__(request, tokens, 0)
         self._length, self._window_start = length, window_start
         self._partial = partial  # the file can leave out leading pages that the cache has
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from tokend.daemon.engine.memory.cache import BlockLock, Cache
 from tokend.daemon.engine.memory.pools import Units, total
 from tokend.daemon.engine.memory.tree import RefKind
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.kernels.backend import Backend, Interrupt, Lane, Step, StepResult
 from tokend.kernels.sampling import Draw
@@ -16,9 +16,7 @@ from tokend.kernels.sampling import Draw
 Fail = Callable[[Sequence, Exception], None]
 
 
-class Entry(Struct, frozen=True):
-    """One lane of a plan."""
-
+class PlannedLane(Struct, frozen=True):
     sequence: Sequence
     tokens: abc.Sequence[int]
     stops: abc.Sequence[int]  # the positions that get a checkpoint
@@ -28,7 +26,7 @@ class Entry(Struct, frozen=True):
         return table.need(table.position + len(self.tokens), len(self.stops))
 
 
-def validate(plan: abc.Sequence[Entry], cache: Cache, budget: int, context: int) -> Units:
+def validate(plan: abc.Sequence[PlannedLane], cache: Cache, budget: int, context: int) -> Units:
     """Checks a whole plan before anything changes, and returns the units that it needs."""
     assert len({entry.sequence for entry in plan}) == len(plan), "a context has two lanes"
     assert sum(len(entry.tokens) for entry in plan) <= budget, "the plan is over its token budget"
@@ -44,7 +42,7 @@ def validate(plan: abc.Sequence[Entry], cache: Cache, budget: int, context: int)
 
 
 class Tick:
-    def __init__(self, plan: abc.Sequence[Entry], cache: Cache) -> None:
+    def __init__(self, plan: abc.Sequence[PlannedLane], cache: Cache) -> None:
         """Allocates what the plan needs. The caller has made room."""
         self._cache = cache
         self._step: Step | None = None
@@ -60,7 +58,7 @@ class Tick:
 
     @property
     def priority(self) -> Priority:
-        return min(sequence.job.priority for sequence in self.sequences)
+        return min(sequence.request.priority for sequence in self.sequences)
 
     def abandon(self, sequence: Sequence) -> bool:
         """Lets a sequence leave while its lane goes on. Returns whether the rest are still worth the step."""
@@ -106,7 +104,7 @@ class Tick:
         for lock in self._abandoned:
             lock.release()
 
-    def _prepare(self, entry: Entry) -> Lane:
+    def _prepare(self, entry: PlannedLane) -> Lane:
         sequence, count, table = entry.sequence, len(entry.tokens), entry.sequence.block_table
         start, logits = table.position, sequence.logit_rows(count)
         table.prepare(start + count, entry.stops)

@@ -1,16 +1,16 @@
 import json
+import os
 import re
+import signal
 
 import jsonschema
 import pytest
 from decoding_driver import Run, babbling, decoders_of, reciting, tokenizer_of
 from tiny_models import CONTROL, VOCAB
 
-from tokend.daemon.decoding.constraints import compiler
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.options import ConstraintSpec
 from tokend.kernels.errors import BadRequest
-from tokend.kernels.sampling import Sampling
+from tokend.models.sandbox.pool import SPARE_WORKERS, WorkerPool
 
 END = CONTROL["<|im_end|>"]
 SCHEMA = {
@@ -35,6 +35,7 @@ root ::= start root-2 "\u00e9[\"\]" [\x41-\u0043/&&] [^\x00-\x60\u0063-\U0010FFF
 start ::= "x"{1,3}
 root-2 ::= "xy" | "root"
 """
+FORCES_A_BILLION_BYTES = 'f: g{1000}\ng: h{1000}\nh: i{100}\ni: "aaaaaaaaaa"'
 CASES = {
     "json_schema": ({"json_schema": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     "regex": ({"regex": r" \d{2,4}-(ab|é)+/"}, re.compile(r" [0-9]{2,4}-(ab|é)+/").fullmatch),
@@ -49,9 +50,8 @@ def start(tiny_model):
     def start(constraint, context=(62,), seed=0, model=None, path=None, bias=None, **options):
         path = path or tiny_model()
         model = model or babbling(tokenizer_of(path).size)
-        sampling = Sampling(2.0, seed=seed, repeat_penalty=1.1, bias=bias or {})
-        spec = ConstraintSpec(**constraint)
-        return Run(decoders_of(path), model, context, constraint=spec, sampling=sampling, **options)
+        sampling = {"temperature": 2.0, "seed": seed, "repeat_penalty": 1.1, "logit_bias": bias}
+        return Run(decoders_of(path), model, context, **constraint, **sampling, **options)
 
     return start
 
@@ -70,10 +70,10 @@ def test_the_text_obeys_with_the_same_tokens_however_it_is_drafted_or_cut(start,
         for prediction, keep in [((), None), (flawed, None), (plain.tokens, 2)]:
             assert start(constraint, prediction=prediction, **common).finish(keep=keep).tokens == plain.tokens
         first = start(constraint, max_tokens=len(plain.tokens) * seed // 8, **common).finish()
-        rest = start({**constraint, "start": 1}, [62, *first.tokens], **common).finish()
+        rest = start({**constraint, "constraint_from": 1}, [62, *first.tokens], **common).finish()
         assert (first.finish, rest.finish) == ("length", "eos")
         assert (first.tokens + rest.tokens, first.text + rest.text) == (plain.tokens, plain.text)
-        again = start({**constraint, "start": 1}, [62, *plain.tokens], **common).finish()
+        again = start({**constraint, "constraint_from": 1}, [62, *plain.tokens], **common).finish()
         assert (again.tokens, again.finish) == ([], "eos")
     assert len(texts) > 1
 
@@ -154,8 +154,8 @@ def test_the_schema_true_allows_any_value(start):
         ({"grammar": 'root ::= "\\q"'}, "escape"),
         ({"grammar": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar"),
         ({"choices": []}, "choices"),
-        ({"regex": "a+", "start": 2}, "constraint_from"),
-        ({"regex": "a+", "start": 0}, "position 0"),
+        ({"regex": "a+", "constraint_from": 2}, "constraint_from"),
+        ({"regex": "a+", "constraint_from": 0}, "position 0"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -164,7 +164,7 @@ def test_what_cannot_be_enforced_is_refused_at_once(start, constraint, named):
         start(constraint)
 
 
-def test_a_grammar_that_cannot_be_rolled_back_still_takes_drafts(start):
+def test_a_grammar_that_counts_tokens_takes_drafts(start):
     constraint = {"grammar": 'start: body "!"\nbody[max_tokens=12]: /[a-z]+/'}
     plain = start(constraint, speculate=False, bias={33: -100.0}).finish()
     flawed = [*plain.tokens[:2], *b"qqqq"]
@@ -182,9 +182,30 @@ def test_a_constraint_that_fails_midway_spoils_no_other(start):
     assert run.finish().text == "xxayy"
 
 
-def test_compiled_constraints_are_cached(tiny_model, monkeypatch):
-    compiled, matcher = [], compiler.LLMatcher
-    monkeypatch.setattr(compiler, "LLMatcher", lambda *args, **more: compiled.append(args) or matcher(*args, **more))
+def test_a_grammar_stays_compiled_in_its_worker_until_others_crowd_it_out(tiny_model, monkeypatch):
+    forks, fork = [], WorkerPool._fork
+    monkeypatch.setattr(WorkerPool, "_fork", lambda pool, key: forks.append(key) or fork(pool, key))
     decoders = Decoders(tokenizer_of(tiny_model()))
-    runs = [Run(decoders, babbling(VOCAB), [62], constraint=ConstraintSpec(regex=regex)) for regex in ("ab", "c", "ab")]
-    assert [run.finish().text for run in runs] == ["ab", "c", "ab"] and len(compiled) == 2
+
+    def texts(*regexes):
+        return [Run(decoders, babbling(VOCAB), [62], regex=regex).finish().text for regex in regexes]
+
+    assert texts("ab", "c", "ab") == ["ab", "c", "ab"] and len(forks) == 2
+    texts(*map(str, range(SPARE_WORKERS)), "ab")
+    assert len(forks) == 3 + SPARE_WORKERS
+
+
+def test_a_draft_that_runs_into_a_limit_costs_only_time(start):
+    constraint = {"grammar": 'start: /[x-z]/ ("a" /[x-z]/ /[x-z]/ | "c" f)\n' + FORCES_A_BILLION_BYTES}
+    run = start(constraint, model=reciting(list(b">xayy"), VOCAB), prediction=list(b"xcaaaa"))
+    assert run.finish().text == "xayy"
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_a_worker_that_is_killed_is_replaced(start, speculate):
+    plain = start({"json_schema": SCHEMA}, speculate=False).finish()
+    run = start({"json_schema": SCHEMA}, speculate=speculate, prediction=plain.tokens)
+    for _ in range(2):
+        run.tick()
+    os.kill(run.decoder._constraint._worker.pid, signal.SIGKILL)
+    assert run.finish().tokens == plain.tokens

@@ -7,18 +7,16 @@ from decoding_driver import Run, babbling, noise, tokenizer_of
 from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.options import ConstraintSpec
 from tokend.daemon.decoding.speculation.draft_model import SLOTS, Slot, open_draft_model
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
 from tokend.kernels.errors import ModelMismatch
-from tokend.kernels.sampling import Sampling
 from tokend.kernels.state import PageTables
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
-SAMPLED = {"sampling": Sampling(1.0, seed=5, repeat_penalty=1.2), "max_tokens": 50, "ignore_eos": True}
+SAMPLED = {"temperature": 1.0, "seed": 5, "repeat_penalty": 1.2, "max_tokens": 50, "ignore_eos": True}
 DEAR = 1000.0  # seconds for a step of the main model, beside which the draft model is free
 
 
@@ -40,7 +38,7 @@ def draft_model_of(path):
 
 def decoders_with(draft_model, path):
     decoders = Decoders(tokenizer_of(path), draft_model)
-    decoders.observe(1, DEAR)
+    decoders.costs.observe(1, DEAR)
     return decoders
 
 
@@ -62,9 +60,9 @@ def test_a_slot_gives_a_cold_runs_logits_whatever_was_rejected(tiny_model, famil
             context = context[: rng.randrange(1, len(context))]
 
 
-@pytest.mark.parametrize("constraint", [None, ConstraintSpec(regex="([a-z]{2,5}, and then )+")])
-def test_a_model_drafting_for_itself_is_right_at_any_temperature(tiny_model, constraint):
-    path, options = tiny_model(), {**SAMPLED, "constraint": constraint}
+@pytest.mark.parametrize("regex", [None, "([a-z]{2,5}, and then )+"])
+def test_a_model_drafting_for_itself_is_right_at_any_temperature(tiny_model, regex):
+    path, options = tiny_model(), {**SAMPLED, "regex": regex}
     with draft_model_of(path) as draft_model:
         decoders = decoders_with(draft_model, path)
         plain = Run(decoders, cold_model(path), noise(20), speculate=False, **options).finish()
@@ -75,7 +73,7 @@ def test_a_model_drafting_for_itself_is_right_at_any_temperature(tiny_model, con
 @pytest.mark.parametrize("seed, price", [(1, 0.3), (0, 2.0)], ids=["wrong", "dear"])
 def test_a_draft_model_that_does_not_pay_is_tried_and_dropped(tiny_model, monkeypatch, seed, price):
     monkeypatch.setattr(ModelGuesses, "price", price)
-    path, options = tiny_model(), {**SAMPLED, "sampling": Sampling(), "max_tokens": 100}
+    path, options = tiny_model(), {**SAMPLED, "temperature": 0.0, "repeat_penalty": 1.0, "max_tokens": 100}
     with draft_model_of(tiny_model(seed=seed)) as draft_model:
         decoders = decoders_with(draft_model, path)
         Run(decoders, cold_model(path), noise(20), **options).finish()
@@ -84,7 +82,7 @@ def test_a_draft_model_that_does_not_pay_is_tried_and_dropped(tiny_model, monkey
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen35"])
 def test_a_context_beyond_the_draft_models_own_length_is_drafted_from_its_end(tiny_model, family):
-    path, options = tiny_model(), {**SAMPLED, "sampling": Sampling(50.0, seed=1), "max_tokens": 120}
+    path, options = tiny_model(), {**SAMPLED, "temperature": 50.0, "seed": 1, "repeat_penalty": 1.0, "max_tokens": 120}
     with draft_model_of(tiny_model(family, context=40)) as draft_model:
         decoders = decoders_with(draft_model, path)
         drafted = Run(decoders, cold_model(path), noise(100), **options).finish()

@@ -4,9 +4,6 @@ import re
 import pytest
 from decoding_driver import Run, babbling, decoders_of, reciting, tokenizer_of
 
-from tokend.daemon.decoding.options import ConstraintSpec
-from tokend.kernels.sampling import Sampling
-
 
 @pytest.fixture
 def tokenizer(smol):
@@ -55,7 +52,7 @@ def test_nothing_typed_is_lost_however_the_decode_ends(heal, tokenizer):
         typed = source[: rng.randrange(4, len(source))]
         context = tokenizer.encode(typed)
         bias = dict.fromkeys(context[-4:], rng.choice([0.0, 20.0]))
-        run = heal(typed, sampling=Sampling(1.0, seed=seed, bias=bias), max_tokens=rng.randint(1, 4))
+        run = heal(typed, temperature=1.0, seed=seed, logit_bias=bias, max_tokens=rng.randint(1, 4))
         for _ in range(rng.randrange(4)):
             if run.decoder.finish is None:
                 run.tick()
@@ -67,18 +64,16 @@ def test_nothing_typed_is_lost_however_the_decode_ends(heal, tokenizer):
 
 
 def test_a_constraint_governs_the_added_text(heal, tokenizer):
-    ranges = ConstraintSpec(choices=["es;", "e(", "ing"])
-    decoded = heal("for i in rang", "for i in range(n):", constraint=ranges).finish()
+    decoded = heal("for i in rang", "for i in range(n):", choices=["es;", "e(", "ing"]).finish()
     assert (decoded.text, decoded.finish, len(decoded.tokens)) == ("e(", "eos", 2)
     pattern = r"[e-i][a-z]{1,3} ?[0-9]"
     for seed, typed in enumerate(["in rang", "in th", "in ", "x = informatio"] * 5):
-        run = heal(typed, sampling=Sampling(2.0, seed=seed), constraint=ConstraintSpec(regex=pattern), max_tokens=12)
+        run = heal(typed, temperature=2.0, seed=seed, regex=pattern, max_tokens=12)
         decoded = run.finish()
         assert decoded.healed and re.fullmatch(pattern, decoded.text)
         assert tokenizer.decode(run.context) == typed + decoded.text
 
 
 def test_healing_inside_a_constraint_that_began_earlier(heal, tokenizer):
-    spec = ConstraintSpec(choices=[" the range", " the rangers"], start=1)
-    decoded = heal("in the rang", "in the range", constraint=spec).finish()
+    decoded = heal("in the rang", "in the range", choices=[" the range", " the rangers"], constraint_from=1).finish()
     assert decoded.healed == 1 and decoded.text in ("e", "ers")

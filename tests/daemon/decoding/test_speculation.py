@@ -10,7 +10,6 @@ from tiny_models import VOCAB
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.suffixes import SuffixIndex
-from tokend.kernels.sampling import Sampling
 
 COSTS = {
     "cpu": lambda rows: max(13.5 + 0.5 * rows, 3.5 + 3 * rows),
@@ -35,7 +34,7 @@ def speed_up(decoders, run, cost):
     while run.decoder.finish is None:
         run.tick()
         rows = len(run.ticks[-1][0]) + 1
-        decoders.observe(rows, cost(rows))
+        decoders.costs.observe(rows, cost(rows))
         spent += cost(rows)
     return (len(run.finish().tokens) - 1) * cost(1) / spent
 
@@ -44,10 +43,10 @@ def speed_up(decoders, run, cost):
     "options",
     [
         {},
-        {"sampling": Sampling(0.5, top_p=0.9, seed=3)},
-        {"sampling": Sampling(0.3, seed=4, repeat_penalty=1.1, frequency_penalty=0.2), "penalty_window": 5},
-        {"sampling": Sampling(presence_penalty=2.0), "penalty_window": 1000, "logprobs": 2},
-        {"sampling": Sampling(repeat_penalty=9.0), "penalty_window": 0, "limit": 150},
+        {"temperature": 0.5, "top_p": 0.9, "seed": 3},
+        {"temperature": 0.3, "seed": 4, "repeat_penalty": 1.1, "frequency_penalty": 0.2, "penalty_window": 5},
+        {"presence_penalty": 2.0, "penalty_window": 1000, "logprobs": 2},
+        {"repeat_penalty": 9.0, "penalty_window": 0, "limit": 150},
     ],
 )
 def test_drafts_change_nothing_that_is_emitted(decoders, options):
@@ -63,7 +62,7 @@ def test_drafts_change_nothing_that_is_emitted(decoders, options):
 
 
 def test_penalties_count_the_last_tokens_of_the_context_and_the_draft(decoders):
-    run = recite(decoders, [1, 2, 3], [4, 5, 6, 7], sampling=Sampling(repeat_penalty=1.1), penalty_window=3)
+    run = recite(decoders, [1, 2, 3], [4, 5, 6, 7], repeat_penalty=1.1, penalty_window=3)
     run.tick()
     draws = run.decoder.draws(10, [5, 6])
     assert [(draw.row, draw.position, draw.recent) for draw in draws] == [
@@ -158,7 +157,7 @@ def test_costs_are_learnt_through_noise_and_drift(machine):
 def test_wild_timings_do_not_turn_drafts_off(decoders):
     for _ in range(200):
         for rows in (1, 2, 4, 8):
-            decoders.observe(rows, float(rows**3))
+            decoders.costs.observe(rows, float(rows**3))
     answer = noise(60)
     assert recite(decoders, [62], answer, prediction=answer).finish().accepted >= 35
 

@@ -146,7 +146,7 @@ def test_ending_early_releases_held_text(recite):
 def test_held_tokens_keep_their_logprobs(recite):
     run = recite(b"abc", stop=["bc"], logprobs=2)
     run.finish()
-    assert [(emitted.top[0][0], len(emitted.top), emitted.logprob) for emitted in run.emitted] == [
+    assert [(emitted.top[0].token, len(emitted.top), emitted.logprob) for emitted in run.emitted] == [
         (token, 2, pytest.approx(0, abs=1e-6)) for token in b"abc"
     ]
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.planner import PATIENCE, Demand, share_tokens
 
 INTERACTIVE, NORMAL, BACKGROUND = Priority

@@ -1,20 +1,22 @@
 """Ticks: who runs when, what interrupts a step, and what a fault or a slow reader does to the others."""
 
+import gc
 import json
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
-from engine_rig import KINDS_OF_STATE, PATIENCE, Rig, decode, generate, noise, prefill
+from engine_rig import KINDS_OF_STATE, PATIENCE, Rig, bits, decode, generate, noise, prefill
 from tiny_models import VOCAB, write_tiny_model
 
-from tokend.daemon.decoding.options import DecodeOptions
-from tokend.daemon.engine.requests import Decode, Generate, Inspect, Priority, ReadLogits, Score
-from tokend.daemon.engine.settings import MAX_RUNNING
-from tokend.kernels.sampling import Sampling
+from tokend.daemon.decoding.constraints import constraint
+from tokend.daemon.protocol.commands import Decode, Generate, Logits, Score, Tokenize
+from tokend.daemon.protocol.limits import RUNNING_COMMANDS
+from tokend.models.sandbox.pool import Worker
 
-INTERACTIVE, BACKGROUND = {"priority": Priority.INTERACTIVE}, {"priority": Priority.BACKGROUND}
+INTERACTIVE, BACKGROUND = {"priority": "interactive"}, {"priority": "background"}
 
 
 @pytest.fixture
@@ -27,10 +29,10 @@ def lengths(rig):
 
 
 def mid_step(rig, act):
-    """Runs one turn, in whose step `act` is called. Returns its result."""
+    """Turns the engine once, and calls `act` in its step. Returns its result."""
     results = []
     rig.backend.before_run = lambda _: results.append(act())
-    rig.engine.turn()
+    rig.engine.step()
     return results[0]
 
 
@@ -54,10 +56,10 @@ def test_a_cancel_stops_a_prefill_in_mid_step_and_keeps_the_work(tiny_model, fam
     rig, before, long = Rig(tiny_model(family)), noise(1, 40), noise(2, 900)
     rig.call(prefill(before))
     call = rig.send(prefill(long))
-    rig.engine.turn()
+    rig.engine.step()
     assert mid_step(rig, lambda: rig.engine.cancel(call.request))
-    outcome = rig.wait(call).outcome
-    assert (outcome.cut_short, outcome.computed, rig.engine.stats().counters.dropped_ticks) == ("cancelled", 256, 1)
+    done = rig.wait(call).done
+    assert (done.finish, done.computed, rig.engine.stats().counters.dropped_ticks) == ("cancelled", 256, 1)
     assert not rig.engine.cancel(call.request)
     assert rig.assert_exact("s", before) == 0
     assert rig.call(prefill(long)).cached == 256
@@ -71,20 +73,19 @@ def test_a_cancelled_decode_keeps_what_it_sent_and_the_step_goes_on_for_the_othe
     rig.until(lambda: len(call.tokens) > 3)
     other = rig.send(prefill(long), "other")
     mid_step(rig, lambda: rig.engine.cancel(call.request))
-    following = rig.send(ReadLogits(1, True))
+    following = rig.send(Logits(full=True))
     rig.wait(call, other, following)
-    assert call.outcome.decoded.finish == "cancelled" and rig.engine.stats().counters.dropped_ticks == 0
-    assert following.outcome.logits.tobytes() == rig.cold.bits(prompt + call.tokens)
-    assert following.outcome.replayed == rig.assert_exact("other", long) == 0
+    assert call.done.finish == "cancelled" and rig.engine.stats().counters.dropped_ticks == 0
+    assert bits(following.done) == rig.cold.bits(prompt + call.tokens)
+    assert following.done.replayed == rig.assert_exact("other", long) == 0
 
 
 def test_a_deadline_ends_running_and_queued_requests_in_mid_step(rig):
-    soon = time.monotonic() + 1
-    running, queued = rig.send(prefill(noise(1, 900)), deadline=soon), rig.send(decode(5), deadline=soon)
-    rig.backend.before_run = lambda _: time.sleep(max(0, soon - time.monotonic()) + 0.2)
+    running, queued = rig.send(prefill(noise(1, 900)), deadline_ms=1000), rig.send(decode(5), deadline_ms=1000)
+    rig.backend.before_run = lambda _: time.sleep(1.2)
     rig.wait(running, queued)
-    assert (running.outcome.cut_short, queued.outcome.decoded.finish) == ("deadline", "deadline")
-    assert not running.outcome.context.tokens
+    assert (running.done.finish, queued.done.finish) == ("deadline", "deadline")
+    assert not running.context
 
 
 def test_supersede_cancels_its_own_session_alone(rig):
@@ -92,7 +93,7 @@ def test_supersede_cancels_its_own_session_alone(rig):
     other = rig.send(prefill(noise(2, 600)), "other")
     fresh = mid_step(rig, lambda: rig.send(prefill([1, 2]), supersede=True))
     rig.wait(*stale, other, fresh)
-    assert [call.outcome.cut_short for call in (*stale, other, fresh)] == ["cancelled", "cancelled", None, None]
+    assert [call.done.finish for call in (*stale, other, fresh)] == ["cancelled", "cancelled", None, None]
 
 
 def test_an_ordinary_arrival_does_not_interrupt(rig):
@@ -130,9 +131,9 @@ def test_work_that_an_urgent_request_waits_for_becomes_urgent(rig):
 
 
 def test_a_flood_runs_a_bounded_number_at_once_and_urgent_work_passes_it(rig):
-    calls = [rig.send(generate([seed % 256, seed // 256], 4), None) for seed in range(3 * MAX_RUNNING)]
-    rig.engine.turn()
-    assert (rig.engine.stats().running, rig.engine.stats().queued) == (MAX_RUNNING, 2 * MAX_RUNNING)
+    calls = [rig.send(generate([seed % 256, seed // 256], 4), None) for seed in range(3 * RUNNING_COMMANDS)]
+    rig.engine.step()
+    assert (rig.engine.stats().running, rig.engine.stats().queued) == (RUNNING_COMMANDS, 2 * RUNNING_COMMANDS)
     rig.wait(rig.send(generate([9], 1), None, **INTERACTIVE))
     assert not calls[-1].tokens
     rig.wait(*calls)
@@ -142,13 +143,13 @@ def test_a_slow_reader_pauses_only_its_own_requests_and_gives_up_its_memory(tiny
     rig, prompt = Rig(tiny_model(), room=320), noise(1, 200)
     slow = rig.send(generate(prompt, 40))
     rig.until(lambda: slow.tokens)
-    unstarted = rig.send(Inspect(), "unstarted")
+    unstarted = rig.send(Tokenize(tokens=[]), "unstarted")
     slow.slow = unstarted.slow = True
     sent = len(slow.tokens)
     rig.call(generate(noise(2, 250), 10), "other")
-    assert len(slow.tokens) == sent and not unstarted.endings and not rig.engine.turn()
+    assert len(slow.tokens) == sent and not unstarted.endings and not rig.engine.step()
     rig.engine.cancel(unstarted.request)
-    assert rig.wait(unstarted).outcome.cut_short == "cancelled"
+    assert rig.wait(unstarted).done.finish == "cancelled"
     slow.slow = False
     rig.engine.wake()
     assert len(rig.wait(slow).tokens) == 40 and rig.cold.would_draw(prompt, slow.tokens)
@@ -159,25 +160,94 @@ def test_logits_that_are_not_finite_end_one_request_and_roll_it_back(tmp_path):
     table[200] = np.nan
     rig = Rig(write_tiny_model(tmp_path / "nan.gguf", "llama", tensors={"token_embd.weight": table}))
     rig.call(prefill([1, 2, 3]))
-    poisoned = rig.send(Decode(DecodeOptions(Sampling(bias={200: 1000.0}), 9)))
-    bystander = rig.send(Generate(prefill([4]), Decode(DecodeOptions(Sampling(bias={5: 1000.0}), 9))), None)
+    poisoned = rig.send(Decode(logit_bias={"200": 1000.0}, max_tokens=9))
+    bystander = rig.send(Generate(tokens=[4], logit_bias={"5": 1000.0}, max_tokens=9), None)
     rig.wait(poisoned, bystander)
     assert "not finite" in poisoned.error.message and bystander.tokens == [5] * 9
     assert rig.assert_exact("s", [1, 2, 3]) == 0
-    assert "not finite" in rig.refusal(Score([[200, 1]])).message
+    assert "not finite" in rig.refusal(Score(continuations=[[200, 1]])).message
     rig.call(prefill([200]))
-    assert "not finite" in rig.refusal(ReadLogits(1, False)).message
+    assert "not finite" in rig.refusal(Logits(top=1)).message
 
 
 def test_a_lane_that_fails_its_whole_batch_is_found(rig):
-    calls = [rig.send(prefill(tokens), str(tokens)) for tokens in ([1, 2], [VOCAB], [3])]
+    calls = [rig.send(prefill(tokens), str(tokens)) for tokens in ([1, 2], [-1], [3])]
     rig.wait(*calls)
     assert [call.error and call.error.code for call in calls] == [None, "internal", None]
     rig.assert_exact("[3]", [3])
 
 
+@pytest.mark.parametrize("command", [Generate(text="abc"), Tokenize(text="abc"), Score(continuations=["abc"])])
+def test_others_run_during_a_call_and_a_cancel_reaches_it(rig, command):
+    rig.call(prefill([1, 2]))
+    rig.executor.holding = True
+    calling = rig.send(command)
+    rig.call(prefill([3, 4]), "other")
+    assert not calling.endings and rig.engine.cancel(calling.request)
+    rig.executor.holding = False
+    rig.executor.release()
+    assert rig.wait(calling).done.finish == "cancelled" and calling.context == [1, 2]
+
+
+def test_a_cancel_after_the_last_token_loses_none_of_the_reply(rig):
+    call = rig.send(
+        Generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=9, ignore_eos=True, speculate=False)
+    )
+    rig.until(lambda: call.tokens)
+    rig.executor.holding = True
+    rig.until(lambda: rig.executor.held)
+    rig.engine.cancel(call.request)
+    rig.engine.step()
+    rig.executor.release()
+    assert rig.wait(call).context[-9:] == call.tokens and call.done.content is not None
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_a_decode_waits_aside_for_a_slow_mask(tiny_model, family, monkeypatch):
+    command = generate(noise(1, 30), 99, regex="[a-z]{20}", prediction="qqqq")
+    quick = Rig(tiny_model(family)).call(command)
+    monkeypatch.setattr(
+        Worker, "poll", lambda worker, seconds, poll=Worker.poll: poll(worker, seconds) if seconds else None
+    )
+    monkeypatch.setattr(constraint, "PATIENCE_SECONDS", 0)
+    rig = Rig(tiny_model(family))
+    call = rig.send(command)
+    rig.until(lambda: call.tokens)
+    rig.executor.holding = True
+    rig.call(prefill(noise(2, 600)), "other")
+    assert len(call.tokens) <= 2
+    rig.executor.holding = False
+    rig.executor.release()
+    assert (rig.wait(call).tokens, call.done.finish, call.done.replayed) == (quick.tokens, "eos", 0)
+    rig.assert_exact("s", noise(1, 30) + call.tokens)
+
+
+@pytest.mark.parametrize("fate", ["done", "error", "cancelled while queued", "cancelled while running"])
+def test_nothing_of_a_finished_command_stays_in_memory(rig, fate):
+    """Without the garbage collector, and with a far deadline that the engine has to remember."""
+
+    class Ids(list):
+        """Can be watched."""
+
+    for _ in range(RUNNING_COMMANDS * (fate == "cancelled while queued")):
+        rig.send(generate([1], 999), None)
+    tokens = Ids(noise(1, 99_999 if fate == "error" else 600))
+    watched = weakref.ref(tokens)
+    gc.disable()
+    try:
+        call = rig.send(Generate(tokens=tokens, max_tokens=2), deadline_ms=1e9)
+        rig.engine.step()
+        if fate.startswith("cancelled"):
+            assert rig.engine.cancel(call.request)
+        assert bool(rig.wait(call).error) == (fate == "error")
+        del tokens, call.command
+        assert watched() is None
+    finally:
+        gc.enable()
+
+
 def test_an_idle_engine_sleeps_until_it_has_work(rig):
-    turns, turn, slept = [], rig.engine.turn, threading.Semaphore(0)
+    turns, turn, slept = [], rig.engine.step, threading.Semaphore(0)
 
     def counted():
         turns.append(turn())
@@ -185,11 +255,11 @@ def test_an_idle_engine_sleeps_until_it_has_work(rig):
             slept.release()
         return turns[-1]
 
-    rig.engine.turn = counted
+    rig.engine.step = counted
     thread = threading.Thread(target=rig.engine.run)
-    call = rig.send(generate([1], 3), deadline=time.monotonic() + 1e15)
+    call = rig.send(generate([1], 3), deadline_ms=2**53)
     thread.start()
-    assert slept.acquire(timeout=PATIENCE) and call.outcome
+    assert slept.acquire(timeout=PATIENCE) and call.done
     assert not slept.acquire(timeout=0.3)
     rig.engine.drain()
     thread.join(PATIENCE)

@@ -2,17 +2,15 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
-from engine_rig import KINDS_OF_STATE, Rig, decode, noise, prefill
+from engine_rig import KINDS_OF_STATE, Rig, bits, decode, generate, noise, prefill
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tokend.daemon.engine import requests
-from tokend.daemon.engine.requests import Priority
+from tokend.daemon.protocol.commands import Decode, Drop, Generate, Logits, Restore, Rewind, Score, Snapshot
 from tokend.kernels.state import Pool
 
 # For a longer hunt: MACHINE_SEED=7 MACHINE_EXAMPLES=500 pytest tests/daemon/engine/test_state_machine.py
@@ -30,7 +28,10 @@ TOKENS = st.builds(
 )
 TAILS = st.builds(noise, st.integers(0, 2), st.integers(1, 40))
 MANNERS = st.fixed_dictionaries(
-    {"priority": st.sampled_from(Priority), "supersede": st.sampled_from([False] * 7 + [True])}
+    {
+        "priority": st.sampled_from(["interactive", "normal", "background"]),
+        "supersede": st.sampled_from([False] * 7 + [True]),
+    }
 )
 TURNS = st.integers(0, 3)
 
@@ -62,17 +63,17 @@ class Machine(RuleBasedStateMachine):
             self.snapshot(session, name, {}, 0)
         self.turn(8)
 
-    def send(self, action, session, manner, turns, *details):
-        self.sent.append((self.rig.send(action, session, **manner), *details))
+    def send(self, command, session, manner, turns, *details):
+        self.sent.append((self.rig.send(command, session, **manner), *details))
         self.turn(turns)
 
     def locate(self, name):
-        return Path(self.folder.name, name) if isinstance(name, Path) else name
+        return {"path": str(Path(self.folder.name, name))} if isinstance(name, Path) else {"name": name}
 
     @rule(turns=TURNS)
     def turn(self, turns):
         for _ in range(turns):
-            self.rig.engine.turn()
+            self.rig.engine.step()
             self.rig.engine.check()
 
     @rule(session=SESSIONS, tokens=TOKENS, manner=MANNERS, turns=TURNS)
@@ -92,40 +93,40 @@ class Machine(RuleBasedStateMachine):
         """Predicts what an earlier decode of the same prompt gave, with a flaw, so that some drafts are kept."""
         earlier = [call.tokens for call, *details in self.sent if details == [tokens, False] and call.tokens]
         prediction = [token ^ (i == 9) for i, token in enumerate(earlier[0])] if earlier else []
-        action = requests.Generate(prefill(tokens), decode(count, prediction=[min(t, 255) for t in prediction]))
-        self.send(action, session, manner, turns, tokens, False)
+        command = generate(tokens, count, prediction=[min(t, 255) for t in prediction])
+        self.send(command, session, manner, turns, tokens, False)
 
     @rule(session=SESSIONS, name=NAMES, manner=MANNERS, turns=TURNS)
     def snapshot(self, session, name, manner, turns):
-        self.send(requests.Snapshot(self.locate(name)), session, manner, turns)
+        self.send(Snapshot(**self.locate(name)), session, manner, turns)
 
     @rule(session=SESSIONS, name=NAMES, manner=MANNERS, turns=TURNS)
     def restore(self, session, name, manner, turns):
-        self.send(requests.Restore(self.locate(name)), session, manner, turns)
+        self.send(Restore(**self.locate(name)), session, manner, turns)
 
     @rule(session=SESSIONS, position=st.sampled_from([0, 1, 31, 32, 99, 256, 300]), manner=MANNERS, turns=TURNS)
     def rewind(self, session, position, manner, turns):
-        self.send(requests.Rewind(position), session, manner, turns)
+        self.send(Rewind(position=position), session, manner, turns)
 
     @rule(session=SESSIONS, manner=MANNERS, turns=TURNS)
     def logits(self, session, manner, turns):
-        self.send(requests.ReadLogits(2, True), session, manner, turns)
+        self.send(Logits(full=True), session, manner, turns)
 
     @rule(session=SESSIONS, continuations=st.lists(TAILS, min_size=1, max_size=4), manner=MANNERS, turns=TURNS)
     def score(self, session, continuations, manner, turns):
-        self.send(requests.Score(continuations), session, manner, turns)
+        self.send(Score(continuations=continuations), session, manner, turns)
 
     @rule(session=SESSIONS, turns=TURNS)
     def drop_session(self, session, turns):
-        self.send(requests.DropSession(), session, {}, turns)
+        self.send(Drop(), session, {}, turns)
 
     @rule(name=st.sampled_from("xy"), turns=TURNS)
     def drop_snapshot(self, name, turns):
-        self.send(requests.DropSnapshot(name), None, {}, turns)
+        self.send(Drop(name=name), None, {}, turns)
 
     @rule(session=SESSIONS, tokens=TOKENS)
     def miss_a_deadline(self, session, tokens):
-        self.send(prefill(tokens), session, {"deadline": time.monotonic()}, 0, tokens, False)
+        self.send(prefill(tokens), session, {"deadline_ms": 0}, 0, tokens, False)
 
     @rule(which=st.integers(0, 5), mid_step=st.booleans(), turns=TURNS)
     def cancel(self, which, mid_step, turns):
@@ -139,8 +140,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule(tokens=TOKENS, count=st.integers(1, 12), turns=TURNS)
     def interrupt(self, tokens, count, turns):
-        action, manner = requests.Generate(prefill(tokens), decode(count)), {"priority": Priority.INTERACTIVE}
-        self.rig.backend.before_run = lambda _: self.send(action, None, manner, 0, tokens, False)
+        command, manner = generate(tokens, count), {"priority": "interactive"}
+        self.rig.backend.before_run = lambda _: self.send(command, None, manner, 0, tokens, False)
         self.turn(turns)
 
     @rule(which=st.integers(0, 5), turns=TURNS)
@@ -148,6 +149,12 @@ class Machine(RuleBasedStateMachine):
         if unfinished := [call for call, *_ in self.sent if not call.endings]:
             unfinished[which % len(unfinished)].slow ^= True
             self.rig.engine.wake()
+        self.turn(turns)
+
+    @rule(turns=TURNS)
+    def hold_or_release_calls(self, turns):
+        self.rig.executor.holding ^= True
+        self.rig.executor.release()
         self.turn(turns)
 
     @invariant()
@@ -163,6 +170,8 @@ class Machine(RuleBasedStateMachine):
     def finish(self):
         rig = self.rig
         rig.backend.before_run = None
+        rig.executor.holding = False
+        rig.executor.release()
         for call, *_ in self.sent:
             call.slow = False
         rig.engine.wake()
@@ -171,10 +180,10 @@ class Machine(RuleBasedStateMachine):
         for call, *details in self.sent:
             self.explain(call, details, sessions, snapshots)
         for name in rig.engine.stats().snapshots:
-            assert rig.call(requests.Restore(name), "check").replayed == 0
+            assert rig.call(Restore(name=name), "check").replayed == 0
             assert rig.assert_exact("check", snapshots[name]) == 0
         for name in rig.engine.stats().snapshots:
-            rig.call(requests.DropSnapshot(name), None)
+            rig.call(Drop(name=name), None)
         for name, tokens in sessions.items():
             if tokens:
                 rig.assert_exact(name, tokens)
@@ -182,53 +191,55 @@ class Machine(RuleBasedStateMachine):
         assert rig.engine.stats().memory.pinned == 0
 
     def explain(self, call, details, sessions, snapshots):
-        action, name, outcome, cold = call.request.action, call.request.session, call.outcome, self.rig.cold
+        command, name, done, cold = call.command, call.command.session, call.done, self.rig.cold
         tokens = sessions.get(name, [])
         if details:
             tokens = tokens * details[1] + details[0]
         if call.error:
-            assert call.error.code in self.excuses(call.error, action, name, tokens, sessions, snapshots), call.error
+            assert call.error.code in self.excuses(call.error, command, name, tokens, sessions, snapshots), call.error
             return
-        if outcome.cut_short and not call.tokens:
+        if done.finish in ("cancelled", "deadline") and not call.tokens:
             return
         if details:
-            assert outcome.cached + outcome.computed == len(details[0])
-        match action:
-            case requests.Decode() | requests.Generate():
-                assert outcome.decoded.tokens == call.tokens
+            assert done.cached + done.computed == len(details[0])
+        match command:
+            case Decode() | Generate():
+                assert done.tokens == call.tokens
                 assert not call.tokens or cold.would_draw(tokens, call.tokens)
                 tokens = tokens + call.tokens
-            case requests.Snapshot():
-                snapshots[action.target] = tokens
-            case requests.Restore():
-                tokens = snapshots[action.source]
-                assert outcome.replayed == 0
-            case requests.Rewind():
-                tokens = tokens[: action.position]
-            case requests.ReadLogits():
-                assert outcome.logits.tobytes() == cold.bits(tokens)
-            case requests.Score():
-                assert outcome.scores == [cold.scores(tokens, each) for each in action.continuations]
-            case requests.DropSession():
+            case Snapshot():
+                snapshots[command.name or command.path] = tokens
+            case Restore():
+                tokens = snapshots[command.name or command.path]
+                assert done.replayed == 0
+            case Rewind():
+                tokens = tokens[: command.position]
+            case Logits():
+                assert bits(done) == cold.bits(tokens)
+            case Score():
+                assert [each.logprobs for each in done.scores] == [
+                    cold.scores(tokens, each) for each in command.continuations
+                ]
+            case Drop(name=None):
                 tokens = []
-            case requests.DropSnapshot():
-                del snapshots[action.name]
-        assert list(outcome.context.tokens) == tokens
+            case Drop():
+                del snapshots[command.name]
+        assert call.context == tokens
         if name:
             sessions[name] = tokens
 
-    def excuses(self, error, action, name, tokens, sessions, snapshots):
+    def excuses(self, error, command, name, tokens, sessions, snapshots):
         """The errors that a command may end in."""
         if "named snapshots pin" in error.message:
             yield "out_of_memory"
-        if not tokens or (isinstance(action, requests.Rewind) and action.position > len(tokens)):
+        if not tokens or (isinstance(command, Rewind) and command.position > len(tokens)):
             yield "bad_request"
-        if len(tokens) + max(map(len, getattr(action, "continuations", [()]))) > self.rig.engine.context:
+        if len(tokens) + max(map(len, getattr(command, "continuations", [()]))) > self.rig.engine.context:
             yield "context_overflow"
-        match action:
-            case requests.Restore(source=key) | requests.DropSnapshot(name=key) if key not in snapshots:
+        match command:
+            case Restore() | Drop(name=str()) if (command.name or command.path) not in snapshots:
                 yield "not_found"
-            case requests.DropSession() if not sessions.get(name):
+            case Drop(name=None) if not sessions.get(name):
                 yield "not_found"
 
 

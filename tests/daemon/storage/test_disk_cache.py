@@ -11,9 +11,8 @@ import pytest
 from msgspec.structs import replace
 from paged_runs import STATE_KINDS, Runner, noise
 
-from tokend.daemon.engine.requests import Context
 from tokend.daemon.storage.disk_cache import DiskCache
-from tokend.daemon.storage.snapshots import open_snapshot, write_snapshot
+from tokend.daemon.storage.snapshots import Context, open_snapshot, write_snapshot
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 
 
@@ -175,7 +174,7 @@ def test_it_is_private(tiny_model, tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o700, 0o600}
 
 
-def test_a_full_disk_or_a_lost_folder_costs_only_time(tiny_model, tmp_path, capsys):
+def test_a_full_disk_or_a_lost_folder_costs_only_time(tiny_model, tmp_path, caplog):
     visit, limits = Visit(tiny_model(), tmp_path / "cache"), resource.getrlimit(resource.RLIMIT_FSIZE)
     checkpoint = visit.run(noise(70))
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
@@ -184,7 +183,7 @@ def test_a_full_disk_or_a_lost_folder_costs_only_time(tiny_model, tmp_path, caps
         visit.cache.store(noise(70), [checkpoint])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert capsys.readouterr().err.count("disk cache") == 1
+    assert len(caplog.messages) == caplog.text.count("the disk cache") == 1
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["bytes"]
     shutil.rmtree(tmp_path / "cache")
     assert visit.reuse(noise(70)) == 0
@@ -192,15 +191,15 @@ def test_a_full_disk_or_a_lost_folder_costs_only_time(tiny_model, tmp_path, caps
     assert visit.reuse(noise(70)) == 70
 
 
-def test_a_folder_that_cannot_be_made_is_reported(tiny_model, tmp_path, capsys):
+def test_a_folder_that_cannot_be_made_is_reported(tiny_model, tmp_path, caplog):
     (tmp_path / "file").touch()
     visit = Visit(tiny_model(), tmp_path / "file/cache")
-    assert "file/cache" in capsys.readouterr().err
+    assert "file/cache" in caplog.text
     visit.store(noise(70))
     assert visit.reuse(noise(70)) == 0
 
 
-def test_several_daemons_share_a_folder_and_its_cap(tiny_model, tmp_path, capsys):
+def test_several_daemons_share_a_folder_and_its_cap(tiny_model, tmp_path, caplog):
     def work(seed):
         visit, rng, reused = Visit(model, tmp_path, 200_000), random.Random(seed), 0
         for _ in range(25):
@@ -212,4 +211,4 @@ def test_several_daemons_share_a_folder_and_its_cap(tiny_model, tmp_path, capsys
     model = tiny_model("gpt-oss")
     with ThreadPoolExecutor(3) as pool:
         assert sum(pool.map(work, range(3))) > 0
-    assert size_of(tmp_path) <= 200_000 and not capsys.readouterr().err
+    assert size_of(tmp_path) <= 200_000 and not caplog.text

@@ -16,9 +16,8 @@ from paged_runs import STATE_KINDS, Runner, noise
 from safetensors.numpy import load_file, save_file
 from tiny_models import VOCAB, WINDOW
 
-from tokend.daemon.engine.requests import Context
 from tokend.daemon.storage import private_files
-from tokend.daemon.storage.snapshots import open_snapshot, snapshot_path, write_snapshot
+from tokend.daemon.storage.snapshots import Context, open_snapshot, snapshot_path, write_snapshot
 from tokend.daemon.storage.state import Checkpoint
 from tokend.kernels.errors import BadRequest, BadSnapshot, IOFailure, ModelMismatch, NotFound
 

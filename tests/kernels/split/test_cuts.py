@@ -34,9 +34,9 @@ def test_layers_that_share_a_cache_stay_together(tmp_path):
     assert divide_layers(graph, [7, 1]) == [range(4), range(4, 8)]
 
 
-def test_devices_beyond_the_possible_cuts_are_idle_and_it_says_so(tiny_model, capsys):
+def test_devices_beyond_the_possible_cuts_are_idle_and_it_says_so(tiny_model, caplog):
     assert [len(layers) for layers in divide_layers(graph_of(tiny_model(layers=2)), [1, 1, 1])] == [1, 1, 0]
-    assert "idle" in capsys.readouterr().err
+    assert "idle" in caplog.text
 
 
 def test_devices_on_one_memory_divide_it():

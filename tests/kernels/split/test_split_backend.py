@@ -3,8 +3,7 @@ import pytest
 from paged_runs import Runner, assert_like_one_device, noise
 from tiny_models import FAMILIES
 
-from tokend.daemon.engine.requests import Context
-from tokend.daemon.storage.snapshots import open_snapshot, write_snapshot
+from tokend.daemon.storage.snapshots import Context, open_snapshot, write_snapshot
 
 
 @pytest.mark.parametrize("variant", FAMILIES)

@@ -6,10 +6,10 @@ import pytest
 from tiny_models import write_tiny_model
 from wire import Daemon
 
-from tokend.daemon.dispatch.conversations import Conversations
-from tokend.daemon.engine.requests import Context
+from tokend.daemon.ops.conversations import Conversations
+from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import Prefill
-from tokend.kernels.errors import BadSnapshot
+from tokend.kernels.errors import BadSnapshot, TooLarge
 from tokend.models.gguf_file import open_gguf
 from tokend.models.text.tokenizer import Tokenizer
 
@@ -125,7 +125,17 @@ def test_version_1_stays_readable_and_a_later_one_is_named(model):
     conversations = Conversations(file, Tokenizer(file))
     stored = b'{"version":1,"messages":[{"role":"user","content":"one"}],"reply_start":1,"reply_text":"yz"}'
     append = Prefill(messages=[SECOND], append=True)
-    whole = conversations.render(Prefill(messages=[FIRST, said("yz"), SECOND]), Context(), None)
-    assert conversations.render(append, Context(list(b"xyz"), stored), None) == whole
+    whole = conversations.render(Prefill(messages=[FIRST, said("yz"), SECOND]), (), None, None)
+    assert conversations.render(append, b"xyz", stored, None) == whole
     with pytest.raises(BadSnapshot, match="later version"):
-        conversations.render(append, Context(list(b"xyz"), stored.replace(b'"version":1', b'"version":2')), None)
+        conversations.render(append, b"xyz", stored.replace(b'"version":1', b'"version":2'), None)
+
+
+def test_what_a_template_leaves_out_cannot_grow_a_conversation_for_ever(model, monkeypatch):
+    monkeypatch.setattr(limits, "CONVERSATION_BYTES", 1500)
+    file = open_gguf(model)
+    conversations = Conversations(file, Tokenizer(file))
+    append = Prefill(messages=[FIRST | {"unread": "x" * 1000}], append=True)
+    tokens, stored = conversations.render(append, (), None, None)
+    with pytest.raises(TooLarge, match="conversation"):
+        conversations.render(append, tokens, stored, None)

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
-from tokend.daemon.decoding.options import Decoded
-from tokend.daemon.engine.requests import Context
+from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import Count, JsonObject, WithInput
 from tokend.daemon.protocol.events import Done
-from tokend.kernels.errors import BadRequest, BadSnapshot
+from tokend.kernels.errors import BadRequest, BadSnapshot, TooLarge
 from tokend.models.gguf_file import GGUFFile
 from tokend.models.text.tokenizer import Tokenizer
 
@@ -32,42 +31,43 @@ class Conversation(Struct, kw_only=True, omit_defaults=True):
 
 
 class Conversations:
+    """Its methods may be slow, and any thread may call them."""
+
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
         self._file = file
         self._tokenizer = tokenizer
 
-    def render(self, command: WithInput, held: Context, limit: int | None) -> Context:
-        """The whole context for a command's `messages`."""
+    def render(
+        self, command: WithInput, tokens: Sequence[int], stored: bytes | None, limit: int | None
+    ) -> tuple[list[int], bytes]:
+        """A session's new tokens and conversation, from a command's `messages` and those that the session holds."""
         messages, tools, template_args = command.messages or [], command.tools, command.template_args
-        if command.append and held.tokens:
-            earlier = _required(held)
-            replies = [self._reply(earlier, held.tokens).message()] if len(held.tokens) > earlier.reply_start else []
+        if command.append and tokens:
+            earlier = _required(stored)
+            replies = [self._reply(earlier, tokens).message()] if len(tokens) > earlier.reply_start else []
             messages = [*earlier.messages, *replies, *messages]
             tools = earlier.tools if tools is None else tools
             template_args = (earlier.template_args or {}) | (template_args or {}) or None
-        tokens = self._chat.encode(messages, tools, template_args, limit)
+        rendered = self._chat.encode(messages, tools, template_args, limit)
         conversation = Conversation(
-            version=1, messages=messages, tools=tools, template_args=template_args, reply_start=len(tokens)
+            version=1, messages=messages, tools=tools, template_args=template_args, reply_start=len(rendered)
         )
-        return Context(tokens, msgspec.json.encode(conversation))
+        # The context does not bound this, because a template may leave out most of what it is given.
+        if len(stored := msgspec.json.encode(conversation)) > limits.CONVERSATION_BYTES:
+            raise TooLarge(f"the conversation would pass {limits.CONVERSATION_BYTES // limits.MIB} MiB; begin another")
+        return rendered, stored
 
-    def record(self, context: Context, decoded: Decoded) -> bytes | None:
-        """The conversation to store after a decode, whose tokens `context` already holds."""
-        conversation = _readable(context)
+    def record_reply(self, stored: bytes, tokens: Sequence[int], done: Done) -> bytes:
+        """Adds a decode, with which `tokens` end, to a conversation. `done` gets the whole reply so far, in parts."""
+        conversation = _readable(stored)
         if conversation is None:
-            return context.conversation
+            return stored
         # Healing may have taken back the prompt's last tokens.
-        conversation.reply_start = min(conversation.reply_start, len(context.tokens) - len(decoded.tokens))
-        conversation.reply_text += decoded.text
+        conversation.reply_start = min(conversation.reply_start, len(tokens) - len(done.tokens or ()))
+        conversation.reply_text += done.text or ""
+        reply = self._reply(conversation, tokens)
+        done.content, done.reasoning, done.tool_calls = reply.content, reply.reasoning, reply.tool_calls or None
         return msgspec.json.encode(conversation)
-
-    def describe_reply(self, context: Context, done: Done) -> None:
-        """Takes apart all that has been decoded since the last message, if the session is a chat."""
-        if conversation := _readable(context):
-            reply = self._reply(conversation, context.tokens)
-            done.content = reply.content
-            done.reasoning = reply.reasoning
-            done.tool_calls = reply.tool_calls or None
 
     @cached_property
     def _chat(self) -> "Chat":
@@ -82,20 +82,20 @@ class Conversations:
         return parse_reply(self._tokenizer, tokens[:start], tokens[start:], conversation.reply_text, conversation.tools)
 
 
-def _readable(context: Context) -> Conversation | None:
+def _readable(stored: bytes) -> Conversation | None:
     try:
-        return msgspec.json.decode(context.conversation, type=Conversation) if context.conversation else None
+        return msgspec.json.decode(stored, type=Conversation)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
         return None
 
 
-def _required(context: Context) -> Conversation:
-    if context.conversation is None:
+def _required(stored: bytes | None) -> Conversation:
+    if stored is None:
         raise BadRequest(
             "`messages` cannot be appended, because the session holds no conversation (a `rewind`, or a `prefill` "
             "of anything but messages, ends one); send all the messages without `append`"
         )
-    if conversation := _readable(context):
+    if conversation := _readable(stored):
         return conversation
     raise BadSnapshot(
         "the conversation in the restored snapshot is damaged, or from a later version of tokend; "

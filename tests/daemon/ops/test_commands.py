@@ -91,9 +91,9 @@ def test_what_the_model_cannot_take_is_refused(daemon, session, op, fields, name
     assert daemon.call("logits", session=session)["state"] == state
 
 
-def test_a_huge_text_is_refused_from_its_first_part(daemon):
+def test_a_huge_text_is_refused_with_a_lower_bound(daemon):
     error = daemon.refusal("prefill", text="a b " * 2_000_000)
-    assert (error["code"], error["available"]) == ("context_overflow", 200) and 200 < error["needed"] < 100_000
+    assert (error["code"], error["available"]) == ("context_overflow", 200) and 200 < error["needed"] < 1_000_000
 
 
 def test_tokenize_has_no_limit_and_detokenize_undoes_it(daemon):

@@ -1,0 +1,37 @@
+"""What a `Constraint` and its worker send each other, as MessagePack."""
+
+from msgspec import Struct
+
+MIB = 1 << 20
+# A worker's limits. Each is a fixed part, and a part for each byte of the request.
+CPU_SECONDS = 2.0, 1 / MIB  # to compile a grammar, and again for each mask
+MEMORY_BYTES = 512 * MIB, 16
+
+
+class Begin(Struct, tag=True):
+    """Start a decode, after `tokens`. A worker compiles one grammar in its life, and is only ever sent that one."""
+
+    field: str  # of the command
+    source: bytes  # that field's value, as JSON
+    tokens: list[int]
+
+
+class Consume(Struct, tag=True):
+    """Take `tokens` for good, and give the mask after them and `draft`."""
+
+    tokens: list[int]
+    draft: list[int]
+
+
+class Validate(Struct, tag=True):
+    """Say whether each run of tokens may come next."""
+
+    runs: list[list[int]]
+
+
+class Answer(Struct, omit_defaults=True):
+    error: str = ""
+    mask: bytes = b""  # of the tokens with text that may follow; empty if there are none
+    may_end: bool = False
+    num_consumed: int = 0  # of Begin's tokens. Unless that is all of them, there is no mask
+    valid: list[bool] = []

@@ -1,0 +1,123 @@
+"""The process that runs llguidance for one decode at a time, on one grammar."""
+
+import json
+import pickle
+
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from tokend.daemon.decoding.constraints.grammars import grammar_for
+from tokend.daemon.decoding.constraints.messages import CPU_SECONDS, MEMORY_BYTES, Answer, Begin, Consume, Validate
+from tokend.daemon.decoding.masks import allows
+from tokend.daemon.decoding.text import text_pieces
+from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
+from tokend.models.text.tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # begins a token that llguidance must not take for text
+
+
+class _TokenSource:
+    """The tokenizer as llguidance wants it. Its end token is an extra one, since a model may have several or none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        pieces, spellings = text_pieces(tokenizer), tokenizer.vocabulary.spellings
+        self.tokens = [piece or _SPECIAL + name.encode() for piece, name in zip(pieces, spellings, strict=True)]
+        self.tokens.append(_SPECIAL + b"<end of the constraint>")
+        self.eos_token_id = tokenizer.size
+        self.bos_token_id = None
+        self._by_piece = {piece: token for token, piece in enumerate(pieces) if piece}
+        self._longest = max(map(len, pieces))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text, by longest match where the tokenizer would normalize it."""
+        tokens = self._tokenizer.encode(text.decode(), continuation=True)
+        if b"".join(self.tokens[token] for token in tokens) == text:
+            return tokens
+        tokens, start = [], 0
+        while start < len(text):
+            stop = min(len(text), start + self._longest)
+            while stop > start and text[start:stop] not in self._by_piece:
+                stop -= 1
+            if stop == start:
+                break
+            tokens.append(self._by_piece[text[start:stop]])
+            start = stop
+        return tokens
+
+
+class Matchers:
+    """One matcher follows the tokens taken, and only ever moves forward. A draft is tried on a copy of it.
+
+    llguidance can also roll a matcher back, but may then answer with the mask of the tokens that were undone.
+    """
+
+    _matcher: LLMatcher
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokens = LLTokenizer(TokenizerWrapper(_TokenSource(tokenizer)))
+        self._vocab = tokenizer.size
+        self._compiled: LLMatcher | None = None
+        self._ahead: LLMatcher | None = None  # the copy, which has consumed `_draft` too
+        self._draft: list[int] = []
+
+    def handle(self, message: bytes) -> bytes:
+        limit_time(CPU_SECONDS[0] + CPU_SECONDS[1] * len(message))
+        match request := msgspec.msgpack.decode(message, type=Begin | Consume | Validate):
+            case Begin():
+                answer = self._begin(request)
+            case Consume():
+                self._consume(request.tokens)
+                answer = self._describe(self._look_ahead(request.draft) if request.draft else self._matcher)
+            case _:
+                answer = Answer(valid=[self._matcher.validate_tokens(run) == len(run) for run in request.runs])
+        return msgspec.msgpack.encode(answer)
+
+    def _begin(self, request: Begin) -> Answer:
+        if self._compiled is None:
+            limit_memory(MEMORY_BYTES[0] + MEMORY_BYTES[1] * len(request.source))
+            try:
+                grammar = grammar_for(request.field, json.loads(request.source))
+            except Exception as error:  # the GBNF converter raises plain Exceptions
+                return Answer(error=str(error) or type(error).__name__)
+            limits = LLParserLimits(verbose_errors=False)
+            self._compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+            # Some faults show only in the first mask, and the lexer states that it builds serve every copy.
+            self._compiled.compute_bitmask()
+        if fault := self._compiled.get_error() or "; ".join(self._compiled.get_grammar_warnings()):
+            return Answer(error=fault)
+        self._matcher, self._ahead = self._compiled.deep_copy(), None
+        num_consumed = self._matcher.try_consume_tokens(request.tokens)
+        if num_consumed < len(request.tokens):
+            return Answer(self._matcher.get_error(), may_end=self._matcher.is_accepting(), num_consumed=num_consumed)
+        return msgspec.structs.replace(self._describe(self._matcher), num_consumed=num_consumed)
+
+    def _consume(self, tokens: list[int]) -> None:
+        if not tokens:
+            return
+        if self._ahead is not None and not self._ahead.is_error() and tokens[: len(self._draft)] == self._draft:
+            self._matcher, tokens = self._ahead, tokens[len(self._draft) :]  # the whole draft was right
+        self._ahead = None
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+
+    def _look_ahead(self, draft: list[int]) -> LLMatcher:
+        if self._ahead is None or draft[:-1] != self._draft:
+            self._ahead, self._draft = self._matcher.deep_copy(), []
+        self._ahead.consume_tokens(draft[len(self._draft) :])
+        self._draft = draft
+        return self._ahead
+
+    def _describe(self, matcher: LLMatcher) -> Answer:
+        if matcher.is_stopped():
+            return Answer(matcher.get_error())
+        vocab, words = self._vocab, np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
+        may_end = allows(words, vocab)  # llguidance's end token lies just past the vocabulary
+        words[vocab // 32] &= (1 << vocab % 32) - 1
+        mask = words[: -(-vocab // 32)]
+        return Answer(matcher.get_error(), mask.tobytes() if mask.any() else b"", may_end)
+
+
+if __name__ == "__main__":
+    serve(lambda setup: Matchers(pickle.loads(setup)).handle)

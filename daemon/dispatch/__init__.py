@@ -1,1 +1,0 @@
-"""Commands into engine requests, and their outcomes into `done` events."""

@@ -1,0 +1,128 @@
+"""`prefill`, `decode` and `generate`."""
+
+import os
+from contextlib import closing
+from functools import partial
+
+from msgspec.structs import replace
+
+from tokend.daemon.decoding.decoder import Decoder
+from tokend.daemon.engine.memory.tree import Tokens, common_prefix
+from tokend.daemon.engine.request import Op, Request, Turn
+from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
+from tokend.daemon.ops.prompts import Prompt, accept_input, read_input
+from tokend.daemon.ops.runtime import Runtime, off_thread, require_tokens, session_of
+from tokend.daemon.protocol.commands import Decode, Generate, Prefill, SamplingCommand
+from tokend.kernels.errors import BadRequest
+from tokend.models.cancellation import Cancelled
+
+
+def prefill(command: Prefill, request: Request, runtime: Runtime) -> Op[None]:
+    accept_input(command, request, runtime)
+    request.done.cached = request.done.computed = 0
+    yield Turn(session_of(command))
+    prompt = yield from _read_prompt(command, request, runtime)
+    sequence = _sequence(request, prompt.tokens, None)
+    yield from _run_prompt(command, prompt, sequence, runtime)
+    request.session.set(sequence.tokens, prompt.conversation, sequence.num_seen_tokens)
+
+
+def decode(command: Decode, request: Request, runtime: Runtime) -> Op[None]:
+    _accept_sampling(command, request, runtime)
+    yield Turn(session_of(command))
+    require_tokens(request, "decode")
+    session = request.session
+    with closing((yield from _open_decoder(command, request, session.tokens, runtime))) as decoder:
+        sequence = _sequence(request, session.tokens, decoder)
+        yield from _run(sequence, runtime)
+    yield from _keep_reply(sequence, decoder, session.conversation, runtime)
+
+
+def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
+    accept_input(command, request, runtime)
+    _accept_sampling(command, request, runtime)
+    request.done.cached = request.done.computed = 0
+    yield Turn(session_of(command) if command.session or command.append else None)
+    prompt = yield from _read_prompt(command, request, runtime)
+    with closing((yield from _open_decoder(command, request, prompt.tokens, runtime))) as decoder:
+        sequence = _sequence(request, prompt.tokens, decoder)
+        yield from _run_prompt(command, prompt, sequence, runtime)
+    yield from _keep_reply(sequence, decoder, prompt.conversation, runtime)
+
+
+def _accept_sampling(command: SamplingCommand, request: Request, runtime: Runtime) -> None:
+    """Also fills in the `done` of a decode that is stopped before its first token."""
+    runtime.check_ids(map(int, command.logit_bias or ()), "logit_bias")
+    runtime.check_ids(command.prediction if isinstance(command.prediction, list) else (), "prediction")
+    done = request.done
+    done.seed = int.from_bytes(os.urandom(7)) % 2**53 if command.seed is None else command.seed
+    done.text, done.tokens, done.drafted, done.accepted = "", [], 0, 0
+    done.healed = 0 if command.heal else None
+
+
+def _read_prompt(command: Prefill | Generate, request: Request, runtime: Runtime) -> Op[Prompt]:
+    prompt = yield from read_input(command, request, runtime, runtime.engine.context)
+    runtime.require_room(len(prompt.tokens), "the input")
+    if isinstance(command, Generate) and not prompt.tokens:
+        raise BadRequest("the input is empty, so there is nothing to continue; give at least one token")
+    runtime.engine.registry.reserve(request.turn.session, request.session)
+    return prompt
+
+
+def _open_decoder(command: SamplingCommand, request: Request, tokens: Tokens, runtime: Runtime) -> Op[Decoder]:
+    seeded = replace(command, seed=request.done.seed)
+    return off_thread(partial(runtime.decoders.open, seeded, tokens, runtime.engine.context))
+
+
+def _sequence(request: Request, tokens: Tokens, decoder: Decoder | None) -> Sequence:
+    """One that decodes, if there is anything to decode."""
+    num_seen_tokens = min(common_prefix(request.session.tokens, tokens), request.session.num_computed_tokens)
+    if decoder is None or decoder.finish is not None:
+        return Sequence(request, tokens, num_seen_tokens)
+    length = len(tokens) - decoder.healed
+    return DecodeSequence(request, tokens[:length], min(num_seen_tokens, length), decoder)
+
+
+def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence, runtime: Runtime) -> Op[None]:
+    """Runs a sequence that begins with a new prompt, and counts how much of that was cached."""
+    request, kept, end = sequence.request, prompt.num_kept_tokens, len(prompt.tokens)
+    sequence.progress_total = end - kept if command.progress else None
+    sequence.disk = runtime.engine.disk
+    try:
+        yield from _run(sequence, runtime)
+    except Cancelled:
+        end = min(end, sequence.max_position)
+        raise
+    finally:
+        start = max(sequence.num_cached_tokens or 0, common_prefix(request.session.tokens, prompt.tokens), kept)
+        request.done.cached, request.done.computed = counts = start - kept, max(0, end - start)
+        runtime.engine.meter.prefilled(*counts)
+
+
+def _run(sequence: Sequence, runtime: Runtime) -> Op[None]:
+    """A decode that is stopped after its first token ends there as if by itself, and so keeps what it has sent."""
+    if not isinstance(sequence, DecodeSequence):
+        yield from runtime.run(sequence)
+        return
+    request, decoder = sequence.request, sequence.decoder
+    try:
+        yield from runtime.run(sequence)
+        while decoder.blocked:
+            sequence.take((yield from off_thread(decoder.unblock)))
+            if decoder.finish is None:
+                yield [sequence]
+    except Cancelled:
+        if request.decoding_since is None or request.stop_reason is None:
+            raise
+        if decoder.finish is None:
+            sequence.take(decoder.end(request.stop_reason))
+
+
+def _keep_reply(sequence: Sequence, decoder: Decoder, conversation: bytes | None, runtime: Runtime) -> Op[None]:
+    request = sequence.request
+    decoder.report(request.done)
+    runtime.engine.meter.counters.decoded_tokens += len(request.done.tokens or ())
+    if conversation is not None:
+        record = partial(runtime.conversations.record_reply, conversation, sequence.tokens, request.done)
+        conversation = yield from off_thread(record, cancellable=False)  # the client has the tokens already
+    request.session.set(sequence.tokens, conversation, sequence.num_seen_tokens)

@@ -1,0 +1,52 @@
+"""From a command's input to a session's tokens."""
+
+from array import array
+from functools import partial
+
+from msgspec import Struct
+
+from tokend.daemon.engine.memory.tree import Tokens
+from tokend.daemon.engine.request import Op, Request
+from tokend.daemon.engine.sessions import Session
+from tokend.daemon.ops.runtime import Runtime, off_thread
+from tokend.daemon.protocol.commands import WithInput
+from tokend.models.text.infill import encode_infill
+
+
+class Prompt(Struct, frozen=True):
+    """A session's whole new context."""
+
+    tokens: Tokens
+    conversation: bytes | None = None
+    num_kept_tokens: int = 0  # leading ones that an append left in place, which count as neither cached nor computed
+
+
+def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None:
+    """All that can be said of an input before its turn. A text is not tokenized until then, which may be never."""
+    runtime.check_ids(command.tokens or (), "tokens")
+    if command.infill is not None and not runtime.can_infill:
+        request.done.infill = "prefix_only"
+
+
+def read_input(command: WithInput, request: Request, runtime: Runtime, limit: int | None) -> Op[Prompt]:
+    """A text far past `limit` tokens is refused, unread. The caller refuses one that is only a little past."""
+    build = partial(_build_prompt, command, request.session, runtime, limit)
+    return build() if command.tokens is not None else (yield from off_thread(build))
+
+
+def _build_prompt(command: WithInput, session: Session, runtime: Runtime, limit: int | None) -> Prompt:
+    tokenizer = runtime.tokenizer
+    if command.messages is not None:
+        tokens, conversation = runtime.conversations.render(command, session.tokens, session.conversation, limit)
+        return Prompt(array("i", tokens), conversation)
+    kept = session.tokens if command.append else array("i")
+    if command.tokens is not None:
+        added = command.tokens
+    elif (infill := command.infill) is not None:
+        files = [(file.name, file.text) for file in infill.files]
+        added = tokenizer.with_bos(encode_infill(tokenizer, infill.prefix, infill.suffix, files, limit).tokens)
+    else:
+        added = tokenizer.encode(command.text or "", command.special, continuation=bool(kept), limit=limit)
+        if not kept:
+            added = tokenizer.with_bos(added)
+    return Prompt(kept + array("i", added), num_kept_tokens=len(kept))

@@ -1,0 +1,86 @@
+"""`logits` and `score`, which read a session and leave it as it is."""
+
+import binascii
+from functools import partial
+
+import numpy as np
+
+from tokend.daemon.decoding.text import alternatives
+from tokend.daemon.engine.request import Op, Request, Turn
+from tokend.daemon.engine.scheduling.sequences import ScoreSequence, checked_scores, not_finite
+from tokend.daemon.ops.runtime import Runtime, off_thread, require_tokens, session_of
+from tokend.daemon.protocol import commands, limits
+from tokend.daemon.protocol.events import Scored
+from tokend.kernels.errors import BadRequest, TooLarge
+from tokend.kernels.sampling import Draw, Logits, Sampling
+
+DEFAULT_TOP = 10
+# So many are scored between two yields, at which other requests get the engine's thread.
+FIRST_TOKENS_AT_ONCE = 256
+CONTINUATIONS_AT_ONCE = 64
+
+
+def logits(command: commands.Logits, request: Request, runtime: Runtime) -> Op[None]:
+    yield Turn(session_of(command))
+    require_tokens(request, "logits")
+    top = DEFAULT_TOP if command.top is None and not command.full else command.top
+    rows = yield from _next_logits(request, runtime)
+    (pick,) = rows.sample([Draw(0, len(request.session.tokens), Sampling(), alternatives=top or 0)])
+    if pick.token is None:
+        raise not_finite()
+    full = binascii.b2a_base64(rows.read(0).astype("<f4").tobytes(), newline=False).decode() if command.full else None
+    if top is not None:
+        request.done.top = yield from off_thread(partial(alternatives, runtime.tokenizer, pick))
+    request.done.logits = full
+
+
+def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[None]:
+    for index, given in enumerate(command.continuations):
+        _require_content(given, index)
+        runtime.check_ids(() if isinstance(given, str) else given, f"continuations[{index}]")
+    yield Turn(session_of(command))
+    continuations = yield from off_thread(partial(_tokenize, command, runtime))
+    context = request.session.tokens
+    require_tokens(request, "score")
+    runtime.require_room(len(context) + max(map(len, continuations)), "the longest of `continuations`")
+
+    firsts = list(dict.fromkeys(tokens[0] for tokens in continuations))
+    first_scores: dict[int, float] = {}
+    for start in range(0, len(firsts), FIRST_TOKENS_AT_ONCE):
+        tokens = firsts[start : start + FIRST_TOKENS_AT_ONCE]
+        rows = yield from _next_logits(request, runtime)
+        first_scores.update(zip(tokens, checked_scores(rows, [0] * len(tokens), tokens), strict=True))
+    scores = [Scored(first_scores[tokens[0]], tokens, [first_scores[tokens[0]]]) for tokens in continuations]
+
+    longer = [scored for scored in scores if len(scored.tokens) > 1]
+    for start in range(0, len(longer), CONTINUATIONS_AT_ONCE):
+        batch = longer[start : start + CONTINUATIONS_AT_ONCE]
+        sequences = [ScoreSequence(request, context, scored.tokens) for scored in batch]
+        yield sequences
+        for scored, sequence in zip(batch, sequences, strict=True):
+            scored.logprobs += sequence.scores
+            scored.logprob = sum(scored.logprobs)
+    request.done.scores = scores
+
+
+def _next_logits(request: Request, runtime: Runtime) -> Op[Logits]:
+    """They are valid only until the op's next yield."""
+    hidden = yield from runtime.last_hidden_row(request)
+    return runtime.engine.backend.head(hidden[np.newaxis])
+
+
+def _tokenize(command: commands.Score, runtime: Runtime) -> list[list[int]]:
+    continuations, total = [], 0
+    encode = partial(runtime.tokenizer.encode, continuation=True, limit=runtime.engine.context)
+    for index, given in enumerate(command.continuations):
+        tokens = encode(given) if isinstance(given, str) else given
+        _require_content(tokens, index)
+        if (total := total + len(tokens)) > limits.LINE_VALUES:
+            raise TooLarge(f"`continuations` come to more than {limits.LINE_VALUES:,} tokens; send fewer at once")
+        continuations.append(tokens)
+    return continuations
+
+
+def _require_content(continuation: str | list[int], index: int) -> None:
+    if not continuation:
+        raise BadRequest(f"`continuations[{index}]` is empty, so it has no score; leave it out")

@@ -1,0 +1,72 @@
+"""A loaded model that takes commands. `submit` is the one way in, for every client."""
+
+import os
+
+from tokend.daemon.config import Config
+from tokend.daemon.decoding.decoder import Decoders
+from tokend.daemon.decoding.speculation.draft_model import DraftModel
+from tokend.daemon.engine.engine import Engine
+from tokend.daemon.engine.executor import Executor
+from tokend.daemon.engine.request import Request, Sink, Turn
+from tokend.daemon.faults import error_event
+from tokend.daemon.ops import OPS
+from tokend.daemon.ops.conversations import Conversations
+from tokend.daemon.ops.runtime import Runtime
+from tokend.daemon.protocol.commands import BaseCommand
+from tokend.daemon.protocol.events import PROTOCOL, ModelInfo, Ready
+from tokend.daemon.version import __version__
+from tokend.kernels.backend import Backend
+from tokend.models.load import Model
+from tokend.models.sampling_advice import sampling_advice
+from tokend.models.text.tokenizer import Tokenizer
+
+_FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraints", "logprobs", "heal", "line_stops"]
+
+
+class Service:
+    """`startup.open_service` makes one from a configuration. Its commands run once a thread calls `engine.run`."""
+
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        tokenizer: Tokenizer,
+        backend: Backend,
+        executor: Executor,
+        draft_model: DraftModel | None = None,
+    ) -> None:
+        decoders = Decoders(tokenizer, draft_model)
+        self.engine = Engine(model, backend, config, decoders.costs, executor)
+        self._runtime = Runtime(self.engine, tokenizer, decoders, Conversations(model.file, tokenizer))
+        optional = {
+            "chat": "tokenizer.chat_template" in model.file.metadata,
+            "infill": self._runtime.can_infill,
+            "disk_cache": config.cache_dir is not None,
+            "draft_model": draft_model is not None,
+        }
+        context = self.engine.context
+        self.ready = Ready(
+            protocol=PROTOCOL,
+            version=__version__,
+            features=_FEATURES + [name for name, present in optional.items() if present],
+            device=backend.device,
+            model=ModelInfo(model.name, model.family, model.graph.vocab, context, sampling_advice(model.file, context)),
+            pid=os.getpid(),
+        )
+
+    def submit(self, command: BaseCommand, sink: Sink, received: float) -> Request | None:
+        """From any thread. `sink` gets exactly one `done` or `error`. Returns None if that was an error, at once.
+
+        `received` is the time.monotonic() from which the command's deadline counts.
+        """
+        request = Request(command, sink, received)
+        try:
+            request.op = OPS[type(command)](command, request, self._runtime)
+            turn = next(request.op)
+            assert isinstance(turn, Turn), "an op yields its turn first"
+            request.turn = turn
+            self.engine.submit(request)
+        except Exception as failure:
+            request.sink.send(error_event(failure))
+            return None
+        return request

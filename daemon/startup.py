@@ -1,0 +1,104 @@
+"""Loads a model and builds the service around it, in the order that reaches the first token soonest.
+
+Imports are late on purpose: whatever is not needed to start repacking weights is imported while that runs.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+from tokend.daemon.config import Config
+from tokend.kernels.backend import Backend
+from tokend.kernels.devices import host_rank, open_backend
+from tokend.models.fetch import resolve_model
+from tokend.models.gguf_file import open_gguf
+from tokend.models.load import Model, load_model
+
+if TYPE_CHECKING:
+    from tokend.daemon.service import Service
+
+T = TypeVar("T")
+Abort = Callable[[BaseException], NoReturn]
+
+# How long the engine may wait for the GIL, each time it returns from native code, while another thread runs Python.
+_SWITCH_SECONDS = 0.0005
+
+
+def open_service(config: Config, abort: Abort) -> Service:
+    """`abort` ends the process, for a failure on another thread."""
+    gc.disable()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    model = _open_model(config)
+    wait_for_backend = _in_background(lambda: _open_backend(model, config, abort), abort)
+
+    from tokend.daemon.engine.executor import Executor
+    from tokend.daemon.service import Service
+    from tokend.models.text.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(model.file)
+    backend = wait_for_backend()
+    draft_model = None
+    if config.draft_model is not None:
+        from tokend.daemon.decoding.speculation.draft_model import open_draft_model
+
+        draft_model = open_draft_model(resolve_model(config.draft_model), tokenizer, config.device, config.threads)
+    service = Service(config, model, tokenizer, backend, Executor(), draft_model)
+    gc.freeze()
+    gc.enable()
+    return service
+
+
+def close_service(service: Service) -> None:
+    if host_rank() is not None:
+        service.engine.backend.close()  # lets the other ranks end; on one host the process's exit frees all sooner
+
+
+def follow_leader(config: Config) -> None:
+    """Holds a shard for rank 0, until that rank ends."""
+    from tokend.kernels.split import hosts
+
+    model = _open_model(config)
+    hosts.follow(model.graph, _identity(model), config.device, threads=config.threads)
+
+
+def _identity(model: Model) -> str:
+    """What all ranks must agree on."""
+    from tokend.models.fingerprint import Fingerprint
+
+    return Fingerprint(model.file).value() + model.variant
+
+
+def _open_model(config: Config) -> Model:
+    return load_model(open_gguf(resolve_model(config.model)), config.ctx)
+
+
+def _open_backend(model: Model, config: Config, abort: Abort) -> Backend:
+    graph, device, threads, split = model.graph, config.device, config.threads, config.split
+    if host_rank() is None:
+        return open_backend(graph, device, threads=threads, split=split, peer_copy=config.peer_copy)
+    from tokend.kernels.split import hosts
+
+    return hosts.lead(graph, _identity(model), device, threads=threads, split=split, on_lost=abort)
+
+
+def _in_background(work: Callable[[], T], abort: Abort) -> Callable[[], T]:
+    """Starts the work, and returns a function that waits for its result. (Importing a Future costs 10 ms.)"""
+    results: list[T] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as failure:
+            abort(failure)
+
+    def wait() -> T:
+        thread.join()
+        return results[0]
+
+    thread = threading.Thread(target=run, name="loader", daemon=True)
+    thread.start()
+    return wait
