@@ -50,7 +50,7 @@ INLINE void score_latents(int vectors, const Pages *pages, const PerQuery *queri
     _Alignas(64) Chunk chunk;
     for (int64_t page = from - from % PAGE_TOKENS; page < to; page += PAGE_TOKENS) {
         const Half *keys = keys_at(pages, page), *next = keys_at(pages, MIN(page + PAGE_TOKENS, to - 1));
-        memset(scores + page - start, 0, PAGE_TOKENS * sizeof *scores);
+        memset(scores + (page - start), 0, PAGE_TOKENS * sizeof *scores);
         for (int64_t first = 0; first < size; first += LATENT_CHUNK) {
             const int64_t count = MIN(LATENT_CHUNK, size - first);
             const Half *ahead = first + count < size ? keys + (first + count) * PAGE_TOKENS : next;
@@ -59,7 +59,7 @@ INLINE void score_latents(int vectors, const Pages *pages, const PerQuery *queri
                 for (int line = 0; line < LATENT_CHUNK * LATENT_ROWS; line += 32)
                     __builtin_prefetch(ahead + key * LATENT_CHUNK + line);
                 weigh_numbers(vectors, &chunk[0][key], 1, PAGE_TOKENS, queries + first, count,
-                              scores + page - start + key);
+                              scores + (page - start) + key);
             }
         }
     }
@@ -103,7 +103,7 @@ INLINE void attend_latent_vectors(int vectors, const Pages *pages, const Query *
             end = MIN(to, at - at % PAGE_TOKENS + PAGE_TOKENS);
             read_chunk(1, keys_at(pages, at) + (size - value_size + first) * PAGE_TOKENS, columns, chunk);
             for (int64_t i = 0; i < columns; i += LATENT_ROWS)
-                weigh_numbers(vectors, &chunk[i][at % PAGE_TOKENS], PAGE_TOKENS, 1, weights + at - start, end - at,
+                weigh_numbers(vectors, &chunk[i][at % PAGE_TOKENS], PAGE_TOKENS, 1, weights + (at - start), end - at,
                               sums + i);
         }
         for (int q = 0; q < count; q++)
