@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from tokend.daemon.decoding.constraints.schemas import prepare_schema
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_WORD = re.compile(r'#[^\r\n]*|"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|[\w-]+|\.', re.DOTALL)
@@ -18,23 +20,12 @@ def grammar_for(field: str, value: Any) -> str:
     """From one of the fields that hold a command's constraint."""
     match field:
         case "json_schema":
-            return _from_schema(value)
+            return LLMatcher.grammar_from_json_schema(json.dumps(prepare_schema(value)))
         case "regex":
             return LLMatcher.grammar_from_regex(regex_to_lark(value, use_ascii="dw"))
         case "grammar":
             return LLMatcher.grammar_from_lark(_from_gbnf(value) if _GBNF_RULE.search(value) else value)
     return _from_choices(value)
-
-
-def _from_schema(schema: Mapping[str, object] | bool) -> str:
-    if schema is False:
-        raise ValueError("no value satisfies the schema `false`")
-    return LLMatcher.grammar_from_json_schema(
-        json.dumps({} if schema is True else dict(schema)),
-        # A model that may write any whitespace can go on doing so for good.
-        defaults={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
-        overrides={"lenient": False, "coerce_one_of": False},
-    )
 
 
 def _from_choices(choices: Sequence[str]) -> str:
