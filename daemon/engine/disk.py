@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 BACKLOG = 256  # prompts that wait to be written; past it, the oldest is not
 
 
-def locate(tree: PrefixTree, match: Match, checkpoint: Checkpoint | None) -> state.Checkpoint:
+def locate(tree: PrefixTree, match: Match, checkpoint: Checkpoint | None) -> state.StateLocation:
     """Where the state at a checkpoint within the match lies, or that at its end."""
     tables = tree.tables([page.unit for page in match.pages], match.windows)
     window_start = max((page.start for page in match.windows), default=0)
     if checkpoint is None:
-        return state.Checkpoint(match.position, tables, None, None, window_start)
+        return state.StateLocation(match.position, tables, None, None, window_start)
     slot = checkpoint.unit if tree.recurrent else None
-    return state.Checkpoint(checkpoint.position, tables, slot, checkpoint.hidden, window_start)
+    return state.StateLocation(checkpoint.position, tables, slot, checkpoint.hidden, window_start)
 
 
 class DiskWriter:

@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from tokend.daemon.storage.cache_folder import CacheFolder
 from tokend.daemon.storage.private_files import open_regular
-from tokend.daemon.storage.state import Checkpoint, Extent, Origin
+from tokend.daemon.storage.state import Extent, Origin, StateLocation
 from tokend.daemon.storage.tensor_file import Damaged, Spec, Stream, TensorFile, encode_header, write_tensors
 from tokend.kernels.errors import IOFailure
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
@@ -111,7 +111,7 @@ class DiskCache:
                     return hit
         return None
 
-    def load(self, hit: Hit, pages: PageTables, slot: int | None, start: int = 0) -> Checkpoint | None:
+    def load(self, hit: Hit, pages: PageTables, slot: int | None, start: int = 0) -> StateLocation | None:
         """Fills fresh units; full pages only from `start`, where one begins.
 
         Returns None if an entry was damaged or gone. Every such entry is removed, so `find` may be asked again.
@@ -126,9 +126,9 @@ class DiskCache:
                 self._folder.remove(entry.name)
                 intact = False
         self._folder.touch([entry.name for entry in hit.entries])
-        return Checkpoint(hit.length, pages, slot, hidden, hit.window_start) if intact else None
+        return StateLocation(hit.length, pages, slot, hidden, hit.window_start) if intact else None
 
-    def store(self, tokens: Sequence[int], checkpoints: Sequence[Checkpoint]) -> None:
+    def store(self, tokens: Sequence[int], checkpoints: Sequence[StateLocation]) -> None:
         """Writes what the checkpoints, all of them within `tokens`, hold and the disk does not yet."""
         with self._forgiving():
             wanted = self._storable(tokens, checkpoints)
@@ -168,7 +168,9 @@ class DiskCache:
             return None
         return Hit(length, first * PAGE_TOKENS, self._full_pages(entries, length) + window + end)
 
-    def _storable(self, tokens: Sequence[int], checkpoints: Sequence[Checkpoint]) -> list[tuple[_Entry, Checkpoint]]:
+    def _storable(
+        self, tokens: Sequence[int], checkpoints: Sequence[StateLocation]
+    ) -> list[tuple[_Entry, StateLocation]]:
         """Each entry with a checkpoint that holds its data, the most useful first."""
         checkpoints = sorted((c for c in checkpoints if c.position >= PAGE_TOKENS), key=lambda c: -c.position)
         if not checkpoints:
@@ -209,7 +211,7 @@ class DiskCache:
             self._sizes[shape] = len(self._header(entry)) + sum(spec.size for spec in self._tensors(entry).values())
         return self._sizes[shape]
 
-    def _write(self, entry: _Entry, checkpoint: Checkpoint) -> None:
+    def _write(self, entry: _Entry, checkpoint: StateLocation) -> None:
         hidden = [checkpoint.hidden] if entry.is_end and checkpoint.hidden is not None else []
         state = entry.extent.export(self._origin.store, checkpoint.pages, checkpoint.slot)
         with self._folder.adding(entry.name, self._size(entry)) as descriptor:

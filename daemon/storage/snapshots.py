@@ -14,7 +14,7 @@ import numpy as np
 
 from tokend.daemon.protocol.limits import CONVERSATION_BYTES
 from tokend.daemon.storage.private_files import open_regular, replacing
-from tokend.daemon.storage.state import Checkpoint, Extent, Origin
+from tokend.daemon.storage.state import Extent, Origin, StateLocation
 from tokend.daemon.storage.tensor_file import Array, Damaged, Spec, Stream, TensorFile, encode_header, write_tensors
 from tokend.kernels.errors import BadRequest, BadSnapshot, IOFailure, ModelMismatch, NotFound, TooLarge
 from tokend.kernels.state import PageTables
@@ -42,7 +42,7 @@ def snapshot_path(path: str | Path) -> Path:
         raise BadRequest(f"`path` cannot name a file: {error}") from None
 
 
-def write_snapshot(origin: Origin, path: str | Path, context: Context, checkpoint: Checkpoint) -> int:
+def write_snapshot(origin: Origin, path: str | Path, context: Context, checkpoint: StateLocation) -> int:
     """Saves the context, whose end `checkpoint` is. Returns the file's size."""
     assert checkpoint.position == len(context.tokens) and checkpoint.hidden is not None
     conversation = context.conversation or b""

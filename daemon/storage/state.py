@@ -28,7 +28,7 @@ class Origin:
         return max(0, position + 1 - (self.store.layout.window or 1))
 
 
-class Checkpoint(Struct, frozen=True):
+class StateLocation(Struct, frozen=True):
     """Where the state after `position` tokens lies."""
 
     position: int
@@ -60,7 +60,8 @@ class Extent(Struct, frozen=True):
             assert slot is not None
             yield from store.read_recurrent(block, slot)
         for cache, start, stop in self._pieces(store):
-            yield np.stack(store.read_kv(cache, pages, start, stop), axis=1)
+            keys, values = store.read_kv(cache, pages, start, stop)
+            yield np.concatenate([keys, values], axis=2 if cache.unequal_value_size else 1)
 
     def fill(self, store: StateStore, pages: PageTables, slot: int | None, stream: Stream) -> None:
         for block in self._blocks(store):
@@ -69,7 +70,8 @@ class Extent(Struct, frozen=True):
             store.write_recurrent(block, slot, history, stream.read(Spec("F32", block.matrix_shape)))
         for cache, start, stop in self._pieces(store):
             kv = stream.read(_kv_spec(cache, stop - start))
-            store.write_kv(cache, pages, start, kv[:, 0], kv[:, 1])
+            keys, values = np.split(kv, [cache.head_size], axis=2) if cache.unequal_value_size else kv.swapaxes(0, 1)
+            store.write_kv(cache, pages, start, keys, values)
 
     def _blocks(self, store: StateStore) -> tuple[Recurrent, ...]:
         return store.layout.blocks if self.recurrent else ()
@@ -87,4 +89,7 @@ class Extent(Struct, frozen=True):
 
 
 def _kv_spec(cache: KVCache, positions: int) -> Spec:
+    """Where keys and values differ in size, each head's value follows its key. A latent cache stores no values."""
+    if cache.unequal_value_size:
+        return Spec("F16", (positions, cache.heads, cache.head_size + cache.stored_value_size))
     return Spec("F16", (positions, 2, cache.heads, cache.head_size))

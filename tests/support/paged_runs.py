@@ -7,7 +7,7 @@ from array import array
 import numpy as np
 from msgspec.structs import replace
 
-from tokend.daemon.storage.state import Checkpoint, Origin
+from tokend.daemon.storage.state import Origin, StateLocation
 from tokend.kernels.backend import Interrupt, Lane
 from tokend.kernels.devices import open_backend
 from tokend.kernels.sampling import Draw, Sampling
@@ -15,8 +15,9 @@ from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
-# One variant for each mix of state: full, window and full, shared KV, window alone, recurrent.
-STATE_KINDS = ["llama", "gpt-oss", "gemma4", "mistral", "qwen35"]
+# One variant for each mix of state: full, window and full, shared KV, window alone, recurrent, blocks that lack a
+# history or matrices, and latent.
+STATE_KINDS = ["llama", "gpt-oss", "gemma4", "mistral", "qwen35", "nemotron_h", "deepseek2"]
 
 
 def noise(count, seed=0):
@@ -44,7 +45,7 @@ class Runner:
 
     def lane(self, tokens, after=None):
         """The lane that adds tokens to a checkpoint, and the checkpoint that it will make, less its hidden row."""
-        after = after or Checkpoint(0, PageTables())
+        after = after or StateLocation(0, PageTables())
         end = after.position + len(tokens)
         pages = replace(
             after.pages,
@@ -53,7 +54,7 @@ class Runner:
         )
         slot, last = self._slot(), len(tokens) - 1
         lane = Lane(tokens, after.position, pages, [last], 1, after.slot, [] if slot is None else [(last, slot)])
-        return lane, Checkpoint(end, pages, slot, None, after.window_start)
+        return lane, StateLocation(end, pages, slot, None, after.window_start)
 
     def run(self, tokens, after=None):
         lane, checkpoint = self.lane(tokens, after)
@@ -66,7 +67,7 @@ class Runner:
         length = len(snapshot.context.tokens)
         pages, slot = self.fresh(length, snapshot.window_start)
         snapshot.fill(pages, slot)
-        return Checkpoint(length, pages, slot, snapshot.hidden, snapshot.window_start)
+        return StateLocation(length, pages, slot, snapshot.hidden, snapshot.window_start)
 
     def _take(self, pool, count):
         return list(itertools.islice(self._units[pool], count)) if self.layout.unit_bytes(pool) else []

@@ -62,9 +62,9 @@ def test_a_prompt_and_what_follows_it_hit_to_the_token(tiny_model, tmp_path, var
 def test_a_second_question_hits_near_where_it_parts(tiny_model, tmp_path, variant):
     Visit(tiny_model(variant), tmp_path).store(noise(200) + noise(30, seed=1), 100, 185)
     later = Visit(tiny_model(variant), tmp_path)
-    assert later.reuse(noise(200) + noise(30, seed=2)) == (185 if variant == "qwen35" else 192)
+    assert later.reuse(noise(200) + noise(30, seed=2)) == (185 if variant in ("qwen35", "nemotron_h") else 192)
     # A whole prompt needs a hidden row, which a page does not have.
-    assert later.reuse(noise(160)) == (100 if variant == "qwen35" else 128)
+    assert later.reuse(noise(160)) == (100 if variant in ("qwen35", "nemotron_h") else 128)
 
 
 def test_window_pages_that_were_released_or_never_whole_are_not_stored(tiny_model, tmp_path):

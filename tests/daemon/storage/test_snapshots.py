@@ -18,7 +18,7 @@ from tiny_models import VOCAB, WINDOW
 
 from tokend.daemon.storage import private_files
 from tokend.daemon.storage.snapshots import Context, open_snapshot, snapshot_path, write_snapshot
-from tokend.daemon.storage.state import Checkpoint
+from tokend.daemon.storage.state import StateLocation
 from tokend.kernels.errors import BadRequest, BadSnapshot, IOFailure, ModelMismatch, NotFound
 
 CONVERSATION = '{"messages":[{"role":"user","content":"Caf\u00e9?"}]}'.encode()
@@ -87,7 +87,7 @@ def test_the_safetensors_library_reads_state_cut_to_the_token(tiny_model, tmp_pa
     for cache in runner.layout.caches:
         start = 70 - (WINDOW - 1) if cache.window else 0
         keys, values = runner.backend.state.read_kv(cache, checkpoint.pages, start, 70)
-        assert np.array_equal(tensors.pop(f"kv.{cache.index}"), np.stack([keys, values], axis=1))
+        assert np.array_equal(tensors.pop(f"kv.{cache.index}"), keys if cache.latent else np.stack([keys, values], 1))
     for block in runner.layout.blocks:
         history, matrices = runner.backend.state.read_recurrent(block, checkpoint.slot)
         assert np.array_equal(tensors.pop(f"recurrent.{block.index}.history"), history)
@@ -101,7 +101,7 @@ def test_a_long_context_is_streamed(tiny_model, tmp_path):
     pages, _ = runner.fresh(len(tokens))
     keys, values = np.random.default_rng(0).integers(-999, 999, (2, len(tokens), 8, 256), np.int16).astype("f2")
     runner.backend.state.write_kv(cache, pages, 0, keys, values)
-    checkpoint = Checkpoint(len(tokens), pages, None, np.ones(64, "f4"))
+    checkpoint = StateLocation(len(tokens), pages, None, np.ones(64, "f4"))
     tracemalloc.start()
     try:
         size = write_snapshot(runner.origin, tmp_path / "a.snap", Context(tokens), checkpoint)
