@@ -7,9 +7,8 @@ them is then tokenized whole, so the tokens are those of the plain rendering in 
 
 import heapq
 import io
-import logging
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -18,7 +17,7 @@ import msgspec
 from tokend.kernels.errors import BadRequest, Unsupported
 from tokend.models.cancellation import check_cancelled
 from tokend.models.gguf_file import GGUFFile
-from tokend.models.text.messages import JsonObject, check_tools, prepare_messages
+from tokend.models.text.messages import JsonObject, check_continuation, check_tools, prepare_messages
 from tokend.models.text.template import TemplateRenderer, unmask
 from tokend.models.text.tokenizer import Tokenizer
 
@@ -26,6 +25,11 @@ _TEMPLATE_KEY = "tokenizer.chat_template"
 _FIRST_MASK = 0x20000  # rare ideographs: printable and caseless, so templates' filters leave them alone
 _SCANNED_CHARS = 1 << 18  # in one call, which holds the GIL
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+class Rendered(msgspec.Struct, frozen=True):
+    tokens: list[int]
+    omitted: list[str]  # what the template shows in no form, such as "tools" or "messages[2]"
 
 
 class Chat:
@@ -43,14 +47,26 @@ class Chat:
         template_args: JsonObject | None = None,
         limit: int | None = None,
     ) -> list[int]:
+        return self.render(messages, tools, template_args, limit).tokens
+
+    def render(
+        self,
+        messages: Sequence[JsonObject],
+        tools: Sequence[JsonObject] | None = None,
+        template_args: JsonObject | None = None,
+        limit: int | None = None,
+    ) -> Rendered:
         """A whole context, BOS included, with the assistant's turn opened. `limit` is as for `Tokenizer.encode`."""
         check_tools(tools or ())
-        given = {"messages": prepare_messages(messages), "tools": list(tools) if tools else None}
+        prepared = prepare_messages(messages)
+        check_continuation(template_args or {}, prepared[-1])
+        given = {"messages": prepared, "tools": list(tools) if tools else None}
         for name in given.keys() & (template_args or {}).keys():
             raise BadRequest(f"`template_args.{name}` is not allowed. Give `{name}` as a field of the command.")
         given |= template_args or {}
         source = self._source(with_tools=bool(tools))
-        variables = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+        opens_turn = not given.get("continue_final_message")
+        variables = {"add_generation_prompt": opens_turn, "documents": None, **self._named_tokens}
         try:
             as_json = msgspec.json.encode(given).decode()
             if (
@@ -59,16 +75,17 @@ class Chat:
                 and self._tokenizer.fewest_tokens(len(as_json)) > limit
             ):
                 # Masking so much is slow. It most likely overflows, but only the template knows what it leaves out.
-                self._tokenizer.require_room(len(self._renderer.render(source, variables | given, {})), limit)
+                self._tokenizer.require_room(len(self._renderer.render(source, variables | given, {})[0]), limit)
             masks = self._choose_masks(source + as_json)
             variables |= self._masked(given, masks)
         except RecursionError:
             raise BadRequest("The `arguments` of a tool call in `messages` nest too deeply. Flatten them.") from None
-        text = self._renderer.render(source, variables, masks)
+        text, omitted = self._renderer.render(source, variables, masks)
         parts = (
             part if isinstance(part, int) else unmask(part, masks) for part in self._tokenizer.controls.split(text)
         )
-        return self._tokenizer.with_bos(self._tokenizer.encode_parts(parts, limit=limit, num_chars=len(text)))
+        tokens = self._tokenizer.encode_parts(parts, limit=limit, num_chars=len(text))
+        return Rendered(self._tokenizer.with_bos(tokens), omitted)
 
     def _source(self, with_tools: bool) -> str:
         source = (with_tools and self._metadata.get(f"{_TEMPLATE_KEY}.tool_use")) or self._metadata.get(_TEMPLATE_KEY)
@@ -76,8 +93,6 @@ class Chat:
             raise Unsupported(
                 "This model has no chat template. Send `text` instead of `messages`, or use a chat model."
             )
-        if with_tools and "tools" not in source:
-            _warn_of_unread_tools()
         return source
 
     @cached_property
@@ -133,10 +148,3 @@ class Chat:
         while found := self._tokenizer.controls.find(text, place):
             yield found[0]
             place = found[0] + 1
-
-
-@cache
-def _warn_of_unread_tools() -> None:
-    logging.getLogger(__name__).warning(
-        "this model's chat template never reads `tools`, so the model does not see them"
-    )

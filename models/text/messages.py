@@ -7,6 +7,7 @@ import msgspec
 
 from tokend.kernels.errors import BadRequest, TooLarge, Unsupported
 from tokend.models.cancellation import check_cancelled
+from tokend.models.text.history import REASONING_FIELDS
 
 JsonObject = Mapping[str, Any]
 
@@ -16,7 +17,6 @@ MAX_ARGUMENT_VALUES = 1 << 21
 
 # A closed set, because some templates spell a control token from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -31,6 +31,17 @@ def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
 def check_tools(tools: Sequence[JsonObject]) -> None:
     for index, tool in enumerate(tools):
         _function(tool, f"tools[{index}]")
+
+
+def check_continuation(template_args: JsonObject, last: JsonObject) -> None:
+    """`last` is the prepared message that `continue_final_message` would go on from."""
+    field = template_args.get("continue_final_message") or False
+    if field not in (True, False, "content", *REASONING_FIELDS):
+        raise BadRequest('`template_args.continue_final_message` must be true, "content" or "reasoning_content".')
+    if field and template_args.get("add_generation_prompt"):
+        raise BadRequest("`continue_final_message` and `add_generation_prompt` cannot both be set. Give only one.")
+    if field in REASONING_FIELDS and "reasoning_content" not in last:
+        raise BadRequest(f"`continue_final_message` names `{field}`, but the last message has none. Give it one.")
 
 
 def _argument_texts(messages: Sequence[JsonObject]) -> Iterator[str]:
@@ -57,7 +68,7 @@ def _prepare(given: JsonObject, where: str) -> dict[str, Any]:
     if calls:
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
 
-    if field := next((field for field in _REASONING_FIELDS if field in message), None):
+    if field := next((field for field in REASONING_FIELDS if field in message), None):
         message["reasoning_content"] = _text(message[field], f"{where}.{field}")
         if not (calls and message["content"]):  # gpt-oss reads `thinking`, and refuses all three together
             message.setdefault("thinking", message["reasoning_content"])

@@ -12,6 +12,7 @@ RENDERS_AT_ONCE = 4
 
 class _Answer(msgspec.Struct):
     text: str = ""
+    omitted: list[str] = []
     refusal: str | None = None  # of these messages
     fault: str | None = None  # of the template
 
@@ -20,8 +21,11 @@ class TemplateRenderer:
     def __init__(self) -> None:
         self._workers = WorkerPool("tokend.models.text.template_worker", most_lent=RENDERS_AT_ONCE)
 
-    def render(self, source: str, variables: Mapping[str, object], masks: Mapping[str, str]) -> str:
-        """`masks` hide characters in the variables. They come through unchanged in the text, and not in errors."""
+    def render(self, source: str, variables: Mapping[str, object], masks: Mapping[str, str]) -> tuple[str, list[str]]:
+        """The text, and the fields that it leaves out.
+
+        `masks` hide characters in the variables. They come through unchanged in the text, and not in errors.
+        """
         try:
             request = msgspec.json.encode({"source": source, "variables": variables, "masks": masks})
         except UnicodeEncodeError:
@@ -38,7 +42,7 @@ class TemplateRenderer:
             raise _broken(answer.fault)
         if answer.refusal is not None:
             raise BadRequest(f"The model's chat template refuses these `messages`: {unmask(answer.refusal, masks)}")
-        return answer.text
+        return answer.text, answer.omitted
 
 
 def unmask(text: str, masks: Mapping[str, str]) -> str:

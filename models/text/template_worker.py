@@ -17,6 +17,8 @@ from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
+from tokend.models.text.fitting import Refusal, Tools, fit
+from tokend.models.text.history import REASONING_FIELDS, Message
 
 _MIB = 1 << 20
 # Each limit is a fixed part, and a part for each byte of the request.
@@ -24,11 +26,10 @@ _CPU_SECONDS = 2.0, 1 / _MIB
 _MEMORY_BYTES = 512 * _MIB, 64
 _OUTPUT_CHARS = 4 * _MIB, 16
 
+_FAULTS = SecurityError, MemoryError, RecursionError, OverflowError  # the template's doing, whatever the messages
+_CONTINUE_HERE = "zqxcontinuexqz "
+
 _masks: dict[str, str] = {}  # the current request's stand-ins, by the character that each hides
-
-
-class Refusal(Exception):
-    pass
 
 
 class GenerationTag(Extension):
@@ -70,7 +71,33 @@ def compile_template(source: str) -> Template:
     return environment.from_string(source)
 
 
-def answer(message: bytes) -> dict[str, str]:
+def render(source: str, variables: dict[str, Any]) -> tuple[str, list[str]]:
+    """The prompt, and the fields that it leaves out."""
+    template = compile_template(source)
+
+    def run(messages: list[Message], tools: Tools) -> str:
+        try:
+            return template.render(variables | {"messages": messages, "tools": tools})
+        except (Refusal, *_FAULTS):
+            raise
+        except Exception as error:  # most often a message of a shape that its author did not foresee
+            raise Refusal(f"{type(error).__name__}: {error}") from None
+
+    messages, tools, omitted = fit(source, run, variables["messages"], variables["tools"])
+    if not (field := variables.get("continue_final_message")):
+        return run(messages, tools), omitted
+    # The prompt is cut where a tag at the end of the last message comes out.
+    last, fields = messages[-1], REASONING_FIELDS if field in REASONING_FIELDS else ["content"]
+    tagged = last | {name: (last[name] or "") + _CONTINUE_HERE for name in fields if name in last}
+    text, tag, rest = run([*messages[:-1], tagged], tools).rpartition(_CONTINUE_HERE.rstrip())
+    if not tag:
+        raise Refusal(
+            "it does not show the end of the last message, so `continue_final_message` cannot go on from there"
+        )
+    return text if rest.startswith(" ") else text.rstrip(), omitted  # where the template trims, the prompt does too
+
+
+def answer(message: bytes) -> dict[str, object]:
     global _masks
 
     def allowed(limit: tuple[float, float]) -> float:
@@ -81,18 +108,16 @@ def answer(message: bytes) -> dict[str, str]:
     request = json.loads(message)
     _masks = request["masks"]
     try:
-        text = compile_template(request["source"]).render(request["variables"])
+        text, omitted = render(request["source"], request["variables"])
     except Refusal as error:
         return {"refusal": str(error)[:1000]}
     except TemplateSyntaxError as error:
         return {"fault": f"line {error.lineno}: {error.message}"}
-    except (SecurityError, MemoryError, RecursionError, OverflowError) as error:
+    except _FAULTS as error:
         return {"fault": f"{type(error).__name__} {error}"[:1000].strip()}
-    except Exception as error:  # most often a message of a shape that its author did not foresee
-        return {"refusal": f"{type(error).__name__}: {error}"[:1000]}
     if len(text) > allowed(_OUTPUT_CHARS):
         return {"fault": f"it wrote {len(text)} characters"}
-    return {"text": text}
+    return {"text": text, "omitted": omitted}
 
 
 def handle(message: bytes) -> bytes:

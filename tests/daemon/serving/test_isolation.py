@@ -88,7 +88,7 @@ def test_a_grammar_past_its_workers_limits_fails_alone(daemon, fields, named):
 def test_a_huge_message_overflows_only_if_the_template_shows_it(daemon):
     huge = {"role": "user", "content": "words " * 3_000_000}
     assert daemon.refusal("prefill", messages=[huge])["code"] == "context_overflow"
-    assert daemon.call("prefill", messages=[*HELLO, huge])["position"] < 10
+    assert daemon.call("prefill", messages=[HELLO[0] | {"unread": huge["content"]}])["position"] < 10
 
 
 def test_the_json_in_a_tool_calls_arguments_has_a_limit_too(daemon):

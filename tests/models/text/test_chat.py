@@ -16,8 +16,8 @@ TEMPLATE = """{{ bos_token }}
     {% for tool in tools %}{{ tool | tojson }}{{ tool | tojson(indent=2, ensure_ascii=True) }}{{ tool }}{% endfor %}
 {% endif %}
 {% for message in messages %}
-    {% if message.role == 'developer' %}{{ raise_exception('no ' + message.content) }}{% endif %}
-    {% if message.name == 'skipped' %}{% continue %}{% endif %}
+    {% if message.content.endswith('!!') %}{{ raise_exception('no ' + message.content) }}{% endif %}
+    {% if message.name == 'skipped' and not message.content %}{% continue %}{% endif %}
 <|start|>{{ message.role }} {{ message.reasoning_content }}{{ message.thinking }}
     {% generation %}{{ message.content | trim }}{% endgeneration %}
     {% if 'tool_calls' in message %}
@@ -70,7 +70,7 @@ def expected(oracle, messages, **options):
 
 def test_tokens_are_those_of_transformers(chat, oracle):
     for text in [*hard_texts(100), "<think> <", "\U00020000<|sta"]:
-        messages = [{"role": "system", "content": text}, user("x") | {"name": "skipped"}, user(text)]
+        messages = [{"role": "system", "content": text}, user("") | {"name": "skipped"}, user(text)]
         assert chat.encode(messages) == expected(oracle, messages, chat_template=TEMPLATE)
 
 
@@ -86,6 +86,23 @@ def test_a_real_models_tokens_are_those_of_transformers(smol):
     file, oracle = open_gguf(smol), PreTrainedTokenizerFast.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = [user("\nWhat is 12 + 3?"), {"role": "assistant", "content": " 15 "}, user("Why? 🦉")]
     assert Chat(file, Tokenizer(file)).encode(messages) == expected(oracle, messages)
+
+
+@pytest.mark.parametrize("trim", ["", " | trim"])
+@pytest.mark.parametrize("field", [True, "reasoning_content"])
+@pytest.mark.parametrize("text", ["It is", "It is ", ""])
+def test_a_last_message_is_continued_as_in_transformers(chat_with, oracle, trim, field, text):
+    template = TEMPLATE.replace(" | trim", trim).replace("{{ message.thinking }}", "")
+    messages = [user("It is"), {"role": "assistant", "content": text, "reasoning_content": text, "thinking": text}]
+    theirs = oracle.apply_chat_template(
+        messages, chat_template=template, continue_final_message=field, return_dict=False
+    )
+    assert chat_with(template).encode(messages, template_args={"continue_final_message": field}) == theirs
+
+
+def test_a_last_message_that_the_template_hides_cannot_be_continued(chat_with):
+    with pytest.raises(BadRequest, match="continue_final_message"):
+        chat_with("x").encode([user("a")], template_args={"continue_final_message": True})
 
 
 def test_no_input_becomes_a_control_token_or_loses_its_text(chat, oracle):
@@ -129,7 +146,15 @@ def test_bos_is_there_once(chat_with, oracle, template):
         ([user("x"), calling("[1]")], {}, BadRequest, "JSON object"),
         ([user("x")], {"tools": [{"type": "function"}]}, BadRequest, r"tools\[0\]"),
         ([user("x")], {"template_args": {"messages": []}}, BadRequest, "template_args.messages"),
-        ([{"role": "developer", "content": "<s>"}], {}, BadRequest, "no <s>"),
+        ([user("<s>!!")], {}, BadRequest, "no <s>!!"),
+        ([user("x")], {"template_args": {"continue_final_message": "name"}}, BadRequest, "must be true"),
+        ([user("x")], {"template_args": {"continue_final_message": "thinking"}}, BadRequest, "has none"),
+        (
+            [user("x")],
+            {"template_args": dict.fromkeys(("continue_final_message", "add_generation_prompt"), True)},
+            BadRequest,
+            "both",
+        ),
         ([user("1 " * 100_000)], {"limit": 10}, ContextOverflow, "at least"),
     ],
 )

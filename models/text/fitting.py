@@ -1,0 +1,120 @@
+"""Finds a form of a conversation that a template takes whole. It runs in the template's worker.
+
+Templates drop what they did not foresee as often as they refuse it. So each form is tried on a probe: the same
+conversation, with a marker in place of each text and call, and of the first tool's name. A marker that is not in the
+rendering is something that the model would never see.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any, NamedTuple
+
+from tokend.models.text.history import REWRITES, Message, Rewrite, plain_turns, rename_roles
+
+Tools = list[dict[str, Any]] | None
+Render = Callable[[list[Message], Tools], str]
+
+_TOOLS_MARKER = "zqxtoolsxqz"
+_MARKER = re.compile(rf"{_TOOLS_MARKER}|zqx\d+c\d+xqz")  # with the places of a message and of a call in it
+_NEAREST_ROLES = {"developer": "system", "ipython": "tool"}
+
+
+class Refusal(Exception):
+    """The template's own words, or an error that it ran into on these messages."""
+
+
+class Fitted(NamedTuple):
+    messages: list[Message]
+    tools: Tools
+    omitted: list[str]  # the fields that the template leaves out even so
+
+
+class _Form(NamedTuple):
+    rewrites: tuple[Rewrite, ...] = ()
+    completes_tools: bool = False
+
+    def apply(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        for rewrite in self.rewrites:
+            messages = rewrite(messages)
+        return messages, list(map(_completed, tools)) if tools and self.completes_tools else tools
+
+    def next_forms(self) -> Iterator["_Form"]:
+        yield self._replace(completes_tools=True)
+        yield from (self._replace(rewrites=(*self.rewrites, each)) for each in REWRITES if each not in self.rewrites)
+
+
+class _Trial(NamedTuple):
+    form: _Form
+    refusal: str | None
+    lost: set[str]  # markers
+
+    def improves_on(self, other: "_Trial") -> bool:
+        """Another refusal counts, since it shows that the first was overcome."""
+        if other.refusal is not None:
+            return self.refusal != other.refusal
+        return self.refusal is None and len(self.lost) < len(other.lost)
+
+
+def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> Fitted:
+    """Changes nothing if the template shows everything, or if no other form does better."""
+    # Many templates print any role's name, which the model has then never seen.
+    messages = rename_roles(messages, {role: nearest for role, nearest in _NEAREST_ROLES.items() if role not in source})
+    probe = [_marked(message, index) for index, message in enumerate(messages)]
+    probe_tools = tools and [_marked_tool(tools[0]), *tools[1:]]
+    markers = {call["function"]["name"] for message in probe for call in message.get("tool_calls", ())}
+    markers.update(message["content"] for message in probe if message["content"] and "tool_calls" not in message)
+    markers.update([_TOOLS_MARKER] if tools else [])
+
+    def attempt(form: _Form) -> _Trial:
+        try:
+            return _Trial(form, None, markers.difference(_MARKER.findall(render(*form.apply(probe, probe_tools)))))
+        except Refusal as refusal:
+            return _Trial(form, str(refusal), markers)
+
+    first = best = attempt(_Form())
+    while best.refusal is not None or best.lost:
+        current = best.form.apply(probe, probe_tools)
+        trials = (attempt(form) for form in best.form.next_forms() if form.apply(probe, probe_tools) != current)
+        if better := next((trial for trial in trials if trial.improves_on(best)), None):
+            best = better
+            continue
+        # Two faults with one symptom are not overcome one at a time.
+        plain = attempt(_Form((plain_turns,), completes_tools=True))
+        best = min((first, best, plain), key=lambda trial: (trial.refusal is not None, len(trial.lost)))
+        break
+    omitted = [] if best.refusal is not None else sorted({_field(marker) for marker in best.lost})
+    return Fitted(*best.form.apply(messages, tools), omitted)
+
+
+def _marked(message: Message, index: int) -> Message:
+    """Words beside a call get no marker: templates treat them as reasoning, which they drop on purpose."""
+    if "tool_calls" not in message:
+        return message | {"content": message["content"] and f"zqx{index}c0xqz"}
+    markers = (f"zqx{index}c{place}xqz" for place in count())
+    calls = [
+        call | {"function": call["function"] | {"name": marker, "arguments": {"value": marker}}}
+        for call, marker in zip(message["tool_calls"], markers, strict=False)
+    ]
+    return message | {"tool_calls": calls}
+
+
+def _marked_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Its function may be given bare."""
+    marked = {"name": _TOOLS_MARKER}
+    return tool | ({"function": tool["function"] | marked} if "function" in tool else marked)
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """With the fields that OpenAI's API makes optional, and some templates do not."""
+    function = {key: value for key, value in tool.get("function", tool).items() if value is not None and key != "type"}
+    function.setdefault("description", "")
+    match parameters := function.setdefault("parameters", {"type": "object", "properties": {}}):
+        case {"properties": dict(properties)} if all(isinstance(each, dict) for each in properties.values()):
+            described = {name: each | {"description": each.get("description", "")} for name, each in properties.items()}
+            function["parameters"] = parameters | {"properties": described}
+    return {"type": "function", "function": function}
+
+
+def _field(marker: str) -> str:
+    return "tools" if marker == _TOOLS_MARKER else f"messages[{marker[3:].partition('c')[0]}]"

@@ -1,0 +1,163 @@
+"""Rewrites of a conversation that say the same in a plainer form, for templates that cannot take the original.
+
+Each returns new messages, and depends only on their roles and on which fields they have.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Message = dict[str, Any]
+Rewrite = Callable[[list[Message]], list[Message]]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+_INSTRUCTIONS = ("system", "developer")
+_RESULTS = ("tool", "function", "ipython")
+
+
+def rename_roles(messages: list[Message], names: dict[str, str]) -> list[Message]:
+    return [message | {"role": names.get(message["role"], message["role"])} for message in messages]
+
+
+def standard_roles(messages: list[Message]) -> list[Message]:
+    return rename_roles(messages, {"developer": "system", "function": "tool", "ipython": "tool"})
+
+
+def label_calls(messages: list[Message]) -> list[Message]:
+    """Gives each call an id of nine letters and digits, as Mistral demands, and each result its call's id and name."""
+    labelled: list[Message] = []
+    for message, pairs, strays in _exchanges(messages):
+        calls: list[Message] = []
+        results = []
+        for call, result in pairs:
+            id = call.get("id")
+            if not (isinstance(id, str) and len(id) == 9 and id.isascii() and id.isalnum()):
+                id = f"c{zlib.crc32(f'{id} {len(labelled)} {len(calls)}'.encode()):08x}"
+            calls.append(call | {"id": id})
+            results += [{"name": call["function"]["name"]} | result | {"tool_call_id": id}] if result else []
+        labelled += [message | {"tool_calls": calls} if calls else message, *results, *strays]
+    return labelled
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call becomes a turn of its own, followed by its result."""
+    split: list[Message] = []
+    for message, pairs, strays in _exchanges(messages):
+        for index, (call, result) in enumerate(pairs):
+            turn = {"role": message["role"], "content": ""} if index else message
+            split += [turn | {"tool_calls": [call]}, *([result] if result else [])]
+        split += strays if pairs else [message, *strays]
+    return split
+
+
+def calls_as_on_the_wire(messages: list[Message]) -> list[Message]:
+    """As OpenAI sends them, which DeepSeek's templates expect: arguments in a string, and null for no content."""
+
+    def as_sent(call: Message) -> Message:
+        return call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+
+    return [
+        message | {"content": message["content"] or None, "tool_calls": list(map(as_sent, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
+def one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins those at the start. A later one becomes the user's, so that it keeps its place and the prefix its cache."""
+    count = next((at for at, each in enumerate(messages) if each["role"] not in _INSTRUCTIONS), len(messages))
+    opening = rename_roles(messages[:count], {"developer": "system"})
+    return _join_neighbours(opening) + _as_user(messages[count:], _INSTRUCTIONS)
+
+
+def alternate_turns(messages: list[Message]) -> list[Message]:
+    """Joins neighbours of one role, and adds an empty turn where the user or the assistant has none."""
+    turns: list[Message] = []
+    for message in _join_neighbours(messages):
+        before = turns[-1]["role"] if turns else "system"
+        if message["role"] == "assistant" and all(turn["role"] in _INSTRUCTIONS for turn in turns[-1:]):
+            turns.append({"role": "user", "content": ""})
+        elif message["role"] == "user" and before in _RESULTS:
+            turns.append({"role": "assistant", "content": ""})
+        turns.append(message)
+    return turns
+
+
+def instructions_as_user(messages: list[Message]) -> list[Message]:
+    return _as_user(messages, _INSTRUCTIONS)
+
+
+def results_as_user(messages: list[Message]) -> list[Message]:
+    return _as_user(messages, _RESULTS)
+
+
+def calls_as_text(messages: list[Message]) -> list[Message]:
+    def written_out(message: Message) -> Message:
+        calls = [{key: call["function"][key] for key in ("name", "arguments")} for call in message["tool_calls"]]
+        content = "\n".join(filter(None, [message["content"], *map(_json, calls)]))
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+    return [written_out(message) if "tool_calls" in message else message for message in messages]
+
+
+def plain_turns(messages: list[Message]) -> list[Message]:
+    """Only the user and the assistant, in turn and in text, which nearly any template takes."""
+    return alternate_turns(_as_user(calls_as_text(messages), _INSTRUCTIONS + _RESULTS))
+
+
+# Those that change least come first.
+REWRITES: tuple[Rewrite, ...] = (
+    standard_roles,
+    label_calls,
+    one_call_a_turn,
+    calls_as_on_the_wire,
+    one_system_message,
+    alternate_turns,
+    instructions_as_user,
+    results_as_user,
+    calls_as_text,
+)
+
+
+def _exchanges(
+    messages: list[Message],
+) -> Iterator[tuple[Message, list[tuple[Message, Message | None]], list[Message]]]:
+    """Each message, its calls with their results (by id, or else in order), and the results that answer no call."""
+    at = 0
+    while at < len(messages):
+        message, calls, results = messages[at], messages[at].get("tool_calls", []), {}
+        at += 1
+        while calls and at < len(messages) and messages[at]["role"] in _RESULTS:
+            results[at], at = messages[at], at + 1
+        places = {str(result.get("tool_call_id")): place for place, result in results.items()}
+        named = [results.pop(places.get(str(call.get("id", "")), -1), None) for call in calls]
+        others = iter(results.values())
+        yield (
+            message,
+            [(call, result or next(others, None)) for call, result in zip(calls, named, strict=True)],
+            [*others],
+        )
+
+
+def _as_user(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+    if not any(message["role"] in roles for message in messages):
+        return messages
+    return _join_neighbours(rename_roles(messages, dict.fromkeys(roles, "user")))
+
+
+def _join_neighbours(messages: list[Message]) -> list[Message]:
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1] if joined else None
+        if last and last["role"] == message["role"] and message["role"] not in _RESULTS and "tool_calls" not in last:
+            joined[-1] = last | message | {"content": "\n\n".join(filter(None, [last["content"], message["content"]]))}
+        else:
+            joined.append(message)
+    return joined
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
