@@ -35,15 +35,20 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)), (__m256i)indexes);
 }
 
-/* vpgatherdd is slower than this on AMD, and on the Intel cores that have the microcode against Downfall. */
+/* A blend loads the four words that put the wanted one in its lane. */
+INLINE __m128i gather_four(const uint32_t *table, const uint16_t *indexes) {
+    uint32_t first, second;
+    memcpy(&first, indexes, 4);
+    memcpy(&second, indexes + 2, 4);
+    __m128i words = _mm_cvtsi32_si128(table[first & 0xFFFF]);
+    words = _mm_blend_epi32(words, _mm_loadu_si128((void *)(table + (first >> 16) - 1)), 2);
+    words = _mm_blend_epi32(words, _mm_loadu_si128((void *)(table + (second & 0xFFFF) - 2)), 4);
+    return _mm_blend_epi32(words, _mm_loadu_si128((void *)(table + (second >> 16) - 3)), 8);
+}
+
+/* On Zen 3, products take about twice as long with vpgatherdd. */
 INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
-    uint32_t pairs[4];
-    UNROLL for (int i = 0; i < 4; i++) memcpy(pairs + i, indexes + 2 * i, 4);
-#define ENTRY(lane) _mm256_set1_epi32(table[lane % 2 ? pairs[lane / 2] >> 16 : pairs[lane / 2] & 0xFFFF])
-#define PAIR(lane) _mm256_blend_epi32(ENTRY(lane), ENTRY((lane + 1)), 0xAA)
-    return (Words)_mm256_blend_epi32(_mm256_blend_epi32(PAIR(0), PAIR(2), 0xCC), _mm256_blend_epi32(PAIR(4), PAIR(6), 0xCC), 0xF0);
-#undef PAIR
-#undef ENTRY
+    return (Words)_mm256_set_m128i(gather_four(table, indexes + 4), gather_four(table, indexes));
 }
 
 INLINE void store_bytes(int8_t *to, const Ints ints[4]) {

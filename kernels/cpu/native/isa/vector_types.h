@@ -6,8 +6,8 @@
    load_halves, store_halves      float16 in memory
    load_shorts, load_bytes        a lane from each unsigned 16-bit or 8-bit number in memory
    look_up(table, indexes)        a byte of a 16-byte table for each byte
-   gather(table, indexes)         a word of the table for each 16-bit index in memory. It may read up to a vector's
-                                  length to either side of that word
+   gather(table, indexes)         a word of the table for each 16-bit index in memory. It may read up to three words
+                                  to either side of that word
    store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
    dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;
                                   the codes are signed bytes plus WIDE_ZERO

@@ -7,7 +7,7 @@
 typedef struct {
     uint8_t codes[16]; /* of each of eight magnitudes, then of their negatives */
     float unit, zero;
-    uint32_t padding[10]; /* `gather` may read a vector's length to either side of the entries */
+    uint32_t padding[10]; /* `gather` may read a little to either side of the entries */
     /* Byte j holds column j in its low nibble, and any column 4 + j in its high one. A nibble is the number of a
        magnitude, or in IQ1, which has no signs, the code itself. */
     uint32_t entries[];
@@ -57,7 +57,7 @@ INLINE void prepare_lookups(WeightType type, const Codebook *codebook, const uin
     const int indexes = is_iq3(type) ? QUADS : QUADS / 2;
     for (int row = 0; row < PANEL_ROWS; row += 2 * LANES) {
         const Fields f = {block, row};
-        UNROLL for (int s = 0; s < BLOCK_SLICES; s++) UNROLL for (int i = 0; i < indexes; i++)
+        ROLLED for (int s = 0; s < BLOCK_SLICES; s++) UNROLL for (int i = 0; i < indexes; i++)
             store(&out->indexes[s][i][row], (Floats)unpack_index(type, f, s, i));
         if (type != IQ1_M) continue;
         Words scale = {0};

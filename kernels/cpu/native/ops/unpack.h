@@ -47,7 +47,10 @@ INLINE Words ternary_digit(Words numbers, int k) {
     static const uint8_t LAST_DIGITS[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2}, {0, 1, 2, 0, 1, 2, 0, 1, 2}};
     Bytes rest = (Bytes)numbers;
     UNROLL for (int i = 0; i < 3; i++) {
-        const int8_t one = MULTIPLES[i][1] - 129, two = MULTIPLES[i][2] - 129;
+        SignedBytes one = (int8_t)(MULTIPLES[i][1] - 129) + (SignedBytes){0};
+        SignedBytes two = (int8_t)(MULTIPLES[i][2] - 129) + (SignedBytes){0};
+        keep(one); /* GCC compares with a constant that it can see in two instructions, not one */
+        keep(two);
         const Words digit = (Words)-(((SignedBytes)rest > one) + ((SignedBytes)rest > two)); /* true is -1 */
         if (i == k) return digit;
         rest -= (Bytes)look_up(MULTIPLES[i], digit);
