@@ -1,7 +1,9 @@
 """What pyproject.toml cannot say: the folders' import names, and the C kernels."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -25,6 +27,14 @@ class BuildKernels(build_ext):
                 self.compiler.compile([str(probe)], output_dir=scratch)
             except (CompileError, OSError):
                 raise PlatformError(NO_COMPILER) from None
+        compile_files = self.compiler.compile
+
+        def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
+            """Each instruction set's file takes many seconds, and setuptools would take them in turn."""
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+
+        self.compiler.compile = compile_side_by_side
         super().build_extensions()
 
 
