@@ -9,6 +9,7 @@ import math
 import os
 import sys
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
@@ -108,7 +109,8 @@ def _write(path: Path, blueprint: Blueprint, kind: str, name: str) -> None:
         if shape[-1] % stored.block_weights:
             raise ValueError(f"{name}: {stored.name} cannot hold the {shape[-1]} columns of {tensor}")
         size = math.prod(shape) // stored.block_weights * stored.block_bytes
-        writer.add_tensor_info(tensor, shape, np.dtype(np.float32), size, gguf.GGMLQuantizationType(stored))
+        number = cast("gguf.GGMLQuantizationType", stored)  # which lacks some of the types
+        writer.add_tensor_info(tensor, shape, np.dtype(np.float32), size, number)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -75,21 +75,37 @@ INLINE void regroup_iq2_xs(const uint8_t *restrict source, uint8_t *restrict tar
     write_word(target + 70, odd_scales);
 }
 
-/* A TQ1_0 byte is a fraction whose five base-3 digits are the codes of distant columns. Make it the whole number,
-   less 128, whose digits are those of five quads in a row. */
+/* A TQ1_0 byte is a fraction of 256, whose first base-3 digits are the codes of columns `count` apart. */
+INLINE void split_digits(const uint8_t *restrict fractions, uint8_t *restrict codes, int count, int digits) {
+    for (int i = 0; i < count; i++) {
+        uint8_t rest = fractions[i];
+        for (int k = 0; k < digits; k++, rest *= 3) codes[count * k + i] = (rest > 85) + (rest > 170);
+    }
+}
+
+/* Makes 16-bit fractions of five base-9 digits, since SIMD multiplies those. Digit n of a row, in half h of its word,
+   is column 2 * h + n % 2 of quads n & ~1 and n | 1. */
 INLINE void regroup_tq1_0(const uint8_t *restrict source, uint8_t *restrict target) {
-    static const uint8_t POWERS[5] = {1, 3, 9, 27, 81};
-    uint8_t codes[260] = {0};
-    for (int k = 0; k < 5; k++) {
-        for (int i = 0; i < 32; i++) codes[32 * k + i] = (uint8_t)(source[i] * POWERS[k]) * 3 >> 8;
-        for (int i = 0; i < 16; i++) codes[160 + 16 * k + i] = (uint8_t)(source[32 + i] * POWERS[k]) * 3 >> 8;
-        for (int i = 0; i < 4 && k < 4; i++) codes[240 + 4 * k + i] = (uint8_t)(source[48 + i] * POWERS[k]) * 3 >> 8;
+    uint8_t codes[264];
+    memset(codes + 256, 0, 8);
+    split_digits(source, codes, 32, 5);
+    split_digits(source + 32, codes + 160, 16, 5);
+    split_digits(source + 48, codes + 240, 4, 4);
+    uint32_t digits[66]; /* for both halves at once */
+    for (int n = 0; n < 66; n += 2) {
+        const uint32_t columns = 3 * read_word(codes + 4 * n) + read_word(codes + 4 * n + 4);
+        digits[n] = columns & 0x00FF00FF;
+        digits[n + 1] = columns >> 8 & 0x00FF00FF;
     }
-    for (int at = 0; at < 52; at += 4) {
+    uint16_t halves[26];
+    for (int i = 0; i < 13; i++) {
         uint32_t numbers = 0;
-        for (int k = 0; k < 5; k++) numbers = 3 * numbers + read_word(codes + 5 * at + 4 * k);
-        write_word(target + at, numbers ^ 0x80808080);
+        for (int k = 0; k < 5; k++) numbers = 9 * numbers + digits[5 * i + k];
+        memcpy(halves + 2 * i, &numbers, 4);
     }
+    /* Times 2^16 / 9^5, rounded up. That is 1 + 28,799 / 2^18, closely enough for every number to keep its digits. */
+    for (int i = 0; i < 26; i++) halves[i] += (halves[i] * 28799u + (1 << 18) - 1) >> 18;
+    memcpy(target, halves, sizeof halves);
 }
 
 /* The regrouped block: `target`, or `source` itself for a type that needs none of this. */

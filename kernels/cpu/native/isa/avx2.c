@@ -51,6 +51,10 @@ INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
     return (Words)_mm256_set_m128i(gather_four(table, indexes + 4), gather_four(table, indexes));
 }
 
+INLINE UnsignedShorts high_product(UnsignedShorts a, UnsignedShorts b) {
+    return (UnsignedShorts)_mm256_mulhi_epu16((__m256i)a, (__m256i)b);
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[4]) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)ints[0], (__m256i)ints[1]),
                                        _mm256_packs_epi32((__m256i)ints[2], (__m256i)ints[3]));

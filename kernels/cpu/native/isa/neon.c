@@ -46,6 +46,10 @@ INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
     return (Words){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 
+INLINE UnsignedShorts high_product(UnsignedShorts a, UnsignedShorts b) {
+    return vuzp2q_u16((uint16x8_t)vmull_u16(vget_low_u16(a), vget_low_u16(b)), (uint16x8_t)vmull_high_u16(a, b));
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
     UNROLL for (int i = 0; i < 4; i++)
         vst1_s8(to + 8 * i, vmovn_s16(vcombine_s16(vmovn_s32(ints[2 * i]), vmovn_s32(ints[2 * i + 1]))));

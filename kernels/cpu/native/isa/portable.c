@@ -14,7 +14,6 @@ int tk_supports_portable(void) { return 1; }
 #define keep(vector) (void)(vector)
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef uint16_t Pairs __attribute__((vector_size(4 * LANES)));
 
 INLINE Words blend(Ints mask, Words yes, Words no) { return ((Words)mask & yes) | (~(Words)mask & no); }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -57,11 +56,16 @@ INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
     return (Words){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 
+INLINE UnsignedShorts high_product(UnsignedShorts a, UnsignedShorts b) {
+    const Words x = (Words)a, y = (Words)b;
+    return (UnsignedShorts)((x & 0xFFFF) * (y & 0xFFFF) >> 16 | ((x >> 16) * (y >> 16) & 0xFFFF0000));
+}
+
 INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
     for (int i = 0; i < 32; i++) to[i] = (int8_t)ints[i / LANES][i % LANES];
 }
 
-INLINE Shorts low_bytes(Words x) { return (Shorts)((Pairs)x << 8) >> 8; }
+INLINE Shorts low_bytes(Words x) { return (Shorts)((UnsignedShorts)x << 8) >> 8; }
 
 INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
     return (Ints)((Shorts)partial + low_bytes(codes) * low_bytes(quad) + ((Shorts)codes >> 8) * ((Shorts)quad >> 8));

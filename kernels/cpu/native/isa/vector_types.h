@@ -8,6 +8,7 @@
    look_up(table, indexes)        a byte of a 16-byte table for each byte
    gather(table, indexes)         a word of the table for each 16-bit index in memory. It may read up to three words
                                   to either side of that word
+   high_product(a, b)             the top 16 bits of each product of unsigned 16-bit numbers
    store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
    dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;
                                   the codes are signed bytes plus WIDE_ZERO
@@ -24,8 +25,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
-typedef int8_t SignedBytes __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 #define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL

@@ -104,7 +104,8 @@ INLINE Words unpack_sub_scale(WeightType type, Fields f, int s, int group) {
 }
 
 INLINE Factors codebook_factors(WeightType type, Fields f, const Lookups *lookups, int s, int group) {
-    const Floats step = (type == IQ1_M ? load_halves(lookups->scale + f.first_row) : half(f, 0)) * lookups->codebook->unit;
+    const Floats block_scale = type == IQ1_M ? load_halves(lookups->scale + f.first_row) : half(f, 0);
+    const Floats step = block_scale * lookups->codebook->unit;
     const Floats scale = fused(to_floats((Ints)unpack_sub_scale(type, f, s, group)), step + step, step);
     return (Factors){scale, scale * -lookups->codebook->zero};
 }

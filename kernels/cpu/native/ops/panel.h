@@ -41,11 +41,12 @@ INLINE void add_slice(WeightType type, int tokens, Source slice, const void *con
             const Words quad = splat_quad(in, i);
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 const Words codes = codes_of(type, slice, i, v);
-                if (form == PAIRED)
-                    dots[t][v] = dot_pair(dots[t][v], codes, quad, codes_of(type, slice, i + 1, v), splat_quad(in, i + 1));
-                else
-                    dots[t][v] = form == WIDE ? dot_wide(dots[t][v], codes, quad) : dot_narrow(dots[t][v], codes, quad);
-                keep(dots[t][v]);
+                Ints dot = dots[t][v];
+                if (form == WIDE) dot = dot_wide(dot, codes, quad);
+                else if (form != PAIRED) dot = dot_narrow(dot, codes, quad);
+                else dot = dot_pair(dot, codes, quad, codes_of(type, slice, i + 1, v), splat_quad(in, i + 1));
+                keep(dot);
+                dots[t][v] = dot;
             }
         }
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {

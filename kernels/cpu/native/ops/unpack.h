@@ -17,7 +17,8 @@ typedef struct {
 
 INLINE Form form_of(WeightType type) {
     if (type == Q8_0 || type == IQ4_NL || type == IQ4_XS) return WIDE;
-    if (type == Q2_K || type == Q3_K || type == Q6_K || type == NVFP4 || type == IQ1_M || type == IQ3_XXS) return HALVED;
+    if (type == Q2_K || type == Q3_K || type == Q6_K || type == NVFP4 || type == IQ1_M) return HALVED;
+    if (type == IQ3_XXS) return HALVED; /* it has one scale for 32 columns, but 6-bit codes */
     return is_iq2(type) ? PAIRED : NARROW;
 }
 
@@ -30,6 +31,9 @@ INLINE Floats signed_byte(Words x, int index) { return to_floats((Ints)(x << (24
 /* 16 bytes whose low nibbles are the first 16 columns, and whose high ones are the rest. */
 INLINE Words nibbles(Fields f, int at, int quad) { return bits(word(f, at + quad % 4 * 4), quad / 4 * 4, 4, 0); }
 
+/* The same for 8 bytes and 16 columns. */
+INLINE Words nvfp4_nibbles(Fields f, int at, int quad) { return bits(word(f, at + quad % 2 * 4), quad / 2 * 4, 4, 0); }
+
 #define W(value) (uint8_t)(value + WIDE_ZERO)
 static const uint8_t IQ4_VALUES[16] = {W(-127), W(-104), W(-83), W(-65), W(-49), W(-35), W(-22), W(-10),
                                        W(1),    W(13),   W(25),  W(38),  W(53),  W(69),  W(89),  W(113)};
@@ -41,21 +45,18 @@ static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11,
 INLINE int q2_k_place(int s) { return s % 4 == 3 ? 0 : s % 4 * 2; }
 INLINE int tq2_place(int s) { return s % 4 == 1 ? 2 : 0; } /* likewise, below 32 */
 
-/* Digit k of five, most significant first, of bytes that hold a base-3 number less 128. */
-INLINE Words ternary_digit(Words numbers, int k) {
-    static const uint8_t MULTIPLES[3][16] = {{0, 81, 162}, {0, 27, 54}, {0, 9, 18}};
-    static const uint8_t LAST_DIGITS[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2}, {0, 1, 2, 0, 1, 2, 0, 1, 2}};
-    Bytes rest = (Bytes)numbers;
-    UNROLL for (int i = 0; i < 3; i++) {
-        SignedBytes one = (int8_t)(MULTIPLES[i][1] - 129) + (SignedBytes){0};
-        SignedBytes two = (int8_t)(MULTIPLES[i][2] - 129) + (SignedBytes){0};
-        keep(one); /* GCC compares with a constant that it can see in two instructions, not one */
-        keep(two);
-        const Words digit = (Words)-(((SignedBytes)rest > one) + ((SignedBytes)rest > two)); /* true is -1 */
-        if (i == k) return digit;
-        rest -= (Bytes)look_up(MULTIPLES[i], digit);
-    }
-    return look_up(LAST_DIGITS[k - 3], (Words)(rest ^ 0x80));
+/* TQ1_0: base-9 digit `number` of a row, counted through its words, in each of which both halves hold five. */
+INLINE Words base_9_digits(Fields f, int number) {
+    UnsignedShorts fractions = (UnsignedShorts)word(f, number / 5 * 4), nine = 9 + (UnsignedShorts){0};
+    keep(nine); /* or GCC multiplies with a shift and an add */
+    UNROLL for (int i = 0; i < number % 5; i++) fractions *= nine;
+    return (Words)high_product(fractions, nine);
+}
+
+/* Each base-9 digit is the codes of two quads. `quad` counts through the block. */
+INLINE Words ternary_codes(Fields f, int quad) {
+    static const uint8_t CODES[2][16] = {{0, 0, 0, 1, 1, 1, 2, 2, 2}, {0, 1, 2, 0, 1, 2, 0, 1, 2}};
+    return look_up(CODES[quad % 2], base_9_digits(f, quad & ~1) | base_9_digits(f, quad | 1) << 8);
 }
 
 /* `s` is the slice's index in its block. */
@@ -70,10 +71,10 @@ INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     case IQ4_NL: return look_up(IQ4_VALUES, nibbles(f, 2, quad));
     case IQ4_XS: return look_up(IQ4_VALUES, nibbles(f, 8 + 16 * s, quad));
     case MXFP4: return look_up(MXFP4_VALUES, nibbles(f, 1, quad));
-    case NVFP4: return look_up(MXFP4_VALUES, bits(word(f, 4 + 16 * s + quad / 4 * 8 + quad % 2 * 4), quad & 2 ? 4 : 0, 4, 0));
+    case NVFP4: return look_up(MXFP4_VALUES, nvfp4_nibbles(f, 4 + 16 * s + quad / 4 * 8, quad % 4));
     case Q1_0: return bits(word(f, 2 + 4 * s), quad % 2 * 4 + quad / 2, 1, 0);
     case Q2_0: return bits(word(f, 2 + 8 * s + quad / 4 * 4), quad % 4 * 2, 2, 0);
-    case TQ1_0: return ternary_digit(word(f, (QUADS * s + quad) / 5 * 4), (QUADS * s + quad) % 5);
+    case TQ1_0: return ternary_codes(f, QUADS * s + quad);
     case TQ2_0: return bits(word(f, s / 4 * 32 + at), s % 4 * 2, 2, tq2_place(s));
     case Q2_K: return bits(word(f, 16 + s / 4 * 32 + at), s % 4 * 2, 2, q2_k_place(s));
     case Q3_K: return bits(word(f, 32 + s / 4 * 32 + at), s % 4 * 2, 2, 0) | bits(word(f, at), s, 1, 2);
@@ -99,7 +100,7 @@ INLINE Floats six_bit_factor(Fields f, int s, int which) {
 INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
     switch (type) {
     case MXFP4: return (Floats)(load_bytes(field(f, 0, 1)) << 23) * 0.5f; /* the byte is an exponent */
-    case NVFP4: { /* half of an E4M3 byte. Read as a normal number, a subnormal one is too large, but by a known rule */
+    case NVFP4: { /* half of an E4M3 byte: the lesser of its readings as a normal and as a subnormal number */
         const Floats normal = (Floats)(((word(f, 0) >> 8 * g & 0xFF) << 20) + (119 << 23));
         return minimum(normal, fused(normal, splat(2), splat(-0x1p-7f)));
     }
@@ -144,7 +145,8 @@ typedef struct { int in_place; const void *data; int s; const Lookups *lookups; 
 INLINE Words codes_of(WeightType type, Source from, int quad, int v) {
     if (!from.in_place) return ((const Slice *)from.data)->codes[quad][v];
     const Fields f = {from.data, v * LANES};
-    return has_codebook(type) ? codebook_codes(type, f, from.lookups, from.s, quad) : unpack_codes(type, f, from.s, quad);
+    if (has_codebook(type)) return codebook_codes(type, f, from.lookups, from.s, quad);
+    return unpack_codes(type, f, from.s, quad);
 }
 
 INLINE Factors factors_of(WeightType type, Source from, int group, int v) {
