@@ -110,3 +110,17 @@ def test_after_an_eviction(model, cold):
             daemon.call("prefill", session=str(number), tokens=noise(LENGTH if number == 2 else 40, number))
         assert daemon.call("logits")["replayed"] > 0
         assert_goes_on_as_cold(daemon, cold)
+
+
+def test_a_snapshot_made_with_other_rope_factors_is_rebuilt(tiny_model, tmp_path):
+    model, file, tokens = tiny_model("phi3"), str(tmp_path / "long.snap"), PROMPT[:100]
+    with Daemon(model) as daemon:
+        daemon.call("prefill", tokens=tokens)
+        daemon.call("snapshot", path=file)
+        long_bits = daemon.bits()
+    with Daemon(model, "--ctx", 256) as daemon:
+        daemon.call("prefill", tokens=tokens)
+        short_bits = daemon.bits()
+    with Daemon(model, "--ctx", 256) as daemon:
+        assert daemon.call("restore", path=file)["replayed"] == len(tokens)
+        assert daemon.bits() == short_bits != long_bits
