@@ -132,8 +132,7 @@ class Engine:
         if tick := self._scheduler.schedule():
             began = time.monotonic()
             try:
-                with self._inbox.interruptible(tick.priority) as interrupt:
-                    result = tick.run(self.backend, interrupt)
+                result = tick.run(self.backend, self._inbox.begin_step(tick.priority))
                 self._scheduler.commit(tick, result, began)
             except Exception as error:
                 self._scheduler.isolate(tick, error)

@@ -3,8 +3,7 @@
 import heapq
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from tokend.daemon.engine.request import Priority, Request, StopReason
 from tokend.kernels.backend import Interrupt
@@ -24,7 +23,7 @@ class Inbox:
         self._urgency: int = NO_HURRY  # of the most urgent news
         self._closed = False
         self._interrupt = Interrupt()
-        self._step_priority: Priority | None = None  # while one runs
+        self._step_priority = Priority.BACKGROUND  # of the latest step
         self._deadlines: list[tuple[float, Request]] = []  # a heap
         self._alarm = threading.Condition(self._lock)
         # A thread of its own, since the engine's may be deep in a step when a deadline passes.
@@ -74,16 +73,13 @@ class Inbox:
             if not self._news:
                 self._posted.wait(_seconds_until(until))
 
-    @contextmanager
-    def interruptible(self, priority: Priority) -> Iterator[Interrupt]:
+    def begin_step(self, priority: Priority) -> Interrupt:
+        """Returns a flag that news raises if it is more urgent than this step."""
         with self._lock:
             self._step_priority = priority
             self._interrupt.clear()
             self._interrupt_if_urgent()
-        try:
-            yield self._interrupt
-        finally:
-            self._step_priority = None
+        return self._interrupt
 
     def close_if_empty(self) -> bool:
         with self._lock:
@@ -92,8 +88,7 @@ class Inbox:
             return self._closed
 
     def _interrupt_if_urgent(self) -> None:
-        priority = self._step_priority
-        if priority is not None and self._urgency < priority:
+        if self._urgency < self._step_priority:
             self._interrupt.set()
 
     def _watch(self, deadline: float, request: Request) -> None:

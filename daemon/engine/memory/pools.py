@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import le
 
 from tokend.kernels.backend import StateStore
 from tokend.kernels.state import PAGE_TOKENS, Pool
@@ -44,6 +45,8 @@ class Pools:
         """The pools in which freeing a unit would help these to fit; none if they do."""
         if self.bytes(units) > self.budget:
             return tuple(Pool)
+        if all(map(le, units, self.capacity)):  # the usual answer, asked for several times a tick
+            return ()
         return [Pool(pool) for pool, count in enumerate(units) if count > self.capacity[pool]]
 
     def footprint(self, length: int) -> Units:
@@ -60,7 +63,8 @@ class Pools:
         if self._warm[pool]:
             return self._warm[pool].pop()
         self._resident += self.sizes[pool]
-        self._cool()
+        if self._resident > self.budget:
+            self._cool()
         return self._cold[pool].pop() if self._cold[pool] else self.used[pool] - 1
 
     def give(self, pool: Pool, unit: int) -> None:

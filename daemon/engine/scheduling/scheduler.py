@@ -31,7 +31,7 @@ class Scheduler:
 
     def draw_first_tokens(self) -> bool:
         """Decodes that stand at the end of their tokens draw from the hidden row there."""
-        ready = [s for s in self._free() if isinstance(s, DecodeSequence) and not s.remaining]
+        ready = [s for s in self.queues.running if not s.remaining and isinstance(s, DecodeSequence) and _is_free(s)]
         if not ready:
             return False
         draws: dict[DecodeSequence, Draw] = {}
@@ -59,7 +59,7 @@ class Scheduler:
         """The tick to run next: a new one, or one that was set aside."""
         ticks = self.queues.ticks
         while True:
-            free = [sequence for sequence in self._free() if sequence.remaining]
+            free = [sequence for sequence in self.queues.running if _is_free(sequence) and sequence.remaining]
             if ticks and not any(sequence.request.priority < ticks[-1].priority for sequence in free):
                 return ticks[-1]
             # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
@@ -103,9 +103,6 @@ class Scheduler:
                 sequence.suspect = True
             elif not sequence.ended:
                 self.queues.end(sequence, error)
-
-    def _free(self) -> list[Sequence]:
-        return [s for s in self.queues.running if not (s.ended or s.in_flight or s.request.sink.congested())]
 
     def _plan(self, sequences: abc.Sequence[Sequence]) -> tuple[list[PlannedLane], Sequence | None]:
         """Also gives the most senior sequence for which not one token would fit, even in a tick of its own."""
@@ -164,3 +161,7 @@ class Scheduler:
         for sequence in sequences:
             if not sequence.ended and sequence.finished:
                 self.queues.end(sequence)
+
+
+def _is_free(sequence: Sequence) -> bool:
+    return not (sequence.ended or sequence.in_flight or sequence.request.sink.congested())
