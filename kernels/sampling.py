@@ -8,6 +8,7 @@ wrapping arithmetic, with `mix` as SplitMix64's finalizer and G = 0x9E3779B97F4A
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -19,7 +20,7 @@ from tokend.kernels.weights import Floats
 LOGPROB_FLOOR = -9999.0
 
 
-class Sampling(Struct, frozen=True):
+class Sampling(Struct, frozen=True, dict=True):
     """Applied in this order: bias, penalties, the draw's mask, temperature, top-k, top-p, min-p.
 
     Ties go to the lowest id, in the filters too. Top-p keeps the shortest run of best tokens whose share of what
@@ -35,6 +36,11 @@ class Sampling(Struct, frozen=True):
     repeat_penalty: float = 1.0  # divides a positive logit, and multiplies a negative one
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+
+    @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+        """The biased tokens and their biases. They may be the whole vocabulary, so each draw must not list them anew."""
+        return np.fromiter(self.bias, np.int32), np.fromiter(self.bias.values(), np.float64)
 
 
 class Draw(Struct, frozen=True):

@@ -53,6 +53,8 @@ class OpDriver:
             self._stop(request)
 
     def start_ready(self, until: float) -> bool:
+        if self._awaits_verdict():
+            return False
         started = False
         for request in self.queue.take(self._vacancies):
             started, now = True, time.monotonic()
@@ -64,7 +66,7 @@ class OpDriver:
                 request.started, request.session = now, self._registry.session(request.turn.session)
                 self.started.add(request)
                 self._resume(request, _staleness(request))
-            if now > until:
+            if now > until or self._awaits_verdict():
                 break
         return started
 
@@ -100,8 +102,12 @@ class OpDriver:
         if self._why_stopped(request):
             self._stop(request)
 
+    def _awaits_verdict(self) -> bool:
+        """Under --fail-fast, nothing starts while an input is being read, since a bad one must stop what follows it."""
+        return self._fail_fast and any(request.decoding_since is None for request in self._calls)
+
     def _vacancies(self, group: Group) -> int:
-        return RUNNING_COMMANDS - sum(group_of(each) is group and not each.sink.congested() for each in self.started)
+        return RUNNING_COMMANDS - sum(group_of(each) == group and not each.sink.congested() for each in self.started)
 
     def _refusal(self, request: Request) -> ShuttingDown | None:
         if request.order >= self.halted_from:

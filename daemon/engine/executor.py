@@ -23,7 +23,7 @@ class Task(Struct, eq=False):
 
 
 class Executor:
-    """Each task starts at once, so that a quick one never queues behind slow ones.
+    """Each task gets a thread while the system has one to give, so that a quick task does not queue behind slow ones.
 
     `concurrent.futures` would make it queue, and is slow to import.
     """
@@ -32,7 +32,7 @@ class Executor:
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._num_free = 0  # idle threads, less the tasks that wait for one
-        self._slow: set[Task] = set()  # those that have used up a slice
+        self._slow: dict[Task, float] = {}  # those that have used up a slice, and until when each counts as busy
         self._add_thread()
 
     def submit(self, task: Task) -> None:
@@ -56,7 +56,7 @@ class Executor:
         task.on_end(self._outcome(task))
         cancellation_check.set(lambda: None)
         with self._lock:
-            self._slow.discard(task)
+            self._slow.pop(task, None)
             wanted = self._num_free < SPARE_THREADS
             self._num_free += wanted
         return wanted
@@ -84,6 +84,9 @@ class Executor:
     def _give_way(self, task: Task, spent: float) -> None:
         """Slow tasks share one thread's worth of time. Each more that competed for the GIL would slow the engine."""
         with self._lock:
-            self._slow.add(task)
-            rivals = sum(other.priority <= task.priority for other in self._slow) - 1
-        time.sleep(spent * rivals)
+            now = time.monotonic()
+            rivals = [other for other, until in self._slow.items() if other is not task and until > now]
+            wake_at = now + spent * sum(other.priority <= task.priority for other in rivals)
+            self._slow[task] = wake_at + 4 * spent  # one that mostly waits on a worker soon stops counting
+        while (left := wake_at - time.monotonic()) > 0 and not task.is_cancelled():
+            time.sleep(min(left, 10 * SLICE_SECONDS))

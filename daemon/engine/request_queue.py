@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Iterator
 
 from tokend.daemon.engine.request import Priority, Request, Status
 
-Group = Priority | None  # requests that share a limit on how many run at once; None for the light ones
+Group = tuple[bool, Priority]  # requests that share a limit on how many run at once: by whether they are light
 
 
 def group_of(request: Request) -> Group:
-    return None if request.turn.light else request.priority
+    return request.turn.light, request.priority
 
 
 class RequestQueue:
@@ -18,7 +18,8 @@ class RequestQueue:
 
     def __init__(self) -> None:
         self._lines: dict[Hashable, OrderedDict[Request, None]] = {}
-        self._ready: dict[Group, list[Request]] = {group: [] for group in (None, *Priority)}  # heaps
+        # A heap for each group, the most urgent first.
+        self._ready: dict[Group, list[Request]] = {(light, each): [] for each in Priority for light in (True, False)}
         self._paused: dict[Request, None] = {}  # ready, but their sinks were congested
         self._size = 0
 
@@ -56,7 +57,9 @@ class RequestQueue:
     def take(self, vacancies: Callable[[Group], int]) -> Iterator[Request]:
         """Ready requests, oldest first: of each group, as many as there is room for."""
         for group, ready in self._ready.items():
-            room = vacancies(group) if ready else 0
+            if not ready:
+                continue
+            room = vacancies(group)
             while ready and room > 0:
                 request = heapq.heappop(ready)
                 if request.status is not Status.WAITING:

@@ -99,9 +99,9 @@ class HostLogits:
         )
         # These locals keep alive the memory that `native` points to.
         if sampling.bias:
-            self._check_tokens(sampling.bias)
-            biased, biases = array("i", sampling.bias), array("d", sampling.bias.values())
-            native.biased, native.biased_tokens, native.biases = len(biased), _address(biased), _address(biases)
+            biased, biases = sampling.bias_arrays
+            self._check_tokens((int(biased.min()), int(biased.max())))
+            native.biased, native.biased_tokens, native.biases = len(biased), biased.ctypes.data, biases.ctypes.data
         if draw.recent:
             seen = Counter(draw.recent)
             self._check_tokens(seen)

@@ -72,6 +72,8 @@ def serve(prepare: Callable[[bytes], Handler]) -> None:
 def _work(connection: socket.socket, handle: Handler) -> None:
     """The first message is the worker's pid, where a failed fork sends a negative errno."""
     try:
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")  # if many workers together exhaust the machine's memory, Linux ends them first
         send_message(connection, b"%d" % os.getpid())
         while True:
             send_message(connection, handle(receive_message(connection)))

@@ -1,6 +1,8 @@
 """Lends out worker processes. They start when first needed, and end with the daemon."""
 
+import errno
 import os
+import resource
 import select
 import signal
 import socket
@@ -17,6 +19,7 @@ from tokend.models.cancellation import check_cancelled
 from tokend.models.sandbox.fork_server import receive_message, send_message
 
 SPARE_WORKERS = 8  # kept idle, besides one for each that is lent out
+SPARE_DESCRIPTORS = 12  # which a pool leaves to files and to other pools, for all but its first worker
 
 _POLL_SECONDS = 0.01  # between two checks for cancellation
 _PATIENCE_SECONDS = 0.1  # for a lent worker to come back, before another is forked
@@ -32,6 +35,7 @@ class Worker:
     def __init__(self, connection: socket.socket, key: Hashable) -> None:
         self.key = key
         self.pid: int | None = None
+        self.is_new = True  # it has not been lent before
         self.num_unanswered = 1  # it begins by sending its pid
         self._connection = connection
         self._readable = select.poll()
@@ -101,11 +105,12 @@ class WorkerPool:
                 self._changed.wait(_POLL_SECONDS)
             check_cancelled()
 
-    def give_back(self, worker: Worker) -> None:
+    def give_back(self, worker: Worker, *, keep: bool = True) -> None:
         """Never waits. A worker that is dead, or still at work, is not lent again."""
         with self._changed:
             self._num_lent -= 1
-            if worker.is_reusable:
+            worker.is_new = False
+            if keep and worker.is_reusable:
                 self._idle.append(worker)
             else:
                 worker.close()
@@ -133,6 +138,7 @@ class WorkerPool:
         """None if another thread is forking, or if the system may allow it once another worker has ended."""
         if not self._forking.acquire(blocking=False):
             return None
+        was_lending = self._num_lent > 0
         try:
             worker = self._fork(key)
             with self._changed:
@@ -141,7 +147,7 @@ class WorkerPool:
             return worker
         except OSError as error:
             with self._changed:
-                if not (self._idle or self._num_lent):
+                if not (self._idle or self._num_lent or was_lending):
                     raise IOFailure(
                         f"cannot start a process for {self._module}: {error}; check `ulimit -n`, `-u` and `-v`"
                     ) from None
@@ -157,6 +163,12 @@ class WorkerPool:
         worker = Worker(ours, key)
         try:
             with theirs:
+                # A new descriptor is the lowest that is free, so its number tells how many are in use.
+                if (
+                    self._num_lent
+                    and 0 <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] < ours.fileno() + SPARE_DESCRIPTORS
+                ):
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
                 socket.send_fds(self._control, [b"\0"], [theirs.fileno()])
             try:
                 pid = int(worker.wait())

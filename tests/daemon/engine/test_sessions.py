@@ -8,6 +8,7 @@ from engine_rig import KINDS_OF_STATE, Rig, decode, generate, noise, prefill
 from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import (
     Drop,
+    Generate,
     Logits,
     Prefill,
     Restore,
@@ -164,6 +165,24 @@ def test_fail_fast_finishes_what_came_before_an_error_and_nothing_after(tiny_mod
     assert [call.error and call.error.code for call in calls] == [None, None, "bad_request", *["shutting_down"] * 2]
     assert rig.engine.halted and rig.refusal(Tokenize(tokens=[])).code == "shutting_down"
     assert list(rig.engine.stats().sessions) == ["s"]
+
+
+def test_fail_fast_starts_nothing_behind_an_input_that_is_still_being_read(tiny_model):
+    rig = Rig(tiny_model(), fail_fast=True, ctx=8)
+    rig.executor.holding = True
+    calls = [rig.send(Generate(text="1 2 3 4 5 6"), None), rig.send(prefill([1]))]
+    rig.until(lambda: not rig.engine.step())
+    rig.executor.release()
+    rig.wait(*calls)
+    assert [call.error.code for call in calls] == ["context_overflow", "shutting_down"]
+
+
+def test_slow_light_commands_hold_up_no_more_urgent_one(rig):
+    rig.call(prefill([1, 2]))
+    rig.executor.holding = True
+    for session in range(limits.RUNNING_COMMANDS + 1):
+        rig.send(Tokenize(text="x"), str(session), priority="background")
+    assert rig.call(Rewind(position=1)).position == 1 and len(rig.executor.held) == limits.RUNNING_COMMANDS
 
 
 def test_draining_finishes_what_was_accepted_and_refuses_the_rest(rig):

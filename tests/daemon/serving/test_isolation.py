@@ -97,6 +97,19 @@ def test_the_json_in_a_tool_calls_arguments_has_a_limit_too(daemon):
     assert error["code"] == "too_large" and "tool calls" in error["message"]
 
 
+def test_constrained_decodes_leave_descriptors_for_files_and_templates(model, tmp_path):
+    with Daemon(model, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))) as daemon:
+        endless = [
+            daemon.send("generate", text="x", regex="[a-z]+", max_tokens=10**6, ignore_eos=True) for _ in range(40)
+        ]
+        while len({event["id"] for event in daemon.events if event["event"] == "token"}) < 12:
+            daemon.next_event()
+        for _ in range(20):
+            daemon.call("prefill", messages=HELLO)
+            daemon.call("snapshot", path=str(tmp_path / "a.snap"))
+        assert all(daemon.call("cancel", target=id)["found"] for id in endless)
+
+
 # The system's own limit on threads does not apply to root.
 FEW_THREADS = """
 import sys, threading
