@@ -39,7 +39,7 @@ class Sampling(Struct, frozen=True, dict=True):
 
     @cached_property
     def bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-        """The biased tokens and their biases. They may be the whole vocabulary, so each draw must not list them anew."""
+        """The biased tokens and their biases. They may be the whole vocabulary, so they are listed only once."""
         return np.fromiter(self.bias, np.int32), np.fromiter(self.bias.values(), np.float64)
 
 
