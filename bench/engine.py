@@ -1,8 +1,8 @@
-"""The engine's goals, measured through a daemon's pipes: cancelling, priorities, restoring, and floods.
+"""The engine's goals, measured through a daemon's pipes: cancelling, priorities, restoring, floods and isolation.
 
 usage: bin/bench engine [PART...] [--model M] [--flood-model M] [--threads N] [--scale F]
 
-The parts are cancel, priority, restore and flood. Exits 1 if a figure misses its goal.
+The parts are cancel, priority, restore, flood, costly and step. Exits 1 if a figure misses its goal.
 """
 
 import argparse
@@ -17,11 +17,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
+from random_models import random_model
 
 from tokend.daemon.client import SERVE, Client, Reply
 from tokend.daemon.protocol.commands import Command, Generate, Prefill, Restore, Snapshot
+from tokend.kernels.errors import TokendError
 
 INSTRUCTION = "Say whether this order number is odd or even.\nOrder:"
+CHAIN = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(3000)} | {"d3000": {}}
+COSTLY = {
+    "a chain of 3,000 $refs": Generate(text="x", json_schema={"$ref": "#/$defs/d0", "$defs": CHAIN}),
+    "the regex (a{1000}){1000}": Generate(text="x", regex="(a{1000}){1000}"),
+    "the same, nine characters in": Generate(text="x", regex="[xy]{9}(a{1000}){1000}"),
+    "3 MB of runs of spaces": Generate(text=(" " * 30_000 + "x") * 100),
+    "a message of 20 MB": Generate(messages=[{"role": "user", "content": "<|im_end|>" * 2_000_000}]),
+}
 
 
 class Figure(Struct):
@@ -99,6 +110,26 @@ class Bench:
         yield Figure(f"{few:,} piped requests: peak memory (MB)", few_mb)
         yield Figure(f"  with {many:,}, over that", many_mb / few_mb, at_most=1.1)
 
+    def costly(self) -> Iterator[Figure]:
+        """How long a command takes to be refused, and how long others' first tokens take meanwhile."""
+        with Client.spawn(self._flood_model, self._flags) as client:
+            client.call(Generate(messages=[{"role": "user", "content": "Hello"}], regex="a"))  # starts the workers
+            yield Figure("interactive first token, alone (ms)", min(self._first_token_ms(client) for _ in range(9)))
+            for name, command in COSTLY.items():
+                start, waits = time.perf_counter(), []
+                reply = client.submit(command)
+                while not is_refused(reply):
+                    waits.append(self._first_token_ms(client))
+                yield Figure(f"{name}: refused after (s)", time.perf_counter() - start)
+                yield Figure("  the slowest first token beside it (ms)", max(waits, default=0), at_most=500)
+
+    def step(self) -> Iterator[Figure]:
+        """A model of one tiny layer leaves nothing of a step but Python, the sampler and the pipe."""
+        decode = Generate(tokens=[1], max_tokens=self._scaled(500), ignore_eos=True, speculate=False)
+        with Client.spawn(random_model("tiny", "Q8_0"), ["--threads", "1"]) as client:
+            best = min(seconds(client, replace(decode, tokens=[turn])) for turn in range(9))
+        yield Figure("a decode step, less its kernels (us)", 1e6 * best / decode.max_tokens)
+
     def _pipe(self, count: int) -> tuple[float, float]:
         """Milliseconds a request once the model is loaded, and the daemon's peak megabytes."""
         with tempfile.TemporaryFile("w+") as script:
@@ -147,6 +178,16 @@ def seconds(client: Client, command: Command) -> float:
     return time.perf_counter() - start
 
 
+def is_refused(reply: Reply) -> bool:
+    try:
+        reply.result(timeout=0.02)
+    except TimeoutError:
+        return False
+    except TokendError:
+        return True
+    raise SystemExit("a costly command was not refused")
+
+
 def percentile(values: Sequence[float], rank: int) -> float:
     return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
 
@@ -160,7 +201,10 @@ def main() -> int:
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks every size, for a quick trial")
     args = parser.parse_args()
     bench = Bench(args.model, args.flood_model, ["--threads", args.threads] if args.threads else [], args.scale)
-    parts = {part.__name__: part for part in (bench.cancel, bench.priority, bench.restore, bench.flood)}
+    parts = {
+        part.__name__: part
+        for part in (bench.cancel, bench.priority, bench.restore, bench.flood, bench.costly, bench.step)
+    }
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part called {unknown.pop()}")
     missed = False
