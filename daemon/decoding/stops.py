@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.models.text.tokenizer import Tokenizer
 
 
 class StopRule(Protocol):
@@ -14,10 +15,12 @@ class StopRule(Protocol):
         """Take the text that starts at `offset`. Returns where to cut, if the decode is to stop."""
 
 
-def stop_rules(command: SamplingCommand) -> list[StopRule]:
+def stop_rules(command: SamplingCommand, tokenizer: Tokenizer) -> list[StopRule]:
     rules: list[StopRule] = []
-    if command.stop:
-        rules.append(StopStrings([command.stop] if isinstance(command.stop, str) else command.stop))
+    if stops := [command.stop] if isinstance(command.stop, str) else command.stop:
+        rules.append(StopStrings(stops))
+        if spelling_controls := [stop for stop in stops if tokenizer.controls.find(stop, 0)]:
+            rules.append(ControlStops(spelling_controls))
     if command.max_lines is not None:
         rules.append(MaxLines(command.max_lines))
     if command.min_indent:
@@ -48,6 +51,27 @@ class StopStrings:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
+
+
+class ControlStops:
+    """Stop strings that spell a control token. Such a token has no text, so they are matched against its spelling."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.safe = 0
+        self._spelled = StopStrings(stops)
+        self._offsets: list[int] = []  # in the text, of each character that `_spelled` has been fed
+
+    def feed(self, text: str, offset: int) -> int | None:
+        return self._feed(text, range(offset, offset + len(text)), offset + len(text))
+
+    def feed_control(self, spelling: str, offset: int) -> int | None:
+        return self._feed(spelling, [offset] * len(spelling), offset)
+
+    def _feed(self, text: str, offsets: Sequence[int], end: int) -> int | None:
+        self._offsets += offsets
+        cut = self._spelled.feed(text, 0)
+        self.safe = self._offsets[self._spelled.safe] if self._spelled.safe < len(self._offsets) else end
+        return None if cut is None else self._offsets[cut]
 
 
 class MaxLines:

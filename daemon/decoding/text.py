@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-from tokend.daemon.decoding.stops import stop_rules
+from tokend.daemon.decoding.stops import ControlStops, stop_rules
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.daemon.protocol.events import Alternative, Token
 from tokend.kernels.sampling import Pick
@@ -47,7 +47,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, command: SamplingCommand, fragment: bytes) -> None:
         self._tokenizer = tokenizer
         self.stopped = False
-        self._rules = stop_rules(command)
+        self._rules = stop_rules(command, tokenizer)
+        self._control_stops = next((rule for rule in self._rules if isinstance(rule, ControlStops)), None)
+        self._ends = frozenset() if command.ignore_eos else tokenizer.end_tokens
         self._fragment = fragment
         self._unsettled: deque[Token] = deque()
         self._sent: list[str] = []  # a text for each token released
@@ -61,6 +63,10 @@ class TextStream:
         top = None if pick.logprob is None else alternatives(self._tokenizer, pick)
         self._unsettled.append(Token(id=None, token=token, text=text, logprob=pick.logprob, top=top))
         self._check_stops(text)
+        if self._control_stops and not self._tokenizer.piece(token) and token not in self._ends:
+            cut = self._control_stops.feed_control(self._tokenizer.vocabulary.spellings[token], self._length)
+            if cut is not None:
+                self._cut(cut)
 
     def give_up_fragment(self) -> None:
         """The text has ended, so bytes that still wait for the rest of their character become U+FFFD."""

@@ -82,6 +82,24 @@ def test_held_text_goes_out_as_soon_as_it_cannot_be_a_stop(recite):
     assert run.finish().finish == "stop"
 
 
+@pytest.mark.parametrize(
+    ("options", "text", "finish", "last"),
+    [
+        ({"stop": "<|im_start|>"}, "Hi\n", "stop", "<|im_start|>"),
+        ({"stop": ["nowhere", "i\n<|im_start|>user"]}, "H", "stop", "user"),
+        ({"stop": "<|im_start|>system"}, "Hi\nuser so", "eos", "<|im_end|>"),
+        ({"stop": "im_start"}, "Hi\nuser so", "eos", "<|im_end|>"),
+        ({"stop": "<|im_end|>"}, "Hi\nuser so", "eos", "<|im_end|>"),
+        ({"stop": "<|im_end|>", "ignore_eos": True}, "Hi\nuser so", "stop", "<|im_end|>"),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(smol, options, text, finish, last):
+    tokenizer = tokenizer_of(smol)
+    script = tokenizer.encode("<|im_start|>Hi\n<|im_start|>user so<|im_end|> on", special=True)
+    decoded = Run(decoders_of(smol), reciting(script, tokenizer.size), script[:1], **options).finish()
+    assert (decoded.text, decoded.finish, tokenizer.vocabulary.spellings[decoded.tokens[-1]]) == (text, finish, last)
+
+
 def test_stop_strings_match_a_search_of_the_whole_text(recite_text, smol):
     rng = random.Random(1)
     for _ in range(150):
