@@ -37,9 +37,14 @@ class Service:
     ) -> None:
         decoders = Decoders(tokenizer, draft_model)
         self.engine = Engine(model, backend, config, decoders.costs, executor)
-        self._runtime = Runtime(self.engine, tokenizer, decoders, Conversations(model.file, tokenizer))
+        conversations = Conversations(model.file, tokenizer)
+        self._runtime = Runtime(self.engine, tokenizer, decoders, conversations)
+        chats = "tokenizer.chat_template" in model.file.metadata
         optional = {
-            "chat": "tokenizer.chat_template" in model.file.metadata,
+            "chat": chats,
+            "reply_pieces": chats,
+            "tools": chats and conversations.convention.has_tools,
+            "reasoning": chats and conversations.convention.thinks,
             "infill": self._runtime.can_infill,
             "disk_cache": config.cache_dir is not None,
             "draft_model": draft_model is not None,

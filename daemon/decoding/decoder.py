@@ -2,7 +2,8 @@
 
 The engine drives it so:
 
-    decoder = decoders.open(command, context, limit)     # then take `decoder.healed` tokens off the context
+    decoder = decoders.open(command, context, limit)
+    # Add `decoder.lead` to the context, then take `decoder.healed` tokens off it.
     advance = decoder.accept(logits.sample(decoder.draws(row)))     # from the logits after that context
     while decoder.finish is None:
         if decoder.blocked:
@@ -26,10 +27,12 @@ from msgspec import Struct
 
 from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
+from tokend.daemon.decoding.replies import ReplySetting, ReplyStream
 from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.draft_model import DraftModel
 from tokend.daemon.decoding.speculation.drafter import Drafter
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
+from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.decoding.text import TextStream, cut_character
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.daemon.protocol.events import Done, Finish, Token
@@ -40,6 +43,7 @@ from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokend.daemon.decoding.constraints.constraint import Constraint, ConstraintWorkers
+    from tokend.daemon.decoding.guide import ReplyGuide
 
 
 class Advance(Struct, frozen=True):
@@ -55,27 +59,32 @@ class Decoder:
         command: SamplingCommand,
         limit: int,
         processor: LogitsProcessor,
-        constraint: "Constraint | None",
+        steering: Steering | None,
         text: TextStream,
         drafter: Drafter | None,
+        lead: Sequence[int] = (),
+        reply: ReplyStream | None = None,
     ) -> None:
+        self.lead = lead  # tokens that the daemon writes first, as if they were the prompt's
+        self._reply = reply  # None outside a conversation
         self.healed = len(processor.missing)  # never the whole context
         self._command, self._limit = command, limit
-        self._processor, self._constraint, self._text, self._drafter = processor, constraint, text, drafter
+        self._processor, self._steering, self._text, self._drafter = processor, steering, text, drafter
         self._start = len(processor.context)
         self.max_length = min(self._start + command.max_tokens, limit)  # that the context can reach
         self._draft: Sequence[int] = ()
+        self._draws: list[Draw] = []
         self._drafted = self._accepted = 0
         self.finish = self._why_finished()
 
     @property
     def blocked(self) -> bool:
         """Whether it cannot go on, or know if it has finished, until its constraint has worked out a slow mask."""
-        return self._constraint is not None and self._constraint.pending
+        return self._steering is not None and self._steering.pending
 
     def unblock(self) -> Advance:
-        assert self._constraint is not None
-        self._constraint.wait()
+        assert self._steering is not None
+        self._steering.wait()
         self.finish = self._why_finished()
         return self._advance([])
 
@@ -93,7 +102,8 @@ class Decoder:
         """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless."""
         self._draft = draft
         alternatives = self._command.logprobs
-        return [self._processor.draw(row + depth, draft[:depth], alternatives) for depth in range(len(draft) + 1)]
+        self._draws = [self._processor.draw(row + at, draft[:at], alternatives) for at in range(len(draft) + 1)]
+        return self._draws
 
     def accept(self, picks: Sequence[Pick]) -> Advance:
         """Takes the answers to the last `draws`: at least one token joins the context."""
@@ -109,7 +119,7 @@ class Decoder:
             self._text.push(token, self._processor.take(token), pick)
             self._accepted += token == guess
             self.finish = None if self.blocked else self._why_finished(token)
-            if self.finish is not None or token != guess:
+            if self.finish is not None or token != guess or not self._still_holds(self._draws[len(tokens)]):
                 break
         return self._advance(tokens)
 
@@ -119,7 +129,7 @@ class Decoder:
         tokens = list(self._processor.missing)
         for token in tokens:
             self._text.push(token, self._processor.take(token), Pick(token))
-        return Advance(tokens, self._text.release(everything=True))
+        return self._release(tokens)
 
     def report(self, done: Done) -> None:
         assert self.finish is not None
@@ -127,24 +137,39 @@ class Decoder:
         done.tokens = self._processor.context[self._start :].tolist()
         done.drafted, done.accepted = self._drafted, self._accepted
         done.healed = self.healed if self._command.heal else None
+        if self._reply is not None:
+            self._reply.report(done)
 
     def close(self) -> None:
         """Gives back the constraint's worker and the draft model's slot."""
-        if self._constraint is not None:
-            self._constraint.close()
+        if self._steering is not None:
+            self._steering.close()
         if self._drafter is not None:
             self._drafter.close()
 
     def _advance(self, tokens: list[int]) -> Advance:
         if self.finish == "eos":
             self._text.give_up_fragment()
-        return Advance(tokens, self._text.release(everything=self.finish is not None))
+        return self._release(tokens)
+
+    def _release(self, tokens: list[int]) -> Advance:
+        if self._reply is None:
+            return Advance(tokens, self._text.release(everything=self.finish is not None))
+        if self.blocked and self.finish is None:  # this may prove to be the last token, which takes the last pieces
+            return Advance(tokens, ())
+        events = self._text.release(everything=self.finish is not None)
+        self._reply.annotate(events, self.finish)
+        return Advance(tokens, events)
+
+    def _still_holds(self, draw: Draw) -> bool:
+        """A drafted token may open a call or end a thought. The next row was then drawn under the wrong mask."""
+        return self._steering is None or (not self.blocked and self._steering.mask() is draw.mask)
 
     def _why_finished(self, token: int | None = None) -> Finish | None:
         length = len(self._processor.context)
         if self._text.stopped:
             return "stop"
-        if (self._constraint and self._constraint.complete) or (token is not None and self._processor.is_end(token)):
+        if (self._steering and self._steering.complete) or (token is not None and self._processor.is_end(token)):
             return "eos"
         if length - self._start >= self._command.max_tokens:
             return "length"
@@ -158,25 +183,49 @@ class Decoders:
         self.costs = StepCosts()
         self._tokenizer, self._draft_model = tokenizer, draft_model
 
-    def open(self, command: SamplingCommand, context: Sequence[int], limit: int) -> Decoder:
+    def open(
+        self, command: SamplingCommand, context: Sequence[int], limit: int, setting: ReplySetting | None = None
+    ) -> Decoder:
         """Any thread may call it. `context` is copied, and `limit` bounds its length."""
+        start = len(context) if command.constraint_from is None else command.constraint_from
+        if start > len(context):
+            raise BadRequest(f"`constraint_from` is {start}, but must be a position from 0 to {len(context)}")
         with ExitStack() as on_failure:
-            constraint, healing, text_so_far = self._constraint(command), None, context
-            if constraint is not None:
-                on_failure.callback(constraint.close)
-                start = len(context) if command.constraint_from is None else command.constraint_from
-                if start > len(context):
-                    raise BadRequest(f"`constraint_from` is {start}, but must be a position from 0 to {len(context)}")
-                # A character that was cut before that cannot be finished, and its U+FFFD would break the constraint.
-                text_so_far = context[start:]
-                constraint.begin(text_so_far, start)
-            if command.heal and not (constraint is not None and constraint.complete):
-                healing = Healing(self._piece_index, context, command.max_tokens, constraint)
-            processor = LogitsProcessor(self._tokenizer, command, context, healing, constraint)
-            fragment = cut_character(self._tokenizer, text_so_far, command.ignore_eos)
+            constraint, healing, lead = self._constraint(command), None, []
+            guide = None if setting is None else self._guide(command, context, setting, constraint, start)
+            if steering := guide or constraint:
+                on_failure.callback(steering.close)
+            if guide is not None:
+                lead = guide.begin(context, start)
+                context = [*context, *lead] if lead else context
+            elif constraint is not None:
+                constraint.begin(context[start:], start)
+            if command.heal and not (steering is not None and steering.complete):
+                healing = Healing(self._piece_index, context, command.max_tokens, steering)
+            processor = LogitsProcessor(self._tokenizer, command, context, healing, steering)
+            # A character that was cut before a constraint cannot be finished, and its U+FFFD would break that.
+            fragment = cut_character(self._tokenizer, context[start:] if constraint else context, command.ignore_eos)
             drafter = self._drafter(command, processor) if command.speculate else None
+            reply = None if setting is None else setting.stream(command, context, len(lead), guide)
             on_failure.pop_all()
-        return Decoder(command, limit, processor, constraint, TextStream(self._tokenizer, command, fragment), drafter)
+        text = TextStream(self._tokenizer, command, fragment)
+        return Decoder(command, limit, processor, steering, text, drafter, lead, reply)
+
+    def _guide(
+        self,
+        command: SamplingCommand,
+        context: Sequence[int],
+        setting: ReplySetting,
+        constraint: "Constraint | None",
+        constraint_from: int,
+    ) -> "ReplyGuide | None":
+        """None where nothing needs steering, or a constraint that began in the prompt does it all."""
+        wanted = setting.tools or command.reasoning_budget is not None
+        if not (wanted if constraint is None else constraint_from >= setting.start):
+            return None
+        from tokend.daemon.decoding.guide import ReplyGuide
+
+        return ReplyGuide(setting, command, context, self._constraint_workers, constraint)
 
     def _constraint(self, command: SamplingCommand) -> "Constraint | None":
         for field in CONSTRAINTS:

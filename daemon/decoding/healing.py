@@ -3,14 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import compress
-from typing import TYPE_CHECKING
 
 from tokend.daemon.decoding.masks import Mask, mask_of
+from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.decoding.text import text_pieces
 from tokend.models.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tokend.daemon.decoding.constraints.constraint import Constraint
 
 MAX_HEALED = 4
 
@@ -35,7 +32,7 @@ class Healing:
     So what is missing is always a run of the original tokens, which a decode that ends early can put back.
     """
 
-    def __init__(self, index: PieceIndex, context: Sequence[int], most: int, constraint: "Constraint | None") -> None:
+    def __init__(self, index: PieceIndex, context: Sequence[int], most: int, steering: Steering | None) -> None:
         self._index = index
         self.missing: list[int] = []
         for count in range(1, min(most, MAX_HEALED, len(context) - 1) + 1):
@@ -46,8 +43,8 @@ class Healing:
                 self.missing = run
         # A constraint may be slow to answer, so it is asked now about each mask that could be needed.
         self._masks = {
-            len(self.missing) - start: self._mask_for(self.missing[start:], constraint)
-            for start in range(len(self.missing) if constraint else 0)
+            len(self.missing) - start: self._mask_for(self.missing[start:], steering)
+            for start in range(len(self.missing) if steering else 0)
         }
 
     def mask(self) -> Mask:
@@ -61,11 +58,11 @@ class Healing:
         prefix, self.missing = self._spell(self.missing), []
         return self._index.pieces[token][len(prefix) :]
 
-    def _mask_for(self, missing: Sequence[int], constraint: "Constraint | None") -> Mask:
+    def _mask_for(self, missing: Sequence[int], steering: Steering | None) -> Mask:
         prefix, pieces = self._spell(missing), self._index.pieces
         tokens = self._index.starting_with(prefix)
-        if constraint is not None:
-            tokens = list(compress(tokens, constraint.may_begin([pieces[token][len(prefix) :] for token in tokens])))
+        if steering is not None:
+            tokens = list(compress(tokens, steering.may_begin([pieces[token][len(prefix) :] for token in tokens])))
         return mask_of([*tokens, missing[0]], len(pieces))
 
     def _spell(self, tokens: Sequence[int]) -> bytes:

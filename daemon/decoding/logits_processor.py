@@ -2,16 +2,13 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tokend.daemon.decoding.healing import Healing
 from tokend.daemon.decoding.masks import Mask, only_token
+from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.kernels.sampling import Draw, Sampling
 from tokend.models.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tokend.daemon.decoding.constraints.constraint import Constraint
 
 # The bias of a token that the model's file suppresses. It is below any that a client may give, but finite, so that a
 # constraint that allows nothing else can still be met.
@@ -27,9 +24,9 @@ class LogitsProcessor:
         command: SamplingCommand,
         context: Sequence[int],
         healing: Healing | None,
-        constraint: "Constraint | None",
+        steering: Steering | None,
     ) -> None:
-        self._tokenizer, self._healing, self._constraint = tokenizer, healing, constraint
+        self._tokenizer, self._healing, self._steering = tokenizer, healing, steering
         self._sampling, self._ignore_eos = _sampling(command, tokenizer), command.ignore_eos
         self.context = array("i", context)
         del self.context[len(context) - len(self.missing) :]
@@ -56,24 +53,24 @@ class LogitsProcessor:
 
     def admits(self, draft: Sequence[int], token: int) -> bool:
         """Whether `token` may join the draft. One that would finish the decode needs no row, so it may not."""
-        return not self.is_end(token) and (self._constraint is None or self._constraint.look_ahead(draft, token))
+        return not self.is_end(token) and (self._steering is None or self._steering.look_ahead(draft, token))
 
     def take(self, token: int) -> bytes:
         """Add a token to the context, and return the bytes that it adds to the text."""
         self.context.append(token)
         if self._healing is not None and self._healing.missing:
             piece = self._healing.take(token)
-            if piece and self._constraint is not None:
-                self._constraint.take_bytes(piece)
+            if self._steering is not None:
+                self._steering.take_bytes(piece)
             return piece
-        if self._constraint is not None and not self.is_end(token):
-            self._constraint.take(token)
+        if self._steering is not None and not self.is_end(token):
+            self._steering.take(token)
         return self._tokenizer.piece(token)
 
     def _mask(self, draft: Sequence[int]) -> Mask | None:
         if self._healing is not None and self._healing.missing:
             return self._healing.mask()
-        return None if self._constraint is None else self._constraint.mask(draft)
+        return None if self._steering is None else self._steering.mask(draft)
 
 
 def _sampling(command: SamplingCommand, tokenizer: Tokenizer) -> Sampling:

@@ -12,6 +12,12 @@ def mask_of(tokens: ArrayLike, vocab: int) -> Mask:
     return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
+def mask_without(tokens: ArrayLike, vocab: int) -> Mask:
+    everything = np.full(-(-vocab // 32), 0xFFFFFFFF, np.uint32)
+    everything[-1] >>= -vocab % 32
+    return everything & ~mask_of(tokens, vocab)
+
+
 def allows(mask: Mask, token: int) -> bool:
     return bool(int(mask[token // 32]) >> token % 32 & 1)
 

@@ -7,16 +7,23 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
+from tokend.daemon.decoding.replies import ReplySetting
 from tokend.daemon.protocol import limits
-from tokend.daemon.protocol.commands import Count, JsonObject, WithInput
+from tokend.daemon.protocol.commands import Count, JsonObject, NamedToolChoice, SamplingCommand, WithInput
 from tokend.daemon.protocol.events import Done
+from tokend.daemon.protocol.rules import forces_call
 from tokend.kernels.errors import BadRequest, BadSnapshot, TooLarge
 from tokend.models.gguf_file import GGUFFile
+from tokend.models.text.conventions import Convention, Reply, choose_convention
+from tokend.models.text.conventions.base.schemas import parameters_by_name
+from tokend.models.text.history import REASONING_FIELDS
+from tokend.models.text.messages import prepare_messages
 from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tokend.models.text.chat import Chat
-    from tokend.models.text.replies import Reply
+    from tokend.models.text.chat import Chat, Rendered
+
+_CONTINUE = "continue_final_message"
 
 
 class Conversation(Struct, kw_only=True, omit_defaults=True):
@@ -27,7 +34,9 @@ class Conversation(Struct, kw_only=True, omit_defaults=True):
     tools: list[JsonObject] | None = None
     template_args: JsonObject | None = None
     reply_start: Count  # the position from which tokens were decoded, not rendered
-    reply_text: str = ""  # what the client was sent of them, which leaves out a stop string
+    reply_text: str = ""  # their text, less any stop string
+    reply_overlap: Count = 0  # their first bytes, which spell again what healing took off the prompt
+    reply: JsonObject | None = None  # as a message, with the parts that the last `done` gave
 
 
 class Conversations:
@@ -39,35 +48,59 @@ class Conversations:
 
     def render(
         self, command: WithInput, tokens: Sequence[int], stored: bytes | None, limit: int | None
-    ) -> tuple[list[int], bytes]:
+    ) -> tuple["Rendered", bytes]:
         """A session's new tokens and conversation, from a command's `messages` and those that the session holds."""
         messages, tools, template_args = command.messages or [], command.tools, command.template_args
         if command.append and tokens:
             earlier = _required(stored)
-            replies = [self._reply(earlier, tokens).message()] if len(tokens) > earlier.reply_start else []
-            messages = [*earlier.messages, *replies, *messages]
+            messages = [*self._with_reply(earlier, tokens), *messages]
             tools = earlier.tools if tools is None else tools
-            template_args = (earlier.template_args or {}) | (template_args or {}) or None
-        rendered = self._chat.encode(messages, tools, template_args, limit)
+            lasting = {name: value for name, value in (earlier.template_args or {}).items() if name != _CONTINUE}
+            template_args = lasting | (template_args or {}) or None
+        rendered = self._chat.render(messages, tools, template_args, limit)
         conversation = Conversation(
-            version=1, messages=messages, tools=tools, template_args=template_args, reply_start=len(rendered)
+            version=1, messages=messages, tools=tools, template_args=template_args, reply_start=len(rendered.tokens)
         )
         # The context does not bound this, because a template may leave out most of what it is given.
         if len(stored := msgspec.json.encode(conversation)) > limits.CONVERSATION_BYTES:
             raise TooLarge(f"the conversation would pass {limits.CONVERSATION_BYTES // limits.MIB} MiB; begin another")
         return rendered, stored
 
-    def record_reply(self, stored: bytes, tokens: Sequence[int], done: Done) -> bytes:
-        """Adds a decode, with which `tokens` end, to a conversation. `done` gets the whole reply so far, in parts."""
+    def setting(self, command: SamplingCommand, stored: bytes | None, resumable: bool) -> ReplySetting | None:
+        """For a decode of a session's reply. None if the session holds no conversation."""
+        conversation = None if stored is None else _readable(stored)
+        if conversation is None:
+            if forces_call(command) or command.reasoning_budget is not None:
+                field = "tool_choice" if forces_call(command) else "reasoning_budget"
+                raise BadRequest(f"`{field}` applies only in a conversation; give `messages`, or leave it out")
+            return None
+        tools = conversation.tools or []
+        if forces_call(command) and not tools:
+            raise BadRequest("`tool_choice` asks for a call, but the conversation has no `tools`; give some")
+        if isinstance(choice := command.tool_choice, NamedToolChoice):
+            tools = [tool for tool in tools if choice.function.name in parameters_by_name([tool])]
+            if not tools:
+                raise BadRequest(f"`tool_choice` names {choice.function.name[:80]!r}, which is not among the `tools`")
+        return ReplySetting(self.convention, tools, conversation.reply_start, conversation.reply_overlap, resumable)
+
+    def record_reply(self, stored: bytes, before: Sequence[int], lead: Sequence[int], done: Done) -> bytes:
+        """Adds a decode to a conversation. It began with the context `before`, which ends in the decoder's `lead`."""
         conversation = _readable(stored)
         if conversation is None:
             return stored
         # Healing may have taken back the prompt's last tokens.
-        conversation.reply_start = min(conversation.reply_start, len(tokens) - len(done.tokens or ()))
-        conversation.reply_text += done.text or ""
-        reply = self._reply(conversation, tokens)
-        done.content, done.reasoning, done.tool_calls = reply.content, reply.reasoning, reply.tool_calls or None
+        start = min(conversation.reply_start, len(before) - (done.healed or 0))
+        conversation.reply_overlap += len(self._spell(before[start : conversation.reply_start]))
+        conversation.reply_start = start
+        conversation.reply_text += self._spell(lead).decode(errors="replace") + (done.text or "")
+        conversation.reply = Reply(done.content or "", done.reasoning, done.tool_calls or []).message()
         return msgspec.json.encode(conversation)
+
+    @cached_property
+    def convention(self) -> Convention:
+        metadata = self._file.metadata
+        template = metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
+        return choose_convention(self._tokenizer, template if isinstance(template, str) else "")
 
     @cached_property
     def _chat(self) -> "Chat":
@@ -75,11 +108,37 @@ class Conversations:
 
         return Chat(self._file, self._tokenizer)
 
-    def _reply(self, conversation: Conversation, tokens: Sequence[int]) -> "Reply":
-        from tokend.models.text.replies import parse_reply
+    def _spell(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self._tokenizer.piece, tokens))
 
-        start = conversation.reply_start
-        return parse_reply(self._tokenizer, tokens[:start], tokens[start:], conversation.reply_text, conversation.tools)
+    def _with_reply(self, conversation: Conversation, tokens: Sequence[int]) -> list[JsonObject]:
+        """Its messages, and whatever has been decoded since."""
+        if len(tokens) <= conversation.reply_start:
+            return conversation.messages
+        reply = conversation.reply or self._parse_reply(conversation, tokens)
+        if conversation.messages and (conversation.template_args or {}).get(_CONTINUE):
+            return [*conversation.messages[:-1], _continued(conversation.messages[-1], reply)]
+        return [*conversation.messages, reply]
+
+    def _parse_reply(self, conversation: Conversation, tokens: Sequence[int]) -> JsonObject:
+        """For a conversation from a release that stored only the reply's text."""
+        setting = ReplySetting(self.convention, conversation.tools or [], conversation.reply_start, 0, resumable=False)
+        parser, texts = setting.parser(tokens, SamplingCommand()), list(setting.texts(tokens))
+        whole = "".join(text for _, text in texts)
+        room = len(conversation.reply_text if whole.startswith(conversation.reply_text) else whole)
+        for token, text in texts:
+            parser.feed(token, text[: max(room, 0)])
+            room -= len(text)
+        parser.finish()
+        return parser.reply().message()
+
+
+def _continued(given: JsonObject, reply: JsonObject) -> JsonObject:
+    """A message, with the reply that went on from its end."""
+    [message] = prepare_messages([given])
+    message = {name: value for name, value in message.items() if name not in REASONING_FIELDS[1:]}
+    added = [name for name in ("content", "reasoning_content", "tool_calls") if name in reply]
+    return message | {name: message[name] + reply[name] if name in message else reply[name] for name in added}
 
 
 def _readable(stored: bytes) -> Conversation | None:

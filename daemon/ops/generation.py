@@ -1,6 +1,7 @@
 """`prefill`, `decode` and `generate`."""
 
 import os
+from array import array
 from contextlib import closing
 from functools import partial
 
@@ -31,11 +32,12 @@ def decode(command: Decode, request: Request, runtime: Runtime) -> Op[None]:
     _accept_sampling(command, request, runtime)
     yield Turn(session_of(command))
     require_tokens(request, "decode")
-    session = request.session
-    with closing((yield from _open_decoder(command, request, session.tokens, runtime))) as decoder:
-        sequence = _sequence(request, session.tokens, decoder)
+    prompt = Prompt(request.session.tokens, request.session.conversation)
+    with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
+        prompt = _with_lead(prompt, decoder, runtime)
+        sequence = _sequence(request, prompt.tokens, decoder)
         yield from _run(sequence, runtime)
-    yield from _keep_reply(sequence, decoder, session.conversation, runtime)
+    yield from _keep_reply(sequence, decoder, prompt, runtime)
 
 
 def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
@@ -44,10 +46,11 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
     request.done.cached = request.done.computed = 0
     yield Turn(session_of(command) if command.session or command.append else None)
     prompt = yield from _read_prompt(command, request, runtime)
-    with closing((yield from _open_decoder(command, request, prompt.tokens, runtime))) as decoder:
+    with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
+        prompt = _with_lead(prompt, decoder, runtime)
         sequence = _sequence(request, prompt.tokens, decoder)
         yield from _run_prompt(command, prompt, sequence, runtime)
-    yield from _keep_reply(sequence, decoder, prompt.conversation, runtime)
+    yield from _keep_reply(sequence, decoder, prompt, runtime)
 
 
 def _accept_sampling(command: SamplingCommand, request: Request, runtime: Runtime) -> None:
@@ -69,9 +72,22 @@ def _read_prompt(command: Prefill | Generate, request: Request, runtime: Runtime
     return prompt
 
 
-def _open_decoder(command: SamplingCommand, request: Request, tokens: Tokens, runtime: Runtime) -> Op[Decoder]:
-    seeded = replace(command, seed=request.done.seed)
-    return off_thread(partial(runtime.decoders.open, seeded, tokens, runtime.engine.context))
+def _open_decoder(command: SamplingCommand, request: Request, prompt: Prompt, runtime: Runtime) -> Op[Decoder]:
+    seeded, resumable = replace(command, seed=request.done.seed), request.turn.session is not None
+
+    def open_decoder() -> Decoder:
+        setting = runtime.conversations.setting(command, prompt.conversation, resumable)
+        return runtime.decoders.open(seeded, prompt.tokens, runtime.engine.context, setting)
+
+    return off_thread(open_decoder)
+
+
+def _with_lead(prompt: Prompt, decoder: Decoder, runtime: Runtime) -> Prompt:
+    """Adds what the daemon writes before a reply, such as the end of a thought that the template opened."""
+    if not decoder.lead:
+        return prompt
+    runtime.require_room(len(prompt.tokens) + len(decoder.lead), "opening the answer")
+    return replace(prompt, tokens=prompt.tokens + array("i", decoder.lead))
 
 
 def _sequence(request: Request, tokens: Tokens, decoder: Decoder | None) -> Sequence:
@@ -118,11 +134,11 @@ def _run(sequence: Sequence, runtime: Runtime) -> Op[None]:
             sequence.take(decoder.end(request.stop_reason))
 
 
-def _keep_reply(sequence: Sequence, decoder: Decoder, conversation: bytes | None, runtime: Runtime) -> Op[None]:
-    request = sequence.request
+def _keep_reply(sequence: Sequence, decoder: Decoder, prompt: Prompt, runtime: Runtime) -> Op[None]:
+    request, conversation = sequence.request, prompt.conversation
     decoder.report(request.done)
     runtime.engine.meter.counters.decoded_tokens += len(request.done.tokens or ())
-    if conversation is not None:
-        record = partial(runtime.conversations.record_reply, conversation, sequence.tokens, request.done)
+    if conversation is not None and request.turn.session is not None:
+        record = partial(runtime.conversations.record_reply, conversation, prompt.tokens, decoder.lead, request.done)
         conversation = yield from off_thread(record, cancellable=False)  # the client has the tokens already
     request.session.set(sequence.tokens, conversation, sequence.num_seen_tokens)

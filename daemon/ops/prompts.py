@@ -19,6 +19,7 @@ class Prompt(Struct, frozen=True):
     tokens: Tokens
     conversation: bytes | None = None
     num_kept_tokens: int = 0  # leading ones that an append left in place, which count as neither cached nor computed
+    omitted: list[str] = []  # what of the conversation its template does not show
 
 
 def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None:
@@ -31,14 +32,16 @@ def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None
 def read_input(command: WithInput, request: Request, runtime: Runtime, limit: int | None) -> Op[Prompt]:
     """A text far past `limit` tokens is refused, unread. The caller refuses one that is only a little past."""
     build = partial(_build_prompt, command, request.session, runtime, limit)
-    return build() if command.tokens is not None else (yield from off_thread(build))
+    prompt = build() if command.tokens is not None else (yield from off_thread(build))
+    request.done.omitted = prompt.omitted or None
+    return prompt
 
 
 def _build_prompt(command: WithInput, session: Session, runtime: Runtime, limit: int | None) -> Prompt:
     tokenizer = runtime.tokenizer
     if command.messages is not None:
-        tokens, conversation = runtime.conversations.render(command, session.tokens, session.conversation, limit)
-        return Prompt(array("i", tokens), conversation)
+        rendered, conversation = runtime.conversations.render(command, session.tokens, session.conversation, limit)
+        return Prompt(array("i", rendered.tokens), conversation, omitted=rendered.omitted)
     kept = session.tokens if command.append else array("i")
     if command.tokens is not None:
         added = command.tokens

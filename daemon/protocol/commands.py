@@ -39,6 +39,17 @@ class Infill(Struct, forbid_unknown_fields=True, omit_defaults=True):
     files: Annotated[list[InfillFile], _ANY] = []
 
 
+class FunctionName(Struct, forbid_unknown_fields=True):
+    name: Name
+
+
+class NamedToolChoice(Struct, forbid_unknown_fields=True):
+    """The one tool that the reply must call."""
+
+    type: Literal["function"]
+    function: FunctionName
+
+
 class BaseCommand(Struct, tag_field="op", kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     id: Id | None = None
     session: Name | None = None
@@ -88,6 +99,9 @@ class SamplingCommand(BaseCommand, kw_only=True):
     grammar: Hint | None = None
     choices: Annotated[list[str], _SOME] | None = None
     constraint_from: Count | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_budget: Count | None = None
 
 
 class Prefill(InputCommand, tag="prefill", kw_only=True):

@@ -16,6 +16,7 @@ _FIELDS: dict[str, tuple[str, ...]] = {
     command.__struct_config__.tag: command.__struct_fields__ for command in get_args(Command)
 }
 _EXAMPLE = '{"op":"generate","text":"Once upon a time"}'
+_NAMED_TOOL = '{"type":"function","function":{"name":"..."}}'
 _ONE_A_LINE = "send each command as one JSON object on one line (`jq -c .` does that)"
 
 # What other servers call our fields, where spelling alone would not suggest them.
@@ -78,6 +79,8 @@ def explain_invalid(fields: Any, failure: Exception) -> TokendError:
         return _explain_unknown(unknown[0], op)
     if not problem:
         return BadRequest(f"`{op}` needs {place.removeprefix('Object missing required field ')}")
+    if path.startswith("tool_choice"):
+        return BadRequest(f'`tool_choice` must be "auto", "none", "required" or {_NAMED_TOOL}')
     if problem.startswith("Object contains unknown field"):
         name = problem.partition("`")[2][:-1]
         known = (Infill if path == "infill" else InfillFile).__struct_fields__

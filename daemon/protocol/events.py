@@ -37,6 +37,15 @@ class Scored(Struct):
     logprobs: list[float]
 
 
+class ToolCallPiece(Struct, kw_only=True, omit_defaults=True):
+    """A part of the reply's call number `index`. Its first has `id` and `name`, and the `arguments` join to JSON."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str
+
+
 class Timings(Struct):
     """Milliseconds."""
 
@@ -79,6 +88,11 @@ class Token(CommandEvent, tag="token", kw_only=True):
     text: str
     logprob: float | None = None
     top: list[Alternative] | None = None
+    # In a conversation, what it adds to each part of the reply.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_call: ToolCallPiece | None = None
+    more_tool_calls: list[ToolCallPiece] | None = None  # where a reply's last token settles several
 
 
 class Done(CommandEvent, tag="done", kw_only=True):
@@ -114,6 +128,8 @@ class Done(CommandEvent, tag="done", kw_only=True):
     state: str | None = None
     replayed: int | None = None
     ms: Timings | None = None
+    omitted: list[str] | None = None  # what of a conversation its template shows in no form
+    unenforced_tools: list[str] | None = None  # those whose calls were held to a syntax, and not to their schemas
 
 
 class Error(CommandEvent, tag="error", kw_only=True):

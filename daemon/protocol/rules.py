@@ -25,6 +25,10 @@ def check_combination(command: commands.Command) -> None:
         _at_most_one(command, ("session", "name"))
 
 
+def forces_call(command: commands.SamplingCommand) -> bool:
+    return command.tool_choice not in ("auto", "none")
+
+
 def listing(names: Sequence[str], conjunction: str) -> str:
     *most, last = (f"`{name}`" for name in names)
     return f"{', '.join(most)} {conjunction} {last}" if most else last
@@ -43,6 +47,8 @@ def _check_input(command: commands.WithInput) -> None:
 def _check_sampling(command: commands.SamplingCommand) -> None:
     _at_most_one(command, CONSTRAINTS)
     _needs(command, "constraint_from", CONSTRAINTS)
+    if forces_call(command) and (constraints := _given(command, CONSTRAINTS)):
+        raise BadRequest(f"`tool_choice` asks for a call, and `{constraints[0]}` for another answer; give only one")
     if command.seed is not None and command.seed >= 2**64:
         raise BadRequest("`seed` must be below 2^64")
 

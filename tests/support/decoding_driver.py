@@ -57,9 +57,10 @@ def babbling(vocab, memory=2, spread=3.0):
 class Run:
     """A decode under way. `ticks` holds each one's draft and the tokens that it gave."""
 
-    def __init__(self, decoders, model, context, limit=10**6, **options):
-        self.decoder = decoders.open(Decode(**options), context, limit)
-        self.context = list(context[: len(context) - self.decoder.healed])
+    def __init__(self, decoders, model, context, limit=10**6, setting=None, **options):
+        self.decoder = decoders.open(Decode(**options), context, limit, setting)
+        context = [*context, *self.decoder.lead]
+        self.context = context[: len(context) - self.decoder.healed]
         self.emitted, self.ticks = [], []
         self._model, self._start = model, len(self.context)
 

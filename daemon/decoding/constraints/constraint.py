@@ -32,7 +32,10 @@ class ConstraintWorkers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.ends = mask_of(list(tokenizer.end_tokens), tokenizer.size)
-        self.pool = WorkerPool("tokend.daemon.decoding.constraints.worker", pickle.dumps(tokenizer))
+
+    @cached_property
+    def pool(self) -> WorkerPool:
+        return WorkerPool("tokend.daemon.decoding.constraints.worker", pickle.dumps(self._tokenizer))
 
     def spell(self, text: bytes) -> list[int]:
         """A token for each byte that has one."""
@@ -44,10 +47,11 @@ class ConstraintWorkers:
 
 
 class Constraint:
-    """`begin`, `may_begin` and `wait` block, so they belong off the engine's thread. The rest wait only briefly."""
+    """A `Steering`. To begin may be slow, as `may_begin` and `wait` are. The rest wait only briefly."""
 
     def __init__(self, workers: ConstraintWorkers, field: str, value: object, ignore_eos: bool) -> None:
         self._workers, self._field, self._ignore_eos = workers, field, ignore_eos
+        self._pool = workers.pool
         self._source = msgspec.json.encode(value)
         self._worker: Worker | None = None
         self._taken: list[int] = []
@@ -59,36 +63,38 @@ class Constraint:
 
     @property
     def pending(self) -> bool:
-        """Whether the worker has yet to say what may follow the tokens taken. If so, call `wait` before all else."""
         return not self._masks
 
     @property
     def complete(self) -> bool:
-        """Whether nothing may follow."""
         return self.mask() is None
 
     def mask(self, draft: Sequence[int] = ()) -> Mask | None:
-        """What may follow the tokens taken and a draft that passed `look_ahead`."""
         return self._masks[len(draft)]
 
     def begin(self, tokens: Sequence[int], position: int = 0) -> None:
         """Starts after `tokens`, which the context holds from `position` on."""
-        self._worker = self._workers.pool.take((self._field, xxhash.xxh3_128_digest(self._source)))
-        answer = self._call(Begin(self._field, self._source, list(tokens)))
-        self._taken, rest = list(tokens[: answer.num_consumed]), tokens[answer.num_consumed :]
-        self._num_sent = len(self._taken)
-        if not rest:
-            self._masks = [self._mask_in(answer)]
-        elif len(rest) == 1 and allows(self._workers.ends, rest[0]) and answer.may_end:
+        answer = self.try_begin(tokens)
+        rest = tokens[answer.num_consumed :]
+        if len(rest) == 1 and allows(self._workers.ends, rest[0]) and answer.may_end:
             self._masks = [None]
-        else:
+        elif rest:
             raise BadRequest(
                 f"`constraint_from`: the token at position {position + answer.num_consumed} does not fit "
                 f"`{self._field}`; give the position at which the constrained text began"
             )
 
+    def try_begin(self, tokens: Sequence[int]) -> Answer:
+        """It has begun only if the answer counts all the tokens as consumed."""
+        self._worker = self._pool.take((self._field, xxhash.xxh3_128_digest(self._source)))
+        answer = self._call(Begin(self._field, self._source, list(tokens)))
+        self._taken = list(tokens[: answer.num_consumed])
+        self._num_sent = len(self._taken)
+        if answer.num_consumed == len(tokens):
+            self._masks = [self._mask_in(answer)]
+        return answer
+
     def may_begin(self, texts: Sequence[bytes]) -> list[bool]:
-        """For each text, whether its bytes may come next, whatever tokens spell them."""
         runs = [self._workers.spell(text) for text in texts]
         valid = self._call(Validate(runs)).valid
         return [fits and len(run) == len(text) for fits, run, text in zip(valid, runs, texts, strict=True)]
@@ -102,13 +108,11 @@ class Constraint:
             self._take_undrafted([token])
 
     def take_bytes(self, text: bytes) -> None:
-        self._take_undrafted(self._workers.spell(text))
+        if text:
+            self._take_undrafted(self._workers.spell(text))
 
     def look_ahead(self, draft: Sequence[int], token: int) -> bool:
-        """Whether `token` may follow a draft that passed already, and more may follow it.
-
-        A fault or a delay on the way only ends the draft: the decode might never go there.
-        """
+        """A fault or a delay on the way only ends the draft: the decode might never go there."""
         depth, mask = len(draft), self.mask(draft)
         if self._draft[depth : depth + 1] != [token]:
             if mask is None or not allows(mask, token) or not self._may_look_ahead or self._patience <= 0:
@@ -122,7 +126,6 @@ class Constraint:
         return self._masks[depth + 1] is not None
 
     def wait(self) -> None:
-        """Until it is no longer `pending`."""
         assert self._worker
         try:
             self._masks = [self._mask_in(self._checked(_decode(self._worker.wait())))]
@@ -134,7 +137,7 @@ class Constraint:
 
     def close(self) -> None:
         if self._worker:
-            self._workers.pool.give_back(self._worker)
+            self._pool.give_back(self._worker)
             self._worker = None
 
     def _take_undrafted(self, tokens: list[int]) -> None:

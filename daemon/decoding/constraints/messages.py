@@ -1,11 +1,23 @@
 """What a `Constraint` and its worker send each other, as MessagePack."""
 
+from typing import Any
+
 from msgspec import Struct
 
 MIB = 1 << 20
 # A worker's limits. Each is a fixed part, and a part for each byte of the request.
 CPU_SECONDS = 2.0, 1 / MIB  # to compile a grammar, and again for each mask
 MEMORY_BYTES = 512 * MIB, 16
+
+CALLS_FIELD = "tools"
+
+
+class Calls(Struct):
+    """The source of the grammar for a reply's calls, where Begin's `field` is CALLS_FIELD."""
+
+    template: str  # which shows the model's convention
+    tools: dict[str, Any]  # each one's `parameters`, by its name
+    parallel: bool
 
 
 class Begin(Struct, tag=True):
@@ -35,3 +47,4 @@ class Answer(Struct, omit_defaults=True):
     may_end: bool = False
     num_consumed: int = 0  # of Begin's tokens. Unless that is all of them, there is no mask
     valid: list[bool] = []
+    unenforced: list[str] = []  # to Begin: the tools whose schemas are not in the grammar

@@ -2,16 +2,28 @@
 
 import json
 import pickle
+from typing import Any
 
 import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokend.daemon.decoding.constraints.grammars import grammar_for
-from tokend.daemon.decoding.constraints.messages import CPU_SECONDS, MEMORY_BYTES, Answer, Begin, Consume, Validate
+from tokend.daemon.decoding.constraints.messages import (
+    CALLS_FIELD,
+    CPU_SECONDS,
+    MEMORY_BYTES,
+    Answer,
+    Begin,
+    Calls,
+    Consume,
+    Validate,
+)
+from tokend.daemon.decoding.constraints.schemas import enforceable_schema
 from tokend.daemon.decoding.masks import allows
 from tokend.daemon.decoding.text import text_pieces
 from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
+from tokend.models.text.conventions import choose_convention
 from tokend.models.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # begins a token that llguidance must not take for text
@@ -57,7 +69,8 @@ class Matchers:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokens = LLTokenizer(TokenizerWrapper(_TokenSource(tokenizer)))
-        self._vocab = tokenizer.size
+        self._tokenizer, self._vocab = tokenizer, tokenizer.size
+        self._unenforced: list[str] = []
         self._compiled: LLMatcher | None = None
         self._ahead: LLMatcher | None = None  # the copy, which has consumed `_draft` too
         self._draft: list[int] = []
@@ -66,7 +79,7 @@ class Matchers:
         limit_time(CPU_SECONDS[0] + CPU_SECONDS[1] * len(message))
         match request := msgspec.msgpack.decode(message, type=Begin | Consume | Validate):
             case Begin():
-                answer = self._begin(request)
+                answer = msgspec.structs.replace(self._begin(request), unenforced=self._unenforced)
             case Consume():
                 self._consume(request.tokens)
                 answer = self._describe(self._look_ahead(request.draft) if request.draft else self._matcher)
@@ -78,7 +91,12 @@ class Matchers:
         if self._compiled is None:
             limit_memory(MEMORY_BYTES[0] + MEMORY_BYTES[1] * len(request.source))
             try:
-                grammar = grammar_for(request.field, json.loads(request.source))
+                value = json.loads(request.source)
+                grammar = (
+                    self._for_calls(Calls(**value))
+                    if request.field == CALLS_FIELD
+                    else grammar_for(request.field, value)
+                )
             except Exception as error:  # the GBNF converter raises plain Exceptions
                 return Answer(error=str(error) or type(error).__name__)
             limits = LLParserLimits(verbose_errors=False)
@@ -92,6 +110,16 @@ class Matchers:
         if num_consumed < len(request.tokens):
             return Answer(self._matcher.get_error(), may_end=self._matcher.is_accepting(), num_consumed=num_consumed)
         return msgspec.structs.replace(self._describe(self._matcher), num_consumed=num_consumed)
+
+    def _for_calls(self, calls: Calls) -> str:
+        def schema_of(parameters: Any) -> dict[str, Any] | None:
+            if (schema := enforceable_schema(parameters)) is None:
+                self._unenforced += [name for name, given in calls.tools.items() if given is parameters]
+            return schema
+
+        tools = [{"name": name, "parameters": parameters} for name, parameters in calls.tools.items()]
+        convention = choose_convention(self._tokenizer, calls.template)
+        return LLMatcher.grammar_from_lark(convention.grammar(tools, schema_of, parallel=calls.parallel))
 
     def _consume(self, tokens: list[int]) -> None:
         if not tokens:

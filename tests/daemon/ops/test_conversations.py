@@ -82,6 +82,31 @@ def test_tools_and_template_arguments_carry_over_until_replaced(daemon):
     assert done["state"] == state_of(daemon, [FIRST, SECOND, FIRST], **given)
 
 
+def test_a_continued_message_is_joined_with_its_reply_and_the_next_is_not_continued(daemon):
+    begun = {"messages": [FIRST, said("The tide")], "template_args": {"continue_final_message": True}}
+    assert daemon.call("generate", session="default", choices=[" is high"], **begun)["content"] == " is high"
+    appended = daemon.call("prefill", messages=[SECOND], append=True)
+    assert appended["state"] == state_of(daemon, [FIRST, said("The tide is high"), SECOND])
+
+
+def test_what_healing_spells_again_is_not_said_twice(smol):
+    begun = {"messages": [FIRST, said("The capital of Fran")], "template_args": {"continue_final_message": True}}
+    with Daemon(smol) as daemon:
+        first = daemon.call("generate", session="default", heal=True, max_tokens=3, **begun)
+        second = daemon.call("decode", max_tokens=3)
+        assert first["healed"] and second["content"] == first["text"] + second["text"]
+        appended = daemon.call("prefill", messages=[SECOND], append=True)
+        assert appended["state"] == state_of(daemon, [FIRST, said("The capital of Fran" + second["content"]), SECOND])
+
+
+def test_what_the_template_leaves_out_is_said(tiny_model):
+    with Daemon(tiny_model()) as daemon:
+        assert not {"tools", "reasoning"} & set(daemon.ready["features"])
+        for op in "prefill", "tokenize", "generate":
+            assert daemon.call(op, messages=[FIRST], tools=[TOOL])["omitted"] == ["tools"]
+        assert "omitted" not in daemon.call("prefill", messages=[FIRST])
+
+
 def test_reasoning_and_tool_calls_come_out_apart(daemon):
     text = '<think>hmm</think>Looking.<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
     done = daemon.call("generate", session="default", messages=[FIRST], tools=[TOOL], choices=[text])
@@ -136,6 +161,6 @@ def test_what_a_template_leaves_out_cannot_grow_a_conversation_for_ever(model, m
     file = open_gguf(model)
     conversations = Conversations(file, Tokenizer(file))
     append = Prefill(messages=[FIRST | {"unread": "x" * 1000}], append=True)
-    tokens, stored = conversations.render(append, (), None, None)
+    rendered, stored = conversations.render(append, (), None, None)
     with pytest.raises(TooLarge, match="conversation"):
-        conversations.render(append, tokens, stored, None)
+        conversations.render(append, rendered.tokens, stored, None)
