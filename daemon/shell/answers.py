@@ -1,47 +1,42 @@
-"""What `ask` shows of a reply."""
+"""What `ask` shows of a reply: its answer, without any reasoning that led to it."""
 
-from tokend.daemon.protocol.events import Done, ModelInfo
+from tokend.daemon.protocol.events import Done, Token
 from tokend.daemon.shell import console
-
-_REASONING_TAGS = ("<think>", "[THINK]")
 
 
 class Printer:
-    """Streams the answer, unless reasoning comes first: only the finished reply tells the two apart."""
+    """Streams the answer, unless it is wanted `whole`. An older daemon sends no pieces, so its answers come whole."""
 
-    def __init__(self, model: ModelInfo, whole: bool) -> None:
-        self._model = model
+    def __init__(self, whole: bool) -> None:
         self._whole = whole
-        self._held: str | None = ""  # None once it streams
+        self._num_printed = 0
 
     @property
     def has_printed(self) -> bool:
-        return self._held is None
+        return self._num_printed > 0
 
-    def add(self, text: str) -> None:
-        if self._held is not None:
-            self._held += text
-            if self._whole or _may_open_with_reasoning(self._held, self._model):
-                return
-            text, self._held = self._held, None
-        console.write(text)
+    def add(self, token: Token) -> None:
+        if token.content and not self._whole:
+            console.write(token.content)
+            self._num_printed += len(token.content)
 
     def finish(self, done: Done) -> None:
-        if self._held is not None:
-            console.write(answer_in(done, self._model).removesuffix("\n") + "\n")
-        elif not (done.text or "").endswith("\n"):
-            console.write("\n")
+        answer = answer_in(done)
+        if rest := answer[self._num_printed :] + ("" if answer.endswith("\n") else "\n"):
+            console.write(rest)
 
 
-def answer_in(done: Done, model: ModelInfo) -> str:
-    """Without any reasoning that led to it."""
-    text = done.text or ""
-    reasoned = done.reasoning is not None or _may_open_with_reasoning(text, model)
-    return done.content if reasoned and done.content is not None else text
+def answer_in(done: Done) -> str:
+    return done.content or ""
 
 
 def shortfall(done: Done) -> str | None:
-    """What to tell the user if the answer is not whole."""
+    """What to tell the user if the answer, or what the model saw of the question, is not whole."""
+    unseen = f"the model's chat template leaves out {', '.join(done.omitted)}" if done.omitted else None
+    return "; ".join(filter(None, [unseen, _why_cut_short(done)])) or None
+
+
+def _why_cut_short(done: Done) -> str | None:
     match done.finish:
         case "eos" | "stop":
             return None
@@ -51,9 +46,3 @@ def shortfall(done: Done) -> str | None:
             return "the answer was cut short because the model's context is full; send less text"
         case finish:
             return f"the answer was cut short: {finish}"
-
-
-def _may_open_with_reasoning(text: str, model: ModelInfo) -> bool:
-    """gpt-oss marks its reasoning with control tokens, which leave no trace in the text."""
-    start = text.lstrip()
-    return model.family == "gpt-oss" or any(tag.startswith(start[: len(tag)]) for tag in _REASONING_TAGS)

@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from tokend.daemon.client import Client, Disconnected
-from tokend.daemon.protocol.commands import Generate, JsonObject
+from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import Printer, answer_in, shortfall
 from tokend.daemon.shell.background import daemon_lost, open_connection
@@ -36,7 +36,7 @@ def _ask(arguments: argparse.Namespace) -> int:
         raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
     with _history(arguments.session) as messages:
         messages[:] = question.messages(text, messages)
-        answer = _print_answer(arguments, question.command(messages))
+        answer = _print_answer(arguments, question, messages)
         messages.append({"role": "assistant", "content": answer})
     return 0
 
@@ -49,15 +49,15 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
     return conversation(session)
 
 
-def _print_answer(arguments: argparse.Namespace, command: Generate) -> str:
+def _print_answer(arguments: argparse.Namespace, question: Question, messages: list[JsonObject]) -> str:
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
     for retries_left in range(_RETRIES, -1, -1):
         with Client(open_connection(arguments)) as client:
-            printer = Printer(client.ready.model, whole)
+            printer = Printer(whole)
             try:
-                for token in (reply := client.submit(command)):
-                    printer.add(token.text)
+                for token in (reply := client.submit(question.command(messages, client.ready))):
+                    printer.add(token)
                 done = reply.result()
                 break
             except (ShuttingDown, Disconnected):
@@ -66,4 +66,4 @@ def _print_answer(arguments: argparse.Namespace, command: Generate) -> str:
     printer.finish(done)
     if problem := shortfall(done):
         console.remark(problem)
-    return answer_in(done, client.ready.model)
+    return answer_in(done)

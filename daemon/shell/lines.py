@@ -27,7 +27,7 @@ def answer_lines(client: Client, question: Question) -> int:
             if reply is not None:
                 try:
                     done = reply.result()
-                    answer, problem = answer_in(done, client.ready.model), shortfall(done)
+                    answer, problem = answer_in(done), shortfall(done)
                 except _FAULTS_OF_ONE_LINE as error:
                     problem, status = error.message, 1
             progress.erase()
@@ -47,7 +47,8 @@ def _send_lines(client: Client, question: Question) -> Iterator[Reply | None]:
     def send_all() -> None:
         try:
             for line in console.read_lines():
-                sent.put(client.submit(question.command(question.messages(line))) if line.strip() else None)
+                command = question.command(question.messages(line), client.ready)
+                sent.put(client.submit(command) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:
             sent.put(error)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from tokend.daemon.protocol.commands import Generate, JsonObject
+from tokend.daemon.protocol.events import Ready
 from tokend.kernels.errors import BadRequest
 
 
@@ -38,8 +39,10 @@ class Question:
             earlier = [{"role": "system", "content": self._system}, *turns]
         return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, [text, self.words]))}]
 
-    def command(self, messages: list[JsonObject]) -> Generate:
-        return replace(self._command, messages=messages)
+    def command(self, messages: list[JsonObject], ready: Ready) -> Generate:
+        """What looks like a call is a part of the answer. An older daemon would refuse to be told so."""
+        is_current = "reply_pieces" in ready.features
+        return replace(self._command, messages=messages, tool_choice="none" if is_current else "auto")
 
 
 def _schema(value: str) -> Any:

@@ -15,6 +15,9 @@ from terminal import Shell
 from tiny_models import write_tiny_model
 from wire import PATIENCE, Daemon
 
+from tokend.daemon.protocol.events import Done, Token
+from tokend.daemon.shell.answers import Printer
+
 CONTEXT = 4096
 
 
@@ -107,11 +110,19 @@ def test_only_an_answer_that_was_cut_short_says_so(shell, ask):
     assert shell.output(*ask, "--choices", "a,b", "--choices", "c,d", "Why?") in ("a,b\n", "c,d\n")
 
 
-@pytest.mark.parametrize(
-    ("reply", "shown"), [("<think>Hm.</think>\nSo.", "So.\n"), ("<thin", "<thin\n"), ("<b>", "<b>\n")]
-)
-def test_reasoning_is_left_out(shell, ask, reply, shown):
-    assert shell.output(*ask, "--choices", reply, "--max-tokens", 40, "Why?") == shown
+@pytest.mark.parametrize("label", ["<think>Hm.</think>So.", "<thin", '<tool_call>{"name": "f"}</tool_call>'])
+def test_a_label_is_printed_whatever_markers_it_spells(shell, ask, label):
+    assert shell.output(*ask, "--choices", label, "--max-tokens", 40, "Why?") == label + "\n"
+
+
+@pytest.mark.parametrize("pieces", [["", "", "So", "."], ["", "", "S", ""], [None] * 4], ids=["all", "some", "older"])
+def test_only_the_answer_is_printed_whichever_pieces_of_it_come(capfd, pieces):
+    printer, texts = Printer(whole=False), ["<think>Hm", "</think>", "So", "."]
+    for text, content in zip(texts, pieces, strict=True):
+        printer.add(Token(id=1, token=0, text=text, content=content))
+    streamed = capfd.readouterr().out
+    printer.finish(Done(id=1, text="".join(texts), content="So.", reasoning="Hm"))
+    assert streamed == "".join(filter(None, pieces)) and streamed + capfd.readouterr().out == "So.\n"
 
 
 def test_a_schema_comes_inline_or_from_a_file(shell, ask):
