@@ -53,6 +53,14 @@ def test_the_classifier_ranks_labels(shell, smol):
     assert [row.split("\t")[0] for row in rows.splitlines()] == ["positive", "negative"]
 
 
+def test_the_agent_finishes_a_task_of_several_calls(shell, hub_model):
+    task = "Count the nuts in stock, then order 50 nuts, then count them again and tell me the new total."
+    granite = hub_model("ibm-granite/granite-4.0-350m")
+    status, answer, calls = shell.run(sys.executable, EXAMPLES / "agent.py", task, "--model", granite)
+    assert [line.split()[0] for line in calls.splitlines()] == ["count_stock", "place_order", "count_stock"]
+    assert status == 0 and "62" in answer
+
+
 @pytest.mark.parametrize("example", [["coprocess.sh"], ["pipeline.sh"], ["client.mjs", "Why?"]], ids=lambda e: e[0])
 def test_a_missing_model_fails_with_its_name(shell, example):
     require("node" if example[0].endswith(".mjs") else "jq")
