@@ -5,9 +5,9 @@
 </tool_call>
 """
 
+from tokend.models.text.conventions.base.calls import read_json_calls
 from tokend.models.text.conventions.base.convention import FENCE, Convention
 from tokend.models.text.conventions.base.grammar import SPACE, Grammar
-from tokend.models.text.conventions.base.json_calls import read_json_calls
 from tokend.models.text.conventions.base.scanner import Reading
 from tokend.models.text.conventions.base.writer import ReplyWriter
 from tokend.models.text.vocabulary import Vocabulary
@@ -21,7 +21,7 @@ class QwenJson(Convention):
 
     @classmethod
     def fits(cls, template: str, vocabulary: Vocabulary) -> bool:
-        return "<tool_call>" in template
+        return cls.openers[0] in template
 
     def read_calls(self, out: ReplyWriter, opener: str) -> Reading[None]:
         out.hold()

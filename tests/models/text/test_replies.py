@@ -1,140 +1,175 @@
-import json
 import random
+import re
 
 import pytest
-from vocabularies import byte_level, vocabulary_file
+from reply_cases import ANALYSIS, CALL, HELD, TAGGED, TOOLS, UNHELD, WEATHER, XML
+from speakers import END, MARKER_KINDS, PROMPT, SPEAKERS, Listener, Speakers
 
+from tokend.models.text.conventions import CONVENTIONS, choose_convention
 from tokend.models.text.messages import prepare_messages
-from tokend.models.text.replies import parse_reply
-from tokend.models.text.tokenizer import Tokenizer
-
-CONTROLS = ["<|im_end|>", "<|python_tag|>", "<|eom_id|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"]
-CONTROLS += ["<|end|>", "<|call|>", "<|return|>"]
-TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-PROPERTIES = {"zip": {"type": "string"}, "days": {"type": "integer"}, "note": {"type": ["string", "null"]}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": PROPERTIES}}}]
-CALL = '{"name": "weather", "arguments": {"zip": "é"}}'
-LLAMA_CALL = CALL.replace("arguments", "parameters")
-WEATHER = ("weather", {"zip": "é"})
 
 
-@pytest.fixture(scope="module", params=["add_tokens", "add_special_tokens", "plain text"])
-def tokenizer(request, tmp_path_factory):
-    oracle = byte_level()
-    oracle.add_special_tokens(CONTROLS)
-    if request.param != "plain text":
-        getattr(oracle, request.param)(TAGS)
-    return Tokenizer(vocabulary_file(tmp_path_factory.mktemp("replies"), oracle))
+@pytest.fixture(scope="module")
+def speakers(tmp_path_factory):
+    return Speakers(tmp_path_factory)
 
 
-def parse(tokenizer, text, prompt="assistant\n", shown=None):
-    reply = parse_reply(tokenizer, tokenizer.encode(prompt, True), tokenizer.encode(text, True), shown, TOOLS)
-    calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in reply.tool_calls]
-    return reply.content, reply.reasoning, calls
+def cases(speaker):
+    return {**HELD["all"], **HELD[speaker], **UNHELD.get(speaker, {})}
 
 
-REPLIES = {
-    "plain text is untouched": (" Hi 🦉\n<|im_end|>", " Hi 🦉\n", None, []),
-    "reasoning": ("<think>\nhm\n</think>\n\nHi<|im_end|>", "Hi", "hm", []),
-    "empty reasoning": ("<think>\n\n</think>\n\nHi", "Hi", None, []),
-    "reasoning cut short": ("<think>\nhm", "", "hm", []),
-    "a tag in the answer": ("Write <think>x</think>", "Write <think>x</think>", None, []),
-    "a call in the reasoning": (
-        f"<think><tool_call>{CALL}</tool_call></think>No",
-        "No",
-        f"<tool_call>{CALL}</tool_call>",
-        [],
-    ),
-    "qwen": (
-        f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call><|im_end|>",
-        "Wait.",
-        None,
-        [WEATHER] * 2,
-    ),
-    "qwen, a tag in an argument": (
-        '<tool_call>{"name":"f","arguments":{"a":"</tool_call>"}}</tool_call>',
-        "",
-        None,
-        [("f", {"a": "</tool_call>"})],
-    ),
-    "qwen, cut short": ('<tool_call>\n{"name": "wea', '<tool_call>\n{"name": "wea', None, []),
-    "qwen xml": (
-        "<tool_call>\n<function=weather>\n<parameter=zip>\n123\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
-        "<parameter=note>\n a</parameter>\nb\n\n</parameter>\n<parameter=hot>\nTrue\n</parameter>\n"
-        "</function>\n</tool_call>",
-        "",
-        None,
-        [("weather", {"zip": "123", "days": 3, "note": " a</parameter>\nb\n", "hot": True})],
-    ),
-    "qwen xml, no arguments": ("<tool_call>\n<function=now>\n</function>\n</tool_call>", "", None, [("now", {})]),
-    "llama": (f"{LLAMA_CALL}<|eom_id|>", "", None, [WEATHER]),
-    "llama, tagged": (f"<|python_tag|>{LLAMA_CALL}; {LLAMA_CALL}\n<|eom_id|>", "", None, [WEATHER] * 2),
-    "llama, function tag": ('<function=weather>{"zip": "é"}</function>', "", None, [WEATHER]),
-    "llama, built in": ('<|python_tag|>search.call(query="a")<|eom_id|>', "", None, [("search", {"query": "a"})]),
-    "json that is no call": ('{"name": "Paris"}', '{"name": "Paris"}', None, []),
-    "gpt-oss": (
-        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Hi<|return|>",
-        "Hi",
-        "hm",
-        [],
-    ),
-    "gpt-oss call": (
-        "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary to=functions.weather "
-        '<|constrain|>json<|message|>{"zip":"é"}<|call|>',
-        "",
-        "hm",
-        [WEATHER],
-    ),
-    "gpt-oss call, recipient first": (
-        ' to=functions.weather<|channel|>commentary json<|message|>{"zip":"é"}<|call|>',
-        "",
-        None,
-        [WEATHER],
-    ),
-    "gpt-oss, cut in a header": ("<|channel|>analysis<|message|>hm<|end|><|start|>assis", "", "hm", []),
-}
+def test_each_convention_is_chosen_by_its_template(speakers):
+    assert all(speakers.get(speaker).name == speaker.split()[0] for speaker in SPEAKERS)
+    assert {type(speakers.get(speaker)) for speaker in SPEAKERS} == set(CONVENTIONS)
 
 
-@pytest.mark.parametrize("case", REPLIES)
-def test_replies_are_taken_apart(tokenizer, case):
-    text, *expected = REPLIES[case]
-    assert list(parse(tokenizer, text)) == expected
+@pytest.mark.parametrize(("speaker", "template"), [("lfm", "tools"), ("mistral", "[INST]"), ("gpt-oss", "")])
+def test_the_vocabulary_tells_what_a_template_does_not(speakers, speaker, template):
+    assert choose_convention(speakers.get(speaker).tokenizer, template).name == speaker
 
 
-def test_the_prompt_may_open_the_reasoning(tokenizer):
-    assert parse(tokenizer, "hm\n</think>\n\nHi", prompt="assistant\n<think>\n") == ("Hi", "hm", [])
-    assert parse(tokenizer, "Hi", prompt="<think>\n\n</think>\n\n") == ("Hi", None, [])
+@pytest.mark.parametrize("kind", MARKER_KINDS)
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_replies_are_taken_apart(speakers, speaker, kind):
+    for case, (text, *expected) in cases(speaker).items():
+        assert list(Listener(speakers.get(speaker, kind), TOOLS).feed(text + END).finish()) == expected, case
 
 
-def test_a_stop_string_is_left_out(tokenizer):
-    assert parse(tokenizer, "one, the end", shown="one, t") == ("one, t", None, [])
-    assert parse(tokenizer, "<|channel|>final<|message|>one, two", shown="finalone") == ("one", None, [])
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_any_split_gives_the_same_reply(speakers, speaker):
+    convention, rng = speakers.get(speaker, "text"), random.Random(0)
+    texts = [text for text, *_ in cases(speaker).values()]
+    parts = [part for text in texts for part in re.split(r"(?=[<\[{\n])|(?<=[>\]}])", text)]
+    spliced = [rng.choice(texts)[: rng.randrange(120)] + rng.choice(texts)[rng.randrange(40) :] for _ in range(100)]
+    for text in [*texts, *spliced, *("".join(rng.choices(parts, k=rng.randint(0, 12))) for _ in range(100))]:
+        replies = []
+        for longest in (1, 4, 12, 1000):
+            listener, rest = Listener(convention, TOOLS), text
+            while rest:
+                cut = rng.randint(1, longest)
+                listener.hear(listener.parser.feed(0, rest[:cut]))
+                rest = rest[cut:]
+            listener.finish()
+            replies.append(listener.parser.reply())
+        assert replies[1:] == replies[:-1], text
+        assert prepare_messages([replies[0].message()])[0]["content"] == replies[0].content
 
 
-def test_a_reply_can_join_its_conversation(tokenizer):
-    tokens = tokenizer.encode(f"<think>hm</think>So:<tool_call>{CALL}</tool_call><tool_call>{CALL}</tool_call>", True)
-    [message] = prepare_messages([parse_reply(tokenizer, [], tokens).message()])
+@pytest.mark.parametrize("speaker", [speaker for speaker in SPEAKERS if speaker != "gpt-oss"])
+def test_a_reply_cut_anywhere_loses_no_text(speakers, speaker):
+    convention = speakers.get(speaker)
+    frame = re.compile(r"\s|</?think>|\[/?THINK]|<\|channel>(thought)?|<channel\|>|<\|python_tag\|>")
+    for text, *_ in cases(speaker).values():
+        tokens = convention.tokenizer.encode(text, True)
+        for length in range(len(tokens)):
+            content, reasoning, calls = Listener(convention, TOOLS).feed(tokens[:length]).finish()
+            written = convention.tokenizer.decode(tokens[:length]).rstrip("\ufffd")
+            if not calls and "<|channel>" not in text:
+                spelled = "|".join(map(re.escape, convention.markers.controls)) or "^"
+                assert frame.sub("", re.sub(spelled, "", (reasoning or "") + content)) == frame.sub("", written)
+
+
+def test_a_reply_that_is_fed_again_goes_on_as_it_would_have(speakers):
+    convention = speakers.get("qwen-xml")
+    tokens = convention.tokenizer.encode(f"<think>hm \n</think>\nWait. \n{XML}", True)
+    whole = Listener(convention, TOOLS).feed(tokens)
+    for length in range(len(tokens)):
+        first, second = (Listener(convention, TOOLS).feed(tokens[:length]) for _ in range(2))
+        assert first.parser.reply() == second.parser.reply() and first.parser.opening == second.parser.opening
+        assert second.feed(tokens[length:]).pieces == whole.pieces
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_a_long_argument_streams_and_nothing_piles_up(speakers, speaker):
+    own = (text for text, _, _, calls in HELD[speaker].values() if WEATHER in calls and "é" in text)
+    before, after = next(own).split("é", 1)
+    listener = Listener(speakers.get(speaker), TOOLS).feed(before)
+    for _ in range(300):
+        listener.feed("a <")
+        assert len(listener.parser._scanner.rest) < 2
+    assert listener.parser.place == "call" and "".join(piece.arguments for piece in listener.pieces).count("a") >= 300
+    assert ("weather", {"zip": "a <" * 300}) in listener.feed(after).finish()[2]
+
+
+def test_a_call_that_is_cut_short_is_content(speakers):
+    listener = Listener(speakers.get("qwen-json"), TOOLS).feed(TAGGED[:-16])
+    assert listener.parser.reply().content == ""
+    assert listener.finish() == (TAGGED[:-16], None, []) and listener.num_void == 1
+
+
+@pytest.mark.parametrize(
+    ("speaker", "prompt", "text", "expected"),
+    [
+        ("qwen-json", PROMPT + "<think>\n", "hm\n</think>\n\nHi", ("Hi", "hm")),
+        ("qwen-json", PROMPT + "<think>\n\n</think>\n\n", "Hi", ("Hi", None)),
+        ("qwen-json", PROMPT + "<think>\nI", " muse</think>Hi", ("Hi", " muse")),
+        ("qwen-json", "<think> what?" + PROMPT, "Hi", ("Hi", None)),
+        ("gemma4", PROMPT + "<|channel>thought\n<channel|>", "Hi", ("Hi", None)),
+        ("gpt-oss", "<|start|>assistant", "Hi", ("Hi", None)),
+        ("gpt-oss", "<|start|>assistant<|channel|>final<|message|>", " to=x", (" to=x", None)),
+        ("gpt-oss", "<|start|>assistant<|channel|>final<|message|>It", " is", (" is", None)),
+        ("gpt-oss", "<|start|>assistant<|channel|>analysis<|message|>I", " muse", ("", " muse")),
+    ],
+)
+def test_the_prompt_may_begin_the_reply(speakers, speaker, prompt, text, expected):
+    assert Listener(speakers.get(speaker), None, prompt).feed(text).finish()[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("speaker", "text", "place", "to_answer"),
+    [
+        ("qwen-json", "", "start", ""),
+        ("qwen-json", "<think>hm", "thought", "\n</think>\n\n"),
+        ("qwen-json", "<think>hm</think>\n", "start", "\n"),
+        ("qwen-json", "<think>hm</think>Hi", "answer", ""),
+        ("glm", "<think>hm", "thought", "</think>"),
+        ("mistral", "[THINK]hm", "thought", "[/THINK]"),
+        ("gemma4", "<|channel>thought\nhm", "thought", "\n<channel|>"),
+        ("gpt-oss", "", "start", "<|channel|>final<|message|>"),
+        ("gpt-oss", ANALYSIS[:32], "thought", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("gpt-oss", ANALYSIS[:39], "start", "<|start|>assistant<|channel|>final<|message|>"),
+        ("gpt-oss", ANALYSIS, "start", "<|channel|>final<|message|>"),
+        ("gpt-oss", "<|channel|>final<|message|>", "answer", ""),
+    ],
+)
+def test_the_answer_or_a_call_can_be_reached_from_anywhere(speakers, speaker, text, place, to_answer):
+    listener = Listener(speakers.get(speaker), TOOLS).feed(text)
+    assert (listener.parser.place, listener.parser.to_answer()) == (place, listener.tokenizer.encode(to_answer, True))
+    assert listener.feed(listener.parser.to_answer()).feed("Yes").finish()[0].endswith("Yes")
+
+    listener = Listener(speakers.get(speaker), TOOLS, tool_choice="required").feed(text)
+    assert listener.feed(listener.parser.to_close()).parser.place != "thought"
+    assert listener.feed(listener.parser.to_call()).parser.place == "call"
+
+
+@pytest.mark.parametrize("speaker", ["qwen-json", "glm", "gemma4", "mistral", "gpt-oss"])
+def test_a_thought_can_be_opened(speakers, speaker):
+    listener = Listener(speakers.get(speaker), None)
+    assert listener.feed(listener.parser.to_thought()).feed("hm").finish() == ("", "hm", [])
+
+
+def test_no_thought_is_opened_where_the_model_should_have_none(speakers):
+    assert not Listener(speakers.get("llama3"), None).parser.to_thought()
+    assert not Listener(speakers.get("qwen-json"), None, PROMPT + "<think>\n\n</think>\n\n").parser.to_thought()
+
+
+def test_text_that_spells_a_control_token_is_text(speakers):
+    listener = Listener(speakers.get("gpt-oss"), TOOLS).feed("<|channel|>final<|message|>")
+    assert listener.feed(listener.tokenizer.encode("a<|end|>b")).finish()[0] == "a<|end|>b"
+
+
+def test_calls_can_be_turned_off_and_an_answer_taken_as_it_is(speakers):
+    convention = speakers.get("qwen-json")
+    assert Listener(convention, TOOLS, tool_choice="none").feed(TAGGED).finish() == (TAGGED, None, [])
+    listener = Listener(convention, TOOLS).feed("<think>hm</think>")
+    listener.finish()
+    assert listener.feed(f"\n{CALL} ").finish() == (f"\n{CALL} ", "hm", [])
+
+
+def test_a_reply_can_join_its_conversation(speakers):
+    listener = Listener(speakers.get("qwen-json"), None).feed(f"<think>hm</think>So:{TAGGED}{TAGGED}")
+    assert listener.finish()[2] == [WEATHER] * 2 and listener.parser.num_calls == 2
+    [message] = prepare_messages([listener.parser.reply().message()])
     assert (message["role"], message["content"], message["reasoning_content"]) == ("assistant", "So:", "hm")
-    first, second = message["tool_calls"]
-    assert first["id"] != second["id"] and first["function"] == second["function"] == json.loads(CALL)
-
-
-def test_any_jumble_of_tags_gives_a_reply_that_can_be_stored(tokenizer):
-    rng = random.Random(0)
-    parts = [
-        *CONTROLS,
-        *TAGS,
-        CALL,
-        "<function=f>",
-        "</function>",
-        "<parameter=a>",
-        "</parameter>",
-        " to=f",
-        "{",
-        "}",
-        "\0",
-    ]
-    for _ in range(1000):
-        tokens = tokenizer.encode("".join(rng.choices(parts, k=rng.randint(0, 9))), True)
-        reply = parse_reply(tokenizer, [], tokens, tools=TOOLS)
-        assert prepare_messages([reply.message()])[0]["content"] == reply.content
+    first, second = (call["id"] for call in message["tool_calls"])
+    assert first != second and re.fullmatch("[a-z0-9]{9}", first)

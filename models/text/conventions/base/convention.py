@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-from tokend.models.text.conventions.base.grammar import Grammar, Schema
-from tokend.models.text.conventions.base.json_calls import read_json_calls
+from tokend.models.text.conventions.base.calls import read_json_calls
+from tokend.models.text.conventions.base.grammar import Grammar
 from tokend.models.text.conventions.base.parser import ReplyParser
 from tokend.models.text.conventions.base.scanner import Markers, NotACall, Reading
-from tokend.models.text.conventions.base.schemas import parameters_by_name
+from tokend.models.text.conventions.base.schemas import Schema, parameters_by_name
 from tokend.models.text.conventions.base.writer import ReplyWriter
 from tokend.models.text.messages import JsonObject
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.text.vocabulary import Vocabulary
 
 FENCE = "```"
+CONTINUED = "…"  # stands for the text that a prompt has written of a reply
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 _THOUGHT_MARKERS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>")
 _TURN_TOKENS = 4096  # how far back in a prompt the start of the assistant's turn is looked for
@@ -23,7 +24,7 @@ _LANGUAGE = re.compile(r"\w*")
 
 
 class Convention:
-    """A subclass says which templates it `fits`, and how its calls are read and written. Thread-safe, and picklable."""
+    """A subclass says which templates it `fits`, and how its calls are read and written. Thread-safe."""
 
     name: ClassVar[str]
     openers: ClassVar[tuple[str, ...]] = ()  # what begins calls. The first is written to force one
@@ -36,10 +37,8 @@ class Convention:
         self.tokenizer, self.template = tokenizer, template
         self.markers = Markers(tokenizer, [*_THOUGHT_MARKERS, *self.openers, *self.closers, *self.inner_markers])
         self._thought = next((tag for tag, closing in _THOUGHTS.items() if tag in template or closing in template), "")
-        self._gap = "\n\n" if re.search(r"</think>(\\n|\n){2}", template) else ""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.tokenizer, self.template)
+        self._newline = "\n" if self._thought and re.search(re.escape(self._thought) + r"(\\n|\n)", template) else ""
+        self._gap = self._newline * 2 * (self._thought == "<think>")  # between a thought and the answer
 
     @classmethod
     def fits(cls, template: str, vocabulary: Vocabulary) -> bool:
@@ -92,8 +91,12 @@ class Convention:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode_parts(self.markers.split(text), continuation=True)
 
-    def to_thought(self, out: ReplyWriter) -> str:
-        return self._thought + "\n" * bool(self._gap)
+    def to_thought(self, prompt: Sequence[int]) -> str:
+        """Nothing if the prompt has written more of the turn than its role: a thought that is closed, or an answer."""
+        return self._thought + self._newline if re.fullmatch(r"(\w+\n)?\s*", self.last_turn(prompt)) else ""
+
+    def to_close(self, out: ReplyWriter) -> str:
+        return out.owed
 
     def to_call(self, out: ReplyWriter) -> str:
         return out.owed + self.openers[0]
@@ -104,8 +107,10 @@ class Convention:
         for scanned, tag in self.markers.marked(tuple(_THOUGHTS)).items():
             [closing] = self.markers.marked((_THOUGHTS[tag],))
             role, opened, thought = turn.partition(scanned)
-            if turn.rstrip().endswith(scanned) or (opened and len(role.split()) < 2 and closing not in thought):
+            if turn.rstrip().endswith(scanned):
                 return scanned
+            if opened and len(role.split()) < 2 and closing not in thought:
+                return scanned + CONTINUED
         return ""
 
     def last_turn(self, prompt: Sequence[int]) -> str:
@@ -129,7 +134,7 @@ class Convention:
     def read_thought(self, out: ReplyWriter, closing: str) -> Reading[None]:
         """A call in a thought is part of it, unless the reply ends there."""
         scanner = out.scanner
-        out.place, out.owed = "thought", ("\n" if self._gap else "") + closing + self._gap
+        out.place, out.owed = "thought", self._newline + closing + self._gap
         while found := (yield from scanner.until([closing, *(self.openers if out.tools else ())], out.think)):
             if found == closing:
                 yield from scanner.take(closing)

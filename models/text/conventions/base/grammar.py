@@ -1,20 +1,23 @@
 """Builds a grammar for calls, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tokend.models.text.conventions.base.literals import quoted
 from tokend.models.text.conventions.base.scanner import Markers
+from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only
+from tokend.models.text.conventions.base.strings import ANY, escape
 from tokend.models.text.conventions.base.writer import JSON_ARGUMENTS, JSON_CALL, NATIVE
 
-Schema = Mapping[str, Any]
+Member = Callable[[str | None, str, Schema], str]  # from its key (None if any), the key's expression and its schema
 
 ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
-ANY_TEXT = "/(?s:.*)/"
 # A model that may write any whitespace can go on doing so for good.
 SPACE = r"/[ \n]{1,4}/?"
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_KEY_WORD = r"[^\s\x00-\x1f\x22\x27\\<>{}\[\](),:=]+"  # which no convention would have to quote or escape
+_ANY_KEY = f"/{_KEY_WORD}(?: {_KEY_WORD})*/"
+_MAX_KEYS = 64  # the bits in a rule's parameter
 
 
 class Grammar:
@@ -24,39 +27,39 @@ class Grammar:
         self.markers = markers
         self._tools = {name: _of_an_object(schema) for name, schema in tools.items()}
         self._parallel = parallel
-        self._names: dict[str, str] = {}  # by definition, so that tools share what they have in common
+        self._names: dict[object, str] = {}  # by definition, so that tools share what they have in common
         self._lines: list[str] = []
 
     def lark(self, native: str) -> str:
         """Besides a convention's own calls it takes the rest of one in JSON, once the parser has seen its name."""
-        named = self.any_tool(lambda name, schema: f"{self.text(quoted(name))} {SPACE} {self.json(schema)}")
+        named = self.any_tool(lambda name, schema: f"{literal(quoted(name))} {SPACE} {self.json(schema)}")
         forms = {
             NATIVE: native,
             # The parser lets go where the call ends, which may be in the middle of a token.
-            JSON_CALL: f'{named} {SPACE} "}}" {ANY_TEXT}',
-            JSON_ARGUMENTS: f"{named} {ANY_TEXT}",
+            JSON_CALL: f'{named} {SPACE} ("}}" | ",") /{ANY}/',
+            JSON_ARGUMENTS: f"{named} /{ANY}/",
         }
-        start = self.either(f"{self.rule(self.text(form))} {self.rule(rest)}" for form, rest in forms.items())
+        start = " | ".join(f"{literal(form)} {self.rule(rest)}" for form, rest in forms.items())
         return "\n".join([f"start: {start}", *self._lines, ""])
 
-    def rule(self, definition: str, prefix: str = "r") -> str:
-        if (key := f"{prefix}:{definition}") not in self._names:
-            self._names[key] = self.new_name(prefix)
-            self.define(self._names[key], definition)
+    def named(self, key: object, define: Callable[[str], str], prefix: str = "r", head: str = "") -> str:
+        """A rule that is made once for its key. `define` is given its name, and may come back here."""
+        if key not in self._names:
+            self._names[key] = name = f"{prefix}{len(self._names)}"
+            definition = define(name)
+            self._lines.append(f"{name}{head}: {definition}")
         return self._names[key]
 
+    def rule(self, definition: str) -> str:
+        return self.named(definition, lambda _: definition)
+
     def terminal(self, definition: str) -> str:
-        return self.rule(definition, "T")
-
-    def new_name(self, prefix: str = "r") -> str:
-        self._lines.append("")
-        return f"{prefix}{len(self._lines)}"
-
-    def define(self, name: str, definition: str) -> None:
-        self._lines.append(f"{name}: {definition}")
+        return self.named(("terminal", definition), lambda _: definition, "T")
 
     def either(self, options: Iterable[str]) -> str:
-        return self.rule(" | ".join(dict.fromkeys(options)))
+        if not (definition := " | ".join(dict.fromkeys(options))):
+            raise Unenforceable
+        return self.rule(definition)
 
     def text(self, text: str) -> str:
         """Text in which markers may be spelled."""
@@ -64,24 +67,84 @@ class Grammar:
         return " ".join(parts) or '""'
 
     def json(self, schema: Schema) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}))
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT | schema.get("x-guidance", {})}))
 
     def any_tool(self, call: Callable[[str, Schema], str]) -> str:
         """`call` gives the expression for a tool's name and schema."""
-        return self.either(call(name, schema) for name, schema in self._tools.items())
+        return self.either(self._one_tool(call, name, schema) for name, schema in self._tools.items())
 
     def several(self, call: str, between: str) -> str:
         return f"{call} ({between} {call})*" if self._parallel else call
 
-    def json_call(self, arguments_key: str = "arguments", more: str = "") -> str:
+    def json_call(self, arguments_keys: Sequence[str] = ("arguments",), more: str = "") -> str:
         """`{"name": ..., "arguments": {...}}`, with `more` before its closing brace."""
-        key = f'"," {SPACE} {literal(quoted(arguments_key) + ":")} " "?'
+        key = f'"," {SPACE} {self.either(literal(quoted(key) + ":") for key in arguments_keys)} " "?'
         named = self.any_tool(lambda name, schema: f"{literal(quoted(name))} {key} {self.json(schema)}")
         return self.rule(f'"{{" {SPACE} "\\"name\\":" " "? {named} {more} {SPACE} "}}"')
+
+    def arguments(self, schema: Schema, member: Member, between: str = "") -> str:
+        """The members of a tool's arguments."""
+        objects = (branch for branch in branches(schema, schema) if branch.get("type", "object") == "object")
+        return self.either(self.members(branch, member, between) for branch in objects)
+
+    def members(self, schema: Schema, member: Member, between: str) -> str:
+        """An object's members, each once and in any order, because templates sort them and models may not."""
+        require_only(schema, "properties", "required", "additionalProperties")
+        others = schema.get("additionalProperties", "properties" not in schema)
+        listed, required = schema.get("properties", {}), list(dict.fromkeys(schema.get("required", ())))
+        schemas = dict.fromkeys(required, others) | listed
+        if len(schemas) > _MAX_KEYS:
+            raise Unenforceable
+        # The rule's parameter has a bit for each key that has been written.
+        steps = [
+            (member(key, literal(key), value), f"set_bit({bit}) %if bit_clear({bit})", hex(1 << bit))
+            for bit, (key, value) in enumerate(schemas.items())
+            if value is not False or key in required
+        ]
+        if others is not False:
+            unlisted = f"{_ANY_KEY} & ~/{'|'.join(map(escape, schemas))}/" if schemas else _ANY_KEY
+            steps.append((member(None, self.terminal(unlisted), {} if others is True else others), "_", "0x0"))
+        if not steps:
+            return '""'
+        steps = [(self.rule(expression), later, first) for expression, later, first in steps]
+        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        rest = self.named(
+            (between, end, *steps),
+            lambda rest: " | ".join([end, *(f"{between} {step} {rest}::{later}" for step, later, _ in steps)]),
+            head="::_",
+        )
+        return self.either([*(f"{step} {rest}::{first}" for step, _, first in steps), *([] if required else ['""'])])
+
+    def raw_text(self, regexes: Sequence[str], closing: str) -> str:
+        """Text that all the regexes match, and then a marker, which it cannot hold."""
+        if closing not in self.markers.controls:
+            return self.text_before(regexes, escape(closing))
+        return f"{self.terminal(_all_of(regexes))} {self.text(closing)}"
+
+    def text_before(self, regexes: Sequence[str], end: str, tidy_end: str = "") -> str:
+        """One lexeme, which stops at the first match of `end`. As two, the first would swallow the second.
+
+        `tidy_end` is the one way in which to end text that must fit a schema.
+        """
+        if not regexes:
+            return self.named(("lazy", end), lambda _: f"/{ANY}{end}/", head="[lazy]")
+        return self.terminal(f"(({_all_of(regexes)}) /{tidy_end or end}/) & ~/{ANY}{end}(?s:.+)/")
+
+    def _one_tool(self, call: Callable[[str, Schema], str], name: str, schema: Schema) -> str:
+        names, num_lines = dict(self._names), len(self._lines)
+        try:
+            return call(name, schema)
+        except (Unenforceable, RecursionError):
+            self._names, self._lines = names, self._lines[:num_lines]
+            return call(name, ANY_OBJECT)
 
 
 def literal(text: str) -> str:
     return quoted(text).replace("\x7f", "\\u007f")
+
+
+def _all_of(regexes: Sequence[str]) -> str:
+    return " & ".join(f"/(?:{regex})/" for regex in regexes or [ANY])
 
 
 def _of_an_object(schema: Schema | None) -> Schema:

@@ -60,7 +60,7 @@ def read_value(scanner: Scanner, sink: Sink, quotes: Quotes = JSON_QUOTES, bare_
                 closings.append(_CLOSING[bracket])
                 comma = ""
                 continue
-            if not (yield from _read_string(scanner, sink, quotes)):
+            if not (yield from read_string(scanner, sink, quotes)):
                 word = yield from scanner.span(_WORD)
                 parse_json(word := CONSTANTS.get(word, word))
                 sink(word)
@@ -78,14 +78,14 @@ def read_whole(scanner: Scanner) -> Reading[Any]:
 
 
 def _read_key(scanner: Scanner, sink: Sink, quotes: Quotes, bare: bool) -> Reading[None]:
-    if not (yield from _read_string(scanner, sink, quotes)):
+    if not (yield from read_string(scanner, sink, quotes)):
         if not bare:
             raise NotACall
         sink(quoted((yield from scanner.span(_BARE_KEY)).rstrip()))
     sink((yield from scanner.expect(":")))
 
 
-def _read_string(scanner: Scanner, sink: Sink, quotes: Quotes) -> Reading[bool]:
+def read_string(scanner: Scanner, sink: Sink, quotes: Quotes) -> Reading[bool]:
     if quote := (yield from scanner.take(*quotes)):
         sink('"')
         yield from quotes[quote](scanner, quote, lambda text: sink(quoted(text)[1:-1]))

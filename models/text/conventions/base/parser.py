@@ -12,7 +12,7 @@ from tokend.models.text.messages import JsonObject
 if TYPE_CHECKING:
     from tokend.models.text.conventions.base.convention import Convention
 
-_SEED_TOKENS = 32  # of the prompt, from which calls' ids are made
+_PROMPT_TAIL = 32  # tokens, enough to hold the opening of the assistant's turn
 
 
 class ReplyParser:
@@ -25,14 +25,16 @@ class ReplyParser:
         self, convention: "Convention", prompt: Sequence[int], tools: Sequence[JsonObject] | None, tool_choice: str
     ) -> None:
         self._convention = convention
+        self._prompt_tail = prompt[-_PROMPT_TAIL:]
         self._marks = convention.markers.marks
         self._scanner = Scanner(convention.markers)
         self._scanner.rest = convention.lead_in(prompt)
         offered = {} if tool_choice == "none" else parameters_by_name(tools or ())
-        seed = repr([len(prompt), *map(int, prompt[-_SEED_TOKENS:])]).encode()
+        seed = repr([len(prompt), *map(int, self._prompt_tail)]).encode()
         self._writer = ReplyWriter(self._scanner, offered, tool_choice, seed)
         self._reading: Reading[None] | None = convention.read_reply(self._writer)
         next(self._reading, None)
+        self._writer.forget()
 
     def feed(self, token: int, text: str) -> Delta:
         """`text` is what the client is shown of the token: whole characters, and nothing past a stop string."""
@@ -73,9 +75,13 @@ class ReplyParser:
         return len(self._writer.calls) + len(self._writer.doubtful)
 
     def to_thought(self) -> list[int]:
-        """The tokens that open a thought, if the reply is at its start and the model is one that thinks."""
+        """The tokens that open a thought, if the reply is at its start and the prompt leaves the model to think."""
         unthought = self.place == "start" and not self._writer.num_tokens
-        return self._convention.encode(self._convention.to_thought(self._writer) if unthought else "")
+        return self._convention.encode(self._convention.to_thought(self._prompt_tail) if unthought else "")
+
+    def to_close(self) -> list[int]:
+        """The tokens that close an open thought, and leave the model free to answer or to call."""
+        return self._convention.encode(self._convention.to_close(self._writer) if self.place == "thought" else "")
 
     def to_answer(self) -> list[int]:
         """The tokens that close an open thought and write the answer's header. None are needed in the answer."""

@@ -1,10 +1,11 @@
 """Where a convention's readers put what they find, and what turns it into pieces that are never taken back."""
 
-import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
+
+import msgspec
 
 from tokend.models.text.conventions.base.reply import CallPiece, Delta, Opening, Reply
 from tokend.models.text.conventions.base.scanner import NotACall, Scanner, Sink
@@ -56,6 +57,9 @@ class ReplyWriter:
         self._sent = (0, 0)  # parts of the content and of the reasoning
 
     def say(self, text: str) -> None:
+        if self.calls and not self.content.parts:
+            self.content.space.clear()
+            text = text.lstrip()
         self.content.add(text)
         if not self.tools:  # or it may be the whitespace before a call
             self.content.keep_space()
@@ -115,6 +119,11 @@ class ReplyWriter:
             self._add_call(self._name, arguments, index)
             self.scanner.taken.clear()
 
+    def forget(self) -> None:
+        """Drops the text so far, which was the prompt's. What follows still continues it."""
+        for text in (self.content, self.reasoning):
+            text.parts[:] = [""] * len(text.parts)
+
     def delta(self) -> Delta:
         """What has been written since this was last called."""
         content, reasoning = self.content.parts, self.reasoning.parts
@@ -142,10 +151,6 @@ class ReplyWriter:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text, parse_constant=_refuse)
-    except (ValueError, RecursionError):
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
         raise NotACall from None
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(constant)

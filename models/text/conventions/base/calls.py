@@ -1,13 +1,14 @@
-"""Calls whose arguments are JSON. Any model may write one as `{"name": ..., "arguments": {...}}`."""
+"""Readers of the forms of call that several conventions have."""
 
 import json
 import re
 
-from tokend.models.text.conventions.base.literals import quoted, read_value, read_whole
+from tokend.models.text.conventions.base.literals import PYTHON_QUOTES, quoted, read_string, read_value, read_whole
 from tokend.models.text.conventions.base.scanner import NotACall, Reading
 from tokend.models.text.conventions.base.writer import JSON_CALL, ReplyWriter, parse_json
 
 NAME = re.compile(r"[^\s<>\[\](){}\"'=,\ud800-\udfff]*")
+_KEYWORD = re.compile(r"[^=,()\n\ud800-\udfff]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -23,6 +24,24 @@ def read_arguments(out: ReplyWriter) -> Reading[None]:
 def read_named_call(out: ReplyWriter, name: str) -> Reading[None]:
     out.begin_call(name)
     yield from read_arguments(out)
+    out.end_call()
+
+
+def read_keywords(out: ReplyWriter, name: str) -> Reading[None]:
+    """A call's arguments as Python writes them: `(port="Brest")`."""
+    scanner, comma = out.scanner, ""
+    yield from scanner.expect("(")
+    out.begin_call(name)
+    out.add_arguments("{")
+    while not (yield from scanner.accept(")")):
+        out.add_arguments(comma)
+        if not (yield from read_string(scanner, out.add_arguments, PYTHON_QUOTES)):
+            out.add_arguments(quoted((yield from scanner.span(_KEYWORD)).rstrip()))
+        yield from scanner.expect("=")
+        out.add_arguments(":")
+        yield from read_value(scanner, out.add_arguments, PYTHON_QUOTES)
+        yield from scanner.accept(comma := ",")
+    out.add_arguments("}")
     out.end_call()
 
 
@@ -75,4 +94,4 @@ def read_json_calls(out: ReplyWriter, tagged: bool = True) -> Reading[None]:
 
 def _as_arguments(value: object) -> str:
     value = parse_json(value) if isinstance(value, str) and value.strip() else value or {}
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace").decode()
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

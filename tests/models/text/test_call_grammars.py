@@ -1,0 +1,188 @@
+import random
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from reply_cases import HELD, TOOLS
+from speakers import END, MARKER_KINDS, SPEAKERS, Listener, Speakers, tool
+
+from tokend.daemon.decoding.constraints.schemas import enforceable_schema
+from tokend.daemon.decoding.constraints.worker import _TokenSource
+
+TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}}}
+SMALL = {"type": "integer", "minimum": -3, "maximum": 40}
+PROPERTIES = {
+    "text": {"type": "string"},
+    "short": {"type": "string", "minLength": 1, "maxLength": 3},
+    "code": {"type": "string", "pattern": r"^[A-Z]{2}/\d+$|^x"},
+    "day": {"type": "string", "format": "date"},
+    "choice": {"enum": ["a", "a b", "", "7", "it's", 8, None, True]},
+    "count": SMALL,
+    "flag": {"type": "boolean"},
+    "optional": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "null"}]},
+    "some": {"anyOf": [{"type": "string"}, {"type": "array", "items": SMALL, "minItems": 1}, SMALL]},
+    "pair": {"type": "array", "prefixItems": [SMALL, {"const": {"k": [1, "v"]}}], "items": False, "minItems": 2},
+    "record": {"type": "object", "additionalProperties": SMALL},
+    "odd key": {
+        "type": "object",
+        "properties": {"a:b": SMALL, "c": SMALL},
+        "required": ["c"],
+        "additionalProperties": False,
+    },
+    "tree": {"$ref": "#/$defs/tree"},
+}
+DEFINITIONS = {"$defs": {"tree": TREE | {"additionalProperties": False}}, "additionalProperties": False}
+VARIED = [
+    *(
+        tool(f"f{at}", properties={key: PROPERTIES[key]}, required=[key], **DEFINITIONS)
+        for at, key in enumerate(PROPERTIES)
+    ),
+    tool("f", properties=PROPERTIES, required=["flag", "count"], **DEFINITIONS),
+    tool("f.none", properties={}, additionalProperties=False),
+]
+ENDINGS = [
+    '"',
+    "'",
+    "}",
+    "]",
+    ")",
+    "\n</parameter>\n<",
+    "</parameter><",
+    "</arg_value>",
+    '<|"|>',
+    "/function>",
+    ":",
+    ">",
+]
+
+
+@pytest.fixture(scope="module")
+def speakers(tmp_path_factory):
+    return Speakers(tmp_path_factory)
+
+
+@cache
+def _llguidance_tokens(tokenizer):
+    return LLTokenizer(TokenizerWrapper(_TokenSource(tokenizer)))
+
+
+def compiled(convention, tools, schema_of=enforceable_schema, **options):
+    matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), convention.grammar(tools, schema_of, **options))
+    assert not matcher.get_error()
+    return matcher
+
+
+class Held(Listener):
+    """Keeps to a grammar while a call is open, as the daemon does."""
+
+    def __init__(self, convention, tools, start, tool_choice="auto"):
+        super().__init__(convention, tools, tool_choice=tool_choice)
+        self.matcher, self._start, self._opening = None, start, None
+        self._bytes = {piece: token for token, piece in enumerate(self.tokenizer.pieces)}
+
+    def allows(self, token):
+        if self.matcher is None:
+            return True
+        return (
+            self.matcher.is_accepting() if token in self.tokenizer.end_tokens else self.matcher.validate_tokens([token])
+        )
+
+    def write(self, tokens):
+        for token in self.tokenizer.encode(tokens, True) if isinstance(tokens, str) else tokens:
+            if not self.allows(token):
+                return False
+            if self.matcher and token not in self.tokenizer.end_tokens:
+                self.matcher.consume_token(token)
+            if (opening := self.feed([token]).parser.opening) is not self._opening:
+                self._opening, self.matcher = opening, opening and self._start.deep_copy()
+                assert not opening or self.matcher.consume_tokens([self._bytes[bytes([byte])] for byte in opening.text])
+        return True
+
+    def walk(self, choose):
+        """Writes a forced call. `choose` is given the tokens that are allowed."""
+        assert self.write(self.parser.to_call()) and self.matcher
+        for _ in range(3000):
+            if self.matcher is None or self.matcher.is_stopped():
+                return self.finish()
+            mask = np.unpackbits(np.frombuffer(self.matcher.compute_bitmask(), np.uint8), bitorder="little")
+            assert self.write(choose(np.flatnonzero(mask[: self.tokenizer.size]).tolist())), self.matcher.get_error()
+        pytest.fail(f"the call never ended: {self.pieces[-40:]}")
+
+
+def random_call(convention, tools, start, rng):
+    held = Held(convention, tools, start, "required")
+    endings = [held.tokenizer.encode(ending, True) for ending in ENDINGS]
+
+    def choose(allowed):
+        fitting = [ending for ending in endings if held.matcher.validate_tokens(ending) == len(ending)]
+        return rng.choice(fitting) if fitting and rng.random() < 0.3 else [rng.choice(allowed)]
+
+    return held.walk(choose)
+
+
+@pytest.mark.parametrize("kind", MARKER_KINDS)
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_the_grammar_lets_a_model_write_as_it_does(speakers, speaker, kind):
+    convention = speakers.get(speaker, kind)
+    start = compiled(convention, TOOLS)
+    for case, (text, *expected) in (HELD["all"] | HELD[speaker]).items():
+        if (case, kind) == ("a tag in an argument", "control"):
+            continue  # a string is text, and holds no control token
+        held = Held(convention, TOOLS, start)
+        assert held.write(text if "cut short" in case else text + END), case
+        assert list(held.finish()) == expected, case
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_every_form_of_call_is_held_to_the_schema(speakers, speaker):
+    convention = speakers.get(speaker)
+    tools = [tool("weather", properties={"zip": {"enum": ["a"]}}, required=["zip"], additionalProperties=False)]
+    start = compiled(convention, tools)
+    for case, (text, _, _, calls) in (HELD["all"] | HELD[speaker]).items():
+        if calls and calls[0][0] == "weather" and (speaker, case) != ("plain", "xml"):
+            assert not Held(convention, tools, start).write(text), case
+
+
+@pytest.mark.parametrize("kind", ["control", "text"])
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_random_walks_give_calls_that_fit_their_schemas(speakers, speaker, kind):
+    convention, rng = speakers.get(speaker, kind), random.Random(0)
+    schemas = {each["function"]["name"]: each["function"].get("parameters", {}) for each in VARIED}
+    for name, schema in schemas.items():
+        start = compiled(convention, VARIED, name=name)
+        for _ in range(3):
+            content, _, calls = random_call(convention, VARIED, start, rng)
+            assert calls and not content, content
+            for called, arguments in calls:
+                assert called == name
+                jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_one_call_is_all_that_is_allowed_and_junk_weights_finish_it(speakers, speaker):
+    tools = [tool(name, properties={"port": {"enum": ["Brest", "Cork"]}}, required=["port"]) for name in "ab"]
+    convention = speakers.get(speaker)
+    start = compiled(convention, tools, lambda schema: schema | {"additionalProperties": False}, parallel=False)
+    for pick in (min, max):
+        [(_, arguments)] = Held(convention, tools, start, "required").walk(lambda allowed, pick=pick: [pick(allowed)])[
+            2
+        ]
+        assert arguments in ({"port": "Brest"}, {"port": "Cork"})
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_a_tool_that_cannot_be_enforced_spoils_no_other(speakers, speaker):
+    convention = speakers.get(speaker)
+    own = next(text for text, _, _, calls in HELD[speaker].values() if ("weather", {"zip": "é"}) in calls)
+    odd = {"zip": {"type": "string", "pattern": "^(?=a)"}}
+    strict = tool("strict", properties={"n": SMALL}, required=["n"], additionalProperties=False)
+    tools = [
+        tool("weather", properties=odd, required=["zip"]),
+        tool("inner", properties={"a": {"pattern": "(^a)"}}),
+        strict,
+    ]
+    start = compiled(convention, tools)
+    assert Held(convention, tools, start).write(own)
+    assert not Held(convention, tools, start).write(own.replace("weather", "strict"))
