@@ -25,7 +25,7 @@ from tokend.daemon.protocol.commands import Command, Generate, Prefill, Restore,
 from tokend.kernels.errors import TokendError
 
 INSTRUCTION = "Say whether this order number is odd or even.\nOrder:"
-CHAIN = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(3000)} | {"d3000": {}}
+CHAIN = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"} if i < 3000 else True} for i in range(3001)}
 COSTLY = {
     "a chain of 3,000 $refs": Generate(text="x", json_schema={"$ref": "#/$defs/d0", "$defs": CHAIN}),
     "the regex (a{1000}){1000}": Generate(text="x", regex="(a{1000}){1000}"),

@@ -20,7 +20,6 @@ no tokens asked for). Any call may raise a TokendError, which ends this decode a
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -28,12 +27,13 @@ from msgspec import Struct
 from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.replies import ReplySetting, ReplyStream
-from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.draft_model import DraftModel
 from tokend.daemon.decoding.speculation.drafter import Drafter
+from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.decoding.text import TextStream, cut_character
+from tokend.daemon.lazy import shared_property
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.daemon.protocol.events import Done, Finish, Token
 from tokend.daemon.protocol.rules import CONSTRAINTS
@@ -232,7 +232,7 @@ class Decoders:
             if (value := getattr(command, field)) is not None:
                 from tokend.daemon.decoding.constraints.constraint import Constraint
 
-                return Constraint(self._constraint_workers, field, value, command.ignore_eos)
+                return Constraint(self._constraint_workers, field, value, command)
         return None
 
     def _drafter(self, command: SamplingCommand, processor: LogitsProcessor) -> Drafter:
@@ -242,12 +242,12 @@ class Decoders:
         guesses = None if model is None else ModelGuesses(model, self.costs, processor, command.max_tokens)
         return Drafter(processor, prediction, self.costs, guesses)
 
-    @cached_property
+    @shared_property
     def _constraint_workers(self) -> "ConstraintWorkers":
         from tokend.daemon.decoding.constraints.constraint import ConstraintWorkers
 
         return ConstraintWorkers(self._tokenizer)
 
-    @cached_property
+    @shared_property
     def _piece_index(self) -> PieceIndex:
         return PieceIndex(self._tokenizer)

@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from tokend.daemon.config import Config
-from tokend.daemon.decoding.speculation.costs import StepCosts
+from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.engine.disk import DiskWriter
 from tokend.daemon.engine.driver import OpDriver, shutting_down
 from tokend.daemon.engine.executor import Executor

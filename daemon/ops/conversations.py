@@ -1,13 +1,13 @@
 """The chat behind a session's tokens, kept so that later messages can join it."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from msgspec import Struct
 
 from tokend.daemon.decoding.replies import ReplySetting
+from tokend.daemon.lazy import shared_property
 from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import Count, JsonObject, NamedToolChoice, SamplingCommand, WithInput
 from tokend.daemon.protocol.events import Done
@@ -96,13 +96,13 @@ class Conversations:
         conversation.reply = Reply(done.content or "", done.reasoning, done.tool_calls or []).message()
         return msgspec.json.encode(conversation)
 
-    @cached_property
+    @shared_property
     def convention(self) -> Convention:
         metadata = self._file.metadata
         template = metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
         return choose_convention(self._tokenizer, template if isinstance(template, str) else "")
 
-    @cached_property
+    @shared_property
     def _chat(self) -> "Chat":
         from tokend.models.text.chat import Chat
 

@@ -23,7 +23,7 @@ class Prompt(Struct, frozen=True):
 
 
 def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None:
-    """All that can be said of an input before its turn. A text is not tokenized until then, which may be never."""
+    """The checks that need no session. A text is tokenized only when its turn comes, which may be never."""
     runtime.check_ids(command.tokens or (), "tokens")
     if command.infill is not None and not runtime.can_infill:
         request.done.infill = "prefix_only"

@@ -8,8 +8,7 @@ from tokend.daemon.engine.request import Request
 from tokend.daemon.faults import error_event
 from tokend.daemon.protocol import commands, limits
 from tokend.daemon.protocol.events import CommandEvent, Done, Error, encode_line
-from tokend.daemon.protocol.lines import Line, LineSplitter
-from tokend.daemon.protocol.parsing import Parsed, parse_line
+from tokend.daemon.protocol.parsing import Line, LineSplitter, Parsed, parse_line
 from tokend.daemon.service import Service
 from tokend.daemon.serving.daemon_io import DaemonIO
 from tokend.daemon.serving.lifecycle import Lifecycle

@@ -1,15 +1,99 @@
-"""The only code that touches the pipes."""
+"""The only code that touches the pipes. No caller ever waits for a reader."""
 
+import contextlib
 import os
 import select
 import stat
 import sys
+import threading
+import time
 from collections.abc import Callable
 
 from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.events import encode_line
-from tokend.daemon.serving.outbox import Outbox
 from tokend.kernels.errors import IOFailure
+
+_WRITE_BYTES = 1 << 16
+
+
+class Outbox:
+    """A short line goes out on the caller's thread if there is room, so a token costs no hand-off of the GIL.
+
+    The rest waits for a writer thread. The descriptor stays blocking, because other processes may share that flag.
+    `on_change` is called, with no lock held, when waiting bytes have been written or the reader is found gone.
+    The writer starts now, since a process at its limit of threads could not start one in the middle of an answer.
+    """
+
+    def __init__(self, descriptor: int, on_change: Callable[[], None] = lambda: None) -> None:
+        self.lost = False
+        self.failure: OSError | None = None  # of the write that lost the reader
+        self._descriptor = descriptor
+        self._on_change = on_change
+        self._changed = threading.Condition()
+        self._waiting = bytearray()
+        self._writing = False  # bytes wait, or the writer is in a call on the descriptor
+        self._last_progress = 0.0
+        self._room = select.poll()
+        self._room.register(descriptor, select.POLLOUT)
+        threading.Thread(target=self._write_waiting, name="writer", daemon=True).start()
+
+    @property
+    def unsent(self) -> int:
+        return len(self._waiting)
+
+    def stalled_for(self) -> float:
+        """Seconds for which bytes have waited with none taken."""
+        return time.monotonic() - self._last_progress if self._waiting else 0.0
+
+    def send(self, data: bytes) -> None:
+        with self._changed:
+            if self.lost:
+                return
+            if not self._writing and len(data) <= select.PIPE_BUF and self._room.poll(0):
+                with contextlib.suppress(OSError):  # the writer thread meets the same error, and deals with it
+                    data = data[os.write(self._descriptor, data) :]
+            self._waiting += data
+            if data and not self._writing:
+                self._writing = True
+                self._last_progress = time.monotonic()
+                self._changed.notify_all()
+
+    def abandon(self) -> None:
+        """Forget what waits, and all that is sent from now on. The writer then ends."""
+        with self._changed:
+            self.lost = True
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def flush(self, timeout: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._writing, timeout)
+
+    def _write_waiting(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._writing or self.lost)
+                if not self._writing:
+                    return
+                chunk = self._waiting[:_WRITE_BYTES]
+            written = self._write(chunk)
+            with self._changed:
+                del self._waiting[:written]
+                self._last_progress = time.monotonic()
+                self._writing = bool(self._waiting)
+                self._changed.notify_all()
+            self._on_change()
+
+    def _write(self, chunk: bytearray) -> int:
+        try:
+            return os.write(self._descriptor, chunk)
+        except BlockingIOError:  # whoever opened the descriptor made it non-blocking
+            self._room.poll()
+        except OSError as failure:
+            self.failure = failure
+            self.abandon()
+        return 0
+
 
 _READ_BYTES = 1 << 16
 

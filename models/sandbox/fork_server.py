@@ -14,6 +14,9 @@ from contextlib import suppress
 
 Handler = Callable[[bytes], bytes]
 
+CPU_SECONDS = 2  # for each request, and one more for each MiB of it
+MEMORY_MIB = 512
+
 _LENGTH_BYTES = 8
 _INHERITED_MEMORY_LIMIT = resource.getrlimit(resource.RLIMIT_AS)
 
@@ -36,16 +39,16 @@ def _receive(connection: socket.socket, size: int) -> bytes:
     return data
 
 
-def limit_time(seconds: float) -> None:
-    """Ends this worker once it has used so much more processor time, even in native code."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+def limit_time(request_bytes: int) -> None:
+    """Ends this worker once it has used too much processor time on a request, even in native code."""
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS + request_bytes / 2**20)
 
 
-def limit_memory(size: int) -> None:
-    """Lets this worker grow by so many bytes. Only Linux enforces such a limit."""
+def limit_memory(extra_bytes: int) -> None:
+    """Lets this worker grow by MEMORY_MIB, and so much more for a large request. Only Linux enforces such a limit."""
     inherited, hard = _INHERITED_MEMORY_LIMIT
     with suppress(FileNotFoundError), open("/proc/self/statm") as statm:
-        size += int(statm.read().split()[0]) * mmap.PAGESIZE
+        size = int(statm.read().split()[0]) * mmap.PAGESIZE + (MEMORY_MIB << 20) + extra_bytes
         resource.setrlimit(resource.RLIMIT_AS, (size if inherited < 0 else min(size, inherited), hard))
 
 

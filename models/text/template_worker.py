@@ -20,12 +20,7 @@ from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.fitting import Refusal, Tools, fit
 from tokend.models.text.history import REASONING_FIELDS, Message
 
-_MIB = 1 << 20
-# Each limit is a fixed part, and a part for each byte of the request.
-_CPU_SECONDS = 2.0, 1 / _MIB
-_MEMORY_BYTES = 512 * _MIB, 64
-_OUTPUT_CHARS = 4 * _MIB, 16
-
+_OUTPUT_CHARS = 4 << 20  # and 16 for each byte of the request
 _FAULTS = SecurityError, MemoryError, RecursionError, OverflowError  # the template's doing, whatever the messages
 _CONTINUE_HERE = "zqxcontinuexqz "
 
@@ -99,12 +94,8 @@ def render(source: str, variables: dict[str, Any]) -> tuple[str, list[str]]:
 
 def answer(message: bytes) -> dict[str, object]:
     global _masks
-
-    def allowed(limit: tuple[float, float]) -> float:
-        return limit[0] + limit[1] * len(message)
-
-    limit_time(allowed(_CPU_SECONDS))
-    limit_memory(int(allowed(_MEMORY_BYTES)))
+    limit_time(len(message))
+    limit_memory(64 * len(message))
     request = json.loads(message)
     _masks = request["masks"]
     try:
@@ -115,7 +106,7 @@ def answer(message: bytes) -> dict[str, object]:
         return {"fault": f"line {error.lineno}: {error.message}"}
     except _FAULTS as error:
         return {"fault": f"{type(error).__name__} {error}"[:1000].strip()}
-    if len(text) > allowed(_OUTPUT_CHARS):
+    if len(text) > _OUTPUT_CHARS + 16 * len(message):
         return {"fault": f"it wrote {len(text)} characters"}
     return {"text": text, "omitted": omitted}
 

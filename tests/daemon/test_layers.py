@@ -12,7 +12,7 @@ import tokend.daemon
 
 ROOT = Path(__file__).parents[2]
 
-BASE = {"kernels", "models", "daemon.protocol", "daemon.version"}
+BASE = {"kernels", "models", "daemon.protocol", "daemon.version", "daemon.lazy"}
 CORE = BASE | {"daemon.config", "daemon.faults", "daemon.storage", "daemon.decoding"}
 # All that each part may import from outside itself.
 MAY_IMPORT = {

@@ -89,7 +89,7 @@ class CallConstraint:
 
     def _begin(self, calls: Calls, tokens: Sequence[int]) -> Answer:
         self.close()
-        self._constraint = Constraint(self._workers, CALLS_FIELD, calls, self._command.ignore_eos)
+        self._constraint = Constraint(self._workers, CALLS_FIELD, calls, self._command)
         return self._constraint.try_begin(tokens)
 
     def _loosen(self, names: list[str]) -> None:

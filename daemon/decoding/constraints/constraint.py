@@ -1,27 +1,35 @@
 """One decode's way through a constraint, whose masks come from a worker process."""
 
+import math
 import pickle
+import threading
 import time
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import get_args
 
 import msgspec
 import numpy as np
 import xxhash
 
-from tokend.daemon.decoding.constraints.messages import CPU_SECONDS, MEMORY_BYTES, MIB, Answer, Begin, Consume, Validate
+from tokend.daemon.decoding.constraints.messages import Answer, Begin, Consume, Validate
 from tokend.daemon.decoding.masks import Mask, allows, mask_of
 from tokend.daemon.decoding.text import text_pieces
+from tokend.daemon.lazy import shared_property
+from tokend.daemon.protocol.commands import Priority, SamplingCommand
 from tokend.kernels.errors import BadRequest
+from tokend.models.cancellation import check_cancelled
+from tokend.models.sandbox.fork_server import CPU_SECONDS, MEMORY_MIB
 from tokend.models.sandbox.pool import Worker, WorkerDied, WorkerPool
 from tokend.models.text.tokenizer import Tokenizer
 
-PATIENCE_SECONDS = 0.01  # for which the engine's thread waits for one decode's masks, from one token to the next
+# The engine's thread waits for masks for at most this long at a stretch, and for half as long as it does other work.
+PATIENCE_SECONDS = 0.02
+COMPILES_AT_ONCE = 2  # of each priority, since each may take a core and much memory
 
 _REASON_CHARS = 600  # llguidance quotes the grammar
 _TOO_COSTLY = (
-    f"it nests too deeply, or takes over {CPU_SECONDS[0]:g} seconds or {MEMORY_BYTES[0] // MIB} MiB "
-    "to compile or to allow one token"
+    f"it nests too deeply, or takes over {CPU_SECONDS} seconds or {MEMORY_MIB} MiB to compile or to allow one token"
 )
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Answer).decode
 
@@ -32,16 +40,39 @@ class ConstraintWorkers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.ends = mask_of(list(tokenizer.end_tokens), tokenizer.size)
+        self._compiles = {priority: threading.Semaphore(COMPILES_AT_ONCE) for priority in get_args(Priority)}
+        self._patience, self._last_wait = 0.0, -math.inf
 
-    @cached_property
+    @shared_property
     def pool(self) -> WorkerPool:
         return WorkerPool("tokend.daemon.decoding.constraints.worker", pickle.dumps(self._tokenizer))
+
+    @contextmanager
+    def compiling(self, priority: Priority) -> Iterator[None]:
+        while not self._compiles[priority].acquire(timeout=0.01):
+            check_cancelled()
+        try:
+            yield
+        finally:
+            self._compiles[priority].release()
+
+    def wait_briefly(self, worker: Worker) -> bytes | None:
+        """All decodes share one store of patience, so that many slow ones hold up a tick no longer than one does."""
+        began = time.monotonic()
+        patience = min(PATIENCE_SECONDS, self._patience + (began - self._last_wait) / 2)
+        try:
+            return worker.poll(patience)
+        except WorkerDied:
+            return None
+        finally:
+            self._last_wait = time.monotonic()
+            self._patience = max(0.0, patience - (self._last_wait - began))
 
     def spell(self, text: bytes) -> list[int]:
         """A token for each byte that has one."""
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
 
-    @cached_property
+    @shared_property
     def _byte_tokens(self) -> dict[int, int]:
         return {piece[0]: token for token, piece in enumerate(text_pieces(self._tokenizer)) if len(piece) == 1}
 
@@ -49,8 +80,9 @@ class ConstraintWorkers:
 class Constraint:
     """A `Steering`. To begin may be slow, as `may_begin` and `wait` are. The rest wait only briefly."""
 
-    def __init__(self, workers: ConstraintWorkers, field: str, value: object, ignore_eos: bool) -> None:
-        self._workers, self._field, self._ignore_eos = workers, field, ignore_eos
+    def __init__(self, workers: ConstraintWorkers, field: str, value: object, command: SamplingCommand) -> None:
+        self._workers, self._field = workers, field
+        self._ignore_eos, self._priority = command.ignore_eos, command.priority
         self._pool = workers.pool
         self._source = msgspec.json.encode(value)
         self._worker: Worker | None = None
@@ -58,7 +90,7 @@ class Constraint:
         self._num_sent = 0  # of those, that the worker has been told of
         self._draft: list[int] = []  # tokens beyond those, whose masks are known too
         self._masks: list[Mask | None] = []  # after none of the draft, after one token, and so on; None once complete
-        self._patience = PATIENCE_SECONDS
+        self._refused = False
         self._may_look_ahead = True
 
     @property
@@ -87,7 +119,8 @@ class Constraint:
     def try_begin(self, tokens: Sequence[int]) -> Answer:
         """It has begun only if the answer counts all the tokens as consumed."""
         self._worker = self._pool.take((self._field, xxhash.xxh3_128_digest(self._source)))
-        answer = self._call(Begin(self._field, self._source, list(tokens)))
+        with self._workers.compiling(self._priority) if self._worker.is_new else nullcontext():
+            answer = self._call(Begin(self._field, self._source, list(tokens)))
         self._taken = list(tokens[: answer.num_consumed])
         self._num_sent = len(self._taken)
         if answer.num_consumed == len(tokens):
@@ -103,7 +136,6 @@ class Constraint:
         if self._draft[:1] == [token]:
             del self._draft[0], self._masks[0]
             self._taken.append(token)
-            self._patience = PATIENCE_SECONDS
         else:
             self._take_undrafted([token])
 
@@ -115,7 +147,7 @@ class Constraint:
         """A fault or a delay on the way only ends the draft: the decode might never go there."""
         depth, mask = len(draft), self.mask(draft)
         if self._draft[depth : depth + 1] != [token]:
-            if mask is None or not allows(mask, token) or not self._may_look_ahead or self._patience <= 0:
+            if mask is None or not allows(mask, token) or not self._may_look_ahead or self._is_behind:
                 return False
             del self._draft[depth:], self._masks[depth + 1 :]
             answer = self._ask([*draft, token])
@@ -137,26 +169,26 @@ class Constraint:
 
     def close(self) -> None:
         if self._worker:
-            self._pool.give_back(self._worker)
+            self._pool.give_back(self._worker, keep=not self._refused)  # it may have grown large, for nothing
             self._worker = None
+
+    @property
+    def _is_behind(self) -> bool:
+        """Whether the worker is still on a draft that was given up."""
+        return self._worker is None or self._worker.num_unanswered > 0
 
     def _take_undrafted(self, tokens: list[int]) -> None:
         self._taken += tokens
-        self._draft, self._masks, self._patience = [], [], PATIENCE_SECONDS
+        self._draft, self._masks = [], []
         if answer := self._ask([]):
             self._masks = [self._mask_in(self._checked(answer))]
 
     def _ask(self, draft: list[int]) -> Answer | None:
         """None if the worker is slow, or dead."""
         assert self._worker
-        began = time.monotonic()
         self._worker.send(_encode(Consume(self._taken[self._num_sent :], draft)))
         self._num_sent = len(self._taken)
-        try:
-            answer = self._worker.poll(self._patience)
-        except WorkerDied:
-            answer = None
-        self._patience = 0 if answer is None else self._patience - (time.monotonic() - began)
+        answer = self._workers.wait_briefly(self._worker)
         return None if answer is None else _decode(answer)
 
     def _call(self, request: Begin | Validate) -> Answer:
@@ -179,4 +211,5 @@ class Constraint:
         return mask | self._workers.ends if answer.may_end and not self._ignore_eos else mask
 
     def _refusal(self, reason: str) -> BadRequest:
+        self._refused = True
         return BadRequest(f"`{self._field}` cannot be enforced. Correct or simplify it: {reason}")

@@ -4,11 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-MIB = 1 << 20
-# A worker's limits. Each is a fixed part, and a part for each byte of the request.
-CPU_SECONDS = 2.0, 1 / MIB  # to compile a grammar, and again for each mask
-MEMORY_BYTES = 512 * MIB, 16
-
 CALLS_FIELD = "tools"
 
 

@@ -9,16 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokend.daemon.decoding.constraints.grammars import grammar_for
-from tokend.daemon.decoding.constraints.messages import (
-    CALLS_FIELD,
-    CPU_SECONDS,
-    MEMORY_BYTES,
-    Answer,
-    Begin,
-    Calls,
-    Consume,
-    Validate,
-)
+from tokend.daemon.decoding.constraints.messages import CALLS_FIELD, Answer, Begin, Calls, Consume, Validate
 from tokend.daemon.decoding.constraints.schemas import enforceable_schema
 from tokend.daemon.decoding.masks import allows
 from tokend.daemon.decoding.text import text_pieces
@@ -76,7 +67,7 @@ class Matchers:
         self._draft: list[int] = []
 
     def handle(self, message: bytes) -> bytes:
-        limit_time(CPU_SECONDS[0] + CPU_SECONDS[1] * len(message))
+        limit_time(len(message))
         match request := msgspec.msgpack.decode(message, type=Begin | Consume | Validate):
             case Begin():
                 answer = msgspec.structs.replace(self._begin(request), unenforced=self._unenforced)
@@ -89,7 +80,7 @@ class Matchers:
 
     def _begin(self, request: Begin) -> Answer:
         if self._compiled is None:
-            limit_memory(MEMORY_BYTES[0] + MEMORY_BYTES[1] * len(request.source))
+            limit_memory(16 * len(request.source))
             try:
                 value = json.loads(request.source)
                 grammar = (

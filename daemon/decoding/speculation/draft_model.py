@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tokend.daemon.decoding.speculation.costs import follow
+from tokend.daemon.decoding.speculation.estimates import follow
 from tokend.kernels.backend import Backend, Lane
 from tokend.kernels.devices import open_backend, parse_devices
 from tokend.kernels.errors import ModelMismatch, OutOfMemory

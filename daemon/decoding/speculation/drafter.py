@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
-from tokend.daemon.decoding.speculation.costs import StepCosts
+from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
 from tokend.daemon.decoding.speculation.ngrams import NgramProposer
 

@@ -4,9 +4,8 @@ from bisect import bisect
 from collections.abc import Sequence
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
-from tokend.daemon.decoding.speculation.acceptance import AcceptanceRate
-from tokend.daemon.decoding.speculation.costs import StepCosts
 from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Slot
+from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts
 
 _TRIAL_GUESSES = 6  # made whatever they cost, to measure them
 _READING_SHARE = 0.04  # of the longest that a decode could take, for the draft model to read its prompt

@@ -5,7 +5,7 @@ from collections import abc
 
 import numpy as np
 
-from tokend.daemon.decoding.speculation.costs import StepCosts
+from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
 from tokend.daemon.engine.meter import Meter

@@ -9,6 +9,7 @@ from decoding_driver import Run, decoders_of, reciting, tokenizer_of
 from tiny_models import VOCAB
 
 from tokend.daemon.decoding.constraints.constraint import Constraint, ConstraintWorkers
+from tokend.daemon.protocol.commands import Decode
 from tokend.models.sandbox.pool import Worker
 
 TERMINALS = 'N: /n+/\nM: /[mn]{1,3}/\nD: /[0-2]+/\nQ: /"[a-c]*"/'
@@ -36,7 +37,7 @@ def test_random_grammars_and_wrong_drafts(tiny_model, monkeypatch, lateness):
     delays, rejected = random.Random(1), 0
     for _ in range(60):
         grammar, taken = random_grammar(rng), []
-        plain, drafted = (Constraint(workers, "grammar", grammar, ignore_eos=True) for _ in range(2))
+        plain, drafted = (Constraint(workers, "grammar", grammar, Decode(ignore_eos=True)) for _ in range(2))
         with closing(plain), closing(drafted):
             plain.begin([])
             drafted.begin([])

@@ -8,8 +8,8 @@ from decoding_driver import Run, babbling, noise, reciting, tokenizer_of
 from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.speculation.costs import StepCosts
-from tokend.daemon.decoding.speculation.suffixes import SuffixIndex
+from tokend.daemon.decoding.speculation.estimates import StepCosts
+from tokend.daemon.decoding.speculation.ngrams import SuffixIndex
 
 COSTS = {
     "cpu": lambda rows: max(13.5 + 0.5 * rows, 3.5 + 3 * rows),

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from tokend.daemon.protocol import commands, limits
 from tokend.daemon.protocol.events import Done, encode_line
-from tokend.daemon.protocol.lines import Line, LineSplitter
-from tokend.daemon.protocol.parsing import parse_line
+from tokend.daemon.protocol.parsing import Line, LineSplitter, parse_line
 from tokend.kernels.errors import TokendError
 
 PLAIN = '{"op":"generate","id":1,"text":"café \u2028","max_tokens":4}'

@@ -6,8 +6,7 @@ import jsonschema
 import pytest
 
 from tokend.daemon.protocol import commands
-from tokend.daemon.protocol.lines import Line
-from tokend.daemon.protocol.parsing import parse_line
+from tokend.daemon.protocol.parsing import Line, parse_line
 from tokend.daemon.protocol.schema import protocol_schema
 
 SCHEMA = protocol_schema()

@@ -11,7 +11,7 @@ import pytest
 from wire import ENDLESS, PATIENCE, Daemon, lines, serve_command
 
 from tokend.daemon.protocol import limits
-from tokend.daemon.serving.outbox import Outbox
+from tokend.daemon.serving.daemon_io import Outbox
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's counters")
 

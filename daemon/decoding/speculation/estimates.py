@@ -1,6 +1,24 @@
-"""What a step costs, by its number of rows."""
+"""Running estimates of what a draft is worth: how often guesses come true, and what a step costs by its rows."""
 
 import math
+
+_PRIOR_WEIGHT = 6.0  # in guesses
+_MEMORY = 64.0
+
+
+class AcceptanceRate:
+    """How often a kind of guess has come true: a running average that begins at a prior, and forgets."""
+
+    __slots__ = ("_weight", "chance")
+
+    def __init__(self, prior: float) -> None:
+        self.chance = prior
+        self._weight = _PRIOR_WEIGHT
+
+    def record(self, right: bool) -> None:
+        self._weight = min(self._weight + 1, _MEMORY)
+        self.chance += (right - self.chance) / self._weight
+
 
 # For each doubling of the rows (1 to 2, 2 to 4, ...), the cost grows as rows ** exponent. The first guess is a CPU's:
 # a few rows hide behind reading the weights. The limits keep likely drafts worth trying, and so measured, even after
