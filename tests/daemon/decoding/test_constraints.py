@@ -207,5 +207,5 @@ def test_a_worker_that_is_killed_is_replaced(start, speculate):
     run = start({"json_schema": SCHEMA}, speculate=speculate, prediction=plain.tokens)
     for _ in range(2):
         run.tick()
-    os.kill(run.decoder._constraint._worker.pid, signal.SIGKILL)
+    os.kill(run.decoder._steering._worker.pid, signal.SIGKILL)
     assert run.finish().tokens == plain.tokens
