@@ -18,6 +18,7 @@ from tokend.daemon.version import __version__
 from tokend.kernels.backend import Backend
 from tokend.models.load import Model
 from tokend.models.sampling_advice import sampling_advice
+from tokend.models.text.template_features import reads_tools, shows_thoughts
 from tokend.models.text.tokenizer import Tokenizer
 
 _FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraints", "logprobs", "heal", "line_stops"]
@@ -43,8 +44,8 @@ class Service:
         optional = {
             "chat": chats,
             "reply_pieces": chats,
-            "tools": chats and conversations.convention.has_tools,
-            "reasoning": chats and conversations.convention.thinks,
+            "tools": chats and reads_tools(conversations.template),
+            "reasoning": chats and shows_thoughts(conversations.template),
             "infill": self._runtime.can_infill,
             "disk_cache": config.cache_dir is not None,
             "draft_model": draft_model is not None,

@@ -26,7 +26,6 @@ from msgspec import Struct
 
 from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
-from tokend.daemon.decoding.replies import ReplySetting, ReplyStream
 from tokend.daemon.decoding.speculation.draft_model import DraftModel
 from tokend.daemon.decoding.speculation.drafter import Drafter
 from tokend.daemon.decoding.speculation.estimates import StepCosts
@@ -44,6 +43,7 @@ from tokend.models.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from tokend.daemon.decoding.constraints.constraint import Constraint, ConstraintWorkers
     from tokend.daemon.decoding.guide import ReplyGuide
+    from tokend.daemon.decoding.replies import ReplySetting, ReplyStream
 
 
 class Advance(Struct, frozen=True):
@@ -63,7 +63,7 @@ class Decoder:
         text: TextStream,
         drafter: Drafter | None,
         lead: Sequence[int] = (),
-        reply: ReplyStream | None = None,
+        reply: "ReplyStream | None" = None,
     ) -> None:
         self.lead = lead  # tokens that the daemon writes first, as if they were the prompt's
         self._reply = reply  # None outside a conversation
@@ -184,7 +184,7 @@ class Decoders:
         self._tokenizer, self._draft_model = tokenizer, draft_model
 
     def open(
-        self, command: SamplingCommand, context: Sequence[int], limit: int, setting: ReplySetting | None = None
+        self, command: SamplingCommand, context: Sequence[int], limit: int, setting: "ReplySetting | None" = None
     ) -> Decoder:
         """Any thread may call it. `context` is copied, and `limit` bounds its length."""
         start = len(context) if command.constraint_from is None else command.constraint_from
@@ -215,7 +215,7 @@ class Decoders:
         self,
         command: SamplingCommand,
         context: Sequence[int],
-        setting: ReplySetting,
+        setting: "ReplySetting",
         constraint: "Constraint | None",
         constraint_from: int,
     ) -> "ReplyGuide | None":

@@ -48,6 +48,7 @@ class ReplyGuide:
         self._num_unseen = 0  # of the script's first tokens, that are written as if they were the prompt's
         self._constrain_from = 0  # the constraint applies to none of the reply's tokens before this one
         self._num_tokens = self._num_thought = 0
+        self._has_thought = False  # a thought has ended
         self._fragment = b""
         self._bans: dict[tuple[bool, bool], Mask] = {}
 
@@ -139,9 +140,11 @@ class ReplyGuide:
     def _follow(self, token: int, piece: bytes) -> None:
         parser = self._parser
         self._num_tokens += 1
-        self._num_thought += parser.place == "thought"
-        text, self._fragment = split_characters(self._fragment + piece)
+        was_thinking = parser.place == "thought"
+        text, self._fragment = split_characters(self._fragment + piece if piece else b"")
         parser.feed(token, text)
+        self._num_thought += was_thinking
+        self._has_thought |= was_thinking and parser.place != "thought"
         if self._calls is not None:
             self._follow_call(self._calls, token, piece)
         if self._script and token == self._script[0][0]:
@@ -180,7 +183,8 @@ class ReplyGuide:
             tokens = parser.to_call()
             num_unseen = self._num_shared(tokens, parser.to_answer())  # the call's opener belongs in `text`
         elif thinking and budget is not None:
-            tokens = parser.to_answer()
+            # Once, the model is left free to call a tool. If it goes back to thinking, it is made to answer.
+            tokens = parser.to_close() if self._calls is not None and not self._has_thought else parser.to_answer()
             num_unseen = len(tokens)
         else:
             return

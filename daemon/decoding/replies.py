@@ -13,6 +13,7 @@ from tokend.daemon.protocol.events import Done, Token, ToolCallPiece
 from tokend.daemon.protocol.rules import forces_call
 from tokend.models.cancellation import check_cancelled
 from tokend.models.text.conventions import Convention, Delta, ReplyParser
+from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokend.daemon.decoding.guide import ReplyGuide
@@ -53,7 +54,7 @@ class ReplySetting(Struct, frozen=True):
         """Earlier decodes have sent the pieces of all but the context's last `num_unsent` tokens."""
         # A constraint may spell a call, which is parsed as one if there are tools to call.
         verbatim = not self.tools or command.tool_choice == "none"
-        stream = ReplyStream(self.parser(context, command), guide, verbatim, self.resumable)
+        stream = ReplyStream(self.convention.tokenizer, self.parser(context, command), guide, verbatim, self.resumable)
         for position, (token, text) in enumerate(self.texts(context), self.start):
             stream.feed(token, text)
             if position < len(context) - num_unsent:
@@ -64,10 +65,13 @@ class ReplySetting(Struct, frozen=True):
 class ReplyStream:
     """Parses what the client is sent. It therefore lags behind the context while a stop string may be under way."""
 
-    def __init__(self, parser: ReplyParser, guide: "ReplyGuide | None", verbatim: bool, resumable: bool) -> None:
-        self._parser, self._guide, self._resumable = parser, guide, resumable
+    def __init__(
+        self, tokenizer: Tokenizer, parser: ReplyParser, guide: "ReplyGuide | None", verbatim: bool, resumable: bool
+    ) -> None:
+        self._tokenizer, self._parser, self._guide, self._resumable = tokenizer, parser, guide, resumable
         self._verbatim = verbatim  # a constrained answer is all content, whatever markers it spells
         self._num_tokens = 0
+        self._fragment, self._orphaned = b"", False  # of a character, and whether a control token has cut it off
         self._content = self._reasoning = ""  # parsed, and not yet sent
         self._calls: deque[ToolCallPiece] = deque()  # likewise, as an event has room for one
 
@@ -93,7 +97,16 @@ class ReplyStream:
         if self._verbatim and self._guide is not None and self._num_tokens == self._guide.answer_start:
             self._keep(self._parser.finish())
         self._num_tokens += 1
-        self._keep(self._parser.feed(token, text))
+        self._keep(self._parser.feed(token, self._without_orphan(token, text)))
+
+    def _without_orphan(self, token: int, text: str) -> str:
+        """A budget may close a thought in mid-character. The U+FFFD for that is no part of what follows the marker."""
+        if not (piece := self._tokenizer.piece(token)):
+            self._fragment, self._orphaned = b"", self._orphaned or bool(self._fragment)
+            return text
+        text = text.removeprefix("\ufffd") if self._orphaned else text
+        self._fragment, self._orphaned = split_characters(self._fragment + piece)[1], False
+        return text
 
     def _keep(self, delta: Delta) -> None:
         self._content += delta.content

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
-from tokend.daemon.decoding.replies import ReplySetting
 from tokend.daemon.lazy import shared_property
 from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import Count, JsonObject, NamedToolChoice, SamplingCommand, WithInput
@@ -14,14 +13,12 @@ from tokend.daemon.protocol.events import Done
 from tokend.daemon.protocol.rules import forces_call
 from tokend.kernels.errors import BadRequest, BadSnapshot, TooLarge
 from tokend.models.gguf_file import GGUFFile
-from tokend.models.text.conventions import Convention, Reply, choose_convention
-from tokend.models.text.conventions.base.schemas import parameters_by_name
-from tokend.models.text.history import REASONING_FIELDS
-from tokend.models.text.messages import prepare_messages
 from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from tokend.daemon.decoding.replies import ReplySetting
     from tokend.models.text.chat import Chat, Rendered
+    from tokend.models.text.conventions import Convention
 
 _CONTINUE = "continue_final_message"
 
@@ -45,6 +42,8 @@ class Conversations:
     def __init__(self, file: GGUFFile, tokenizer: Tokenizer) -> None:
         self._file = file
         self._tokenizer = tokenizer
+        template = file.metadata.get("tokenizer.chat_template.tool_use") or file.metadata.get("tokenizer.chat_template")
+        self.template = template if isinstance(template, str) else ""  # the one that shows the model's convention
 
     def render(
         self, command: WithInput, tokens: Sequence[int], stored: bytes | None, limit: int | None
@@ -66,7 +65,7 @@ class Conversations:
             raise TooLarge(f"the conversation would pass {limits.CONVERSATION_BYTES // limits.MIB} MiB; begin another")
         return rendered, stored
 
-    def setting(self, command: SamplingCommand, stored: bytes | None, resumable: bool) -> ReplySetting | None:
+    def setting(self, command: SamplingCommand, stored: bytes | None, resumable: bool) -> "ReplySetting | None":
         """For a decode of a session's reply. None if the session holds no conversation."""
         conversation = None if stored is None else _readable(stored)
         if conversation is None:
@@ -78,13 +77,15 @@ class Conversations:
         if forces_call(command) and not tools:
             raise BadRequest("`tool_choice` asks for a call, but the conversation has no `tools`; give some")
         if isinstance(choice := command.tool_choice, NamedToolChoice):
-            tools = [tool for tool in tools if choice.function.name in parameters_by_name([tool])]
+            tools = [tool for tool in tools if tool.get("function", tool)["name"] == choice.function.name]
             if not tools:
                 raise BadRequest(f"`tool_choice` names {choice.function.name[:80]!r}, which is not among the `tools`")
-        return ReplySetting(self.convention, tools, conversation.reply_start, conversation.reply_overlap, resumable)
+        return self._setting(conversation, tools, resumable)
 
     def record_reply(self, stored: bytes, before: Sequence[int], lead: Sequence[int], done: Done) -> bytes:
         """Adds a decode to a conversation. It began with the context `before`, which ends in the decoder's `lead`."""
+        from tokend.models.text.conventions import Reply
+
         conversation = _readable(stored)
         if conversation is None:
             return stored
@@ -97,16 +98,21 @@ class Conversations:
         return msgspec.json.encode(conversation)
 
     @shared_property
-    def convention(self) -> Convention:
-        metadata = self._file.metadata
-        template = metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
-        return choose_convention(self._tokenizer, template if isinstance(template, str) else "")
+    def _convention(self) -> "Convention":
+        from tokend.models.text.conventions import choose_convention
+
+        return choose_convention(self._tokenizer, self.template)
 
     @shared_property
     def _chat(self) -> "Chat":
         from tokend.models.text.chat import Chat
 
         return Chat(self._file, self._tokenizer)
+
+    def _setting(self, conversation: Conversation, tools: list[JsonObject], resumable: bool) -> "ReplySetting":
+        from tokend.daemon.decoding.replies import ReplySetting
+
+        return ReplySetting(self._convention, tools, conversation.reply_start, conversation.reply_overlap, resumable)
 
     def _spell(self, tokens: Sequence[int]) -> bytes:
         return b"".join(map(self._tokenizer.piece, tokens))
@@ -122,7 +128,7 @@ class Conversations:
 
     def _parse_reply(self, conversation: Conversation, tokens: Sequence[int]) -> JsonObject:
         """For a conversation from a release that stored only the reply's text."""
-        setting = ReplySetting(self.convention, conversation.tools or [], conversation.reply_start, 0, resumable=False)
+        setting = self._setting(conversation, conversation.tools or [], resumable=False)
         parser, texts = setting.parser(tokens, SamplingCommand()), list(setting.texts(tokens))
         whole = "".join(text for _, text in texts)
         room = len(conversation.reply_text if whole.startswith(conversation.reply_text) else whole)
@@ -135,6 +141,9 @@ class Conversations:
 
 def _continued(given: JsonObject, reply: JsonObject) -> JsonObject:
     """A message, with the reply that went on from its end."""
+    from tokend.models.text.history import REASONING_FIELDS
+    from tokend.models.text.messages import prepare_messages
+
     [message] = prepare_messages([given])
     message = {name: value for name, value in message.items() if name not in REASONING_FIELDS[1:]}
     added = [name for name in ("content", "reasoning_content", "tool_calls") if name in reply]
