@@ -86,9 +86,9 @@ class Matchers:
                 grammar = (
                     self._for_calls(Calls(**value))
                     if request.field == CALLS_FIELD
-                    else grammar_for(request.field, value)
+                    else grammar_for(request.field, value, self._tokenizer)
                 )
-            except Exception as error:  # the GBNF converter raises plain Exceptions
+            except Exception as error:  # a malformed schema can raise more than ValueError
                 return Answer(error=str(error) or type(error).__name__)
             limits = LLParserLimits(verbose_errors=False)
             self._compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
