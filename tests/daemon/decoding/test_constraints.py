@@ -85,6 +85,7 @@ def test_the_text_obeys_with_the_same_tokens_however_it_is_drafted_or_cut(start,
         ('root ::= . . "!"', "\né!"),
         ('root ::= "(" root ")" | "0"', "((0))"),
         ('start: "a" <|im_start|> "b"', "a<|im_start|>b"),
+        ("root ::= <|im_start|> (!<|im_start|>)* <|im_start|> <[98-99]>", "<|im_start|>xy<|im_start|>c"),
     ],
 )
 def test_a_grammar_allows_what_it_describes(start, tiny_model, grammar, text):
@@ -151,6 +152,8 @@ def test_the_schema_true_allows_any_value(start):
         ({"grammar": 'root ::= "a'}, "grammar"),
         ({"grammar": 'root ::= "\\q"'}, "escape"),
         ({"grammar": "root ::= " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar"),
+        ({"grammar": "root ::= <absent>"}, "<absent> is not one token"),
+        ({"grammar": "root ::= <[999999]>"}, "ids below"),
         ({"choices": []}, "choices"),
         ({"regex": "a+", "constraint_from": 2}, "constraint_from"),
         ({"regex": "a+", "constraint_from": 0}, "position 0"),
