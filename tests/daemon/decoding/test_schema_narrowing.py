@@ -71,7 +71,7 @@ def random_document(rng):
     return root | ({"$schema": draft} if (draft := rng.choice(DRAFTS)) else {})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(7), 116])
 def test_every_walk_through_a_random_schema_is_valid(seed):
     rng, num_finished = random.Random(seed), 0
     for _ in range(60):

@@ -128,7 +128,8 @@ class Logic:
                 extras.append({"items": first, "additionalItems": schema["unevaluatedItems"]})
         if "unevaluatedProperties" in schema:
             parts = self._conjuncts(schema)
-            if not any("additionalProperties" in part for part in parts):
+            # Under draft 2019, the jsonschema package does not count what `additionalProperties` has evaluated.
+            if self._document.draft == 2019 or not any("additionalProperties" in part for part in parts):
                 evaluated = {
                     keyword: {name: True for part in parts for name in part.read(keyword, dict, {})}
                     for keyword in ("properties", "patternProperties")
