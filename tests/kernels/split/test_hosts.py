@@ -14,6 +14,7 @@ import torch.distributed as dist
 from paged_runs import Runner, assert_like_one_device, noise
 from wire import PATIENCE, Daemon, lines, pipe, serve_command
 
+from tokend.daemon.storage.snapshots import Context, open_snapshot, write_snapshot
 from tokend.kernels.errors import IOFailure, ModelMismatch
 from tokend.kernels.split import hosts, link
 from tokend.models.fingerprint import Fingerprint
@@ -108,6 +109,20 @@ def test_a_remote_shard_is_like_a_local_one_and_ends_cleanly(launch, tiny_model)
     assert_like_one_device(split, Runner(model))
     split.backend.close()
     assert worker.communicate(timeout=PATIENCE)[0] == b"" and worker.returncode == 0 and not lost
+
+
+@pytest.mark.parametrize("variant", ["deepseek2", "lfm2"])
+def test_state_with_an_empty_part_crosses_between_hosts(launch, tiny_model, tmp_path, variant):
+    """A latent cache stores no values, and a convolution no matrices."""
+    model, tokens, path = tiny_model(variant), noise(50), tmp_path / "a.snap"
+    launch.worker(model)
+    split, whole = launch.lead_here(model), Runner(model)
+    write_snapshot(split.origin, path, Context(tokens), split.run(tokens))
+    expected = whole.bits(whole.run([*tokens, 7]))
+    for runner in split, whole:
+        with open_snapshot(runner.origin, path) as snapshot:
+            assert runner.bits(runner.run([7], runner.restore(snapshot))) == expected
+    split.backend.close()
 
 
 def test_other_weights_on_a_rank_are_refused(launch, tiny_model):

@@ -11,7 +11,7 @@ def test_like_devices_give_the_bits_of_no_split(tiny_model, variant):
     assert_like_one_device(Runner(tiny_model(variant), "cpu,cpu"), Runner(tiny_model(variant)))
 
 
-@pytest.mark.parametrize("variant", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("variant", ["gemma3", "qwen35", "deepseek2", "nemotron_h"])
 def test_a_snapshot_restores_under_any_other_split(tiny_model, tmp_path, variant):
     splits = [("cpu,cpu", [3, 1]), ("cpu", None), ("cpu,cpu,cpu", [1, 2, 1])]
     runners = [Runner(tiny_model(variant), device, split=split, threads=2) for device, split in splits]
