@@ -68,7 +68,7 @@ def test_a_schema_cut_short_carries_on_in_another_process(daemon, smol, tmp_path
 
 def test_a_refused_constraint_leaves_the_session_as_it_was(daemon):
     state = daemon.call("prefill", session="kept", text="Hello")["state"]
-    error = daemon.refusal("generate", session="kept", text="Other", json_schema={"uniqueItems": True})
+    error = daemon.refusal("generate", session="kept", text="Other", json_schema={"$ref": "#/$defs/absent"})
     assert error["code"] == "bad_request" and not daemon.sent_for("token", error["id"])
     assert daemon.call("logits", session="kept")["state"] == state
 
