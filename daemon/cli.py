@@ -8,12 +8,14 @@ import math
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.version import __version__
 from tokend.kernels.errors import BadRequest, TokendError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _FAILED = 2
 _INTERRUPTED = 130
@@ -141,6 +143,8 @@ def _print_json(value: object) -> int:
 
 
 def _path(text: str) -> Path:
+    from pathlib import Path
+
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty string")
     return Path(os.path.expanduser(text))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import gc
+import sys
 
 from tokend.daemon.shell.defaults import IDLE_SECONDS, MAX_TOKENS
 
@@ -63,8 +65,16 @@ def _add_daemon_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _ask(arguments: argparse.Namespace) -> int:
+    # Imports are most of a warm `ask`. A quarter of their time would go to typing_extensions, which msgspec takes if it
+    # is installed and does not need, and more to collecting garbage that imports do not make.
+    gc.disable()
+    hidden = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
     from tokend.daemon.shell.ask import ask
 
+    if hidden:
+        del sys.modules["typing_extensions"]
+    gc.freeze()
+    gc.enable()
     return ask(arguments)
 
 
