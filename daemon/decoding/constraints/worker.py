@@ -17,6 +17,7 @@ from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.conventions import choose_convention
 from tokend.models.text.tokenizer import Tokenizer
 
+_MAX_ITEMS_IN_ROW = 20_000  # llguidance's own 2,000 fails large real schemas in mid-decode
 _SPECIAL = b"\xff"  # begins a token that llguidance must not take for text
 
 
@@ -90,7 +91,7 @@ class Matchers:
                 )
             except Exception as error:  # a malformed schema can raise more than ValueError
                 return Answer(error=str(error) or type(error).__name__)
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(verbose_errors=False, max_items_in_row=_MAX_ITEMS_IN_ROW)
             self._compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
             # Some faults show only in the first mask, and the lexer states that it builds serve every copy.
             self._compiled.compute_bitmask()

@@ -98,7 +98,7 @@ def _split(lexeme: Expression) -> Expression:
         return Series([Text(character) for character in lexeme.text])
     if not isinstance(lexeme, Choice):
         return lexeme
-    # Words are grouped by their first character, since the parser follows only 2,000 alternatives at once.
+    # Words are grouped by their first character, since the parser follows only so many alternatives at once.
     words = sorted({item.text for item in lexeme.items if isinstance(item, Text)})
     options = [item for item in lexeme.items if not isinstance(item, Text)]
     for first, group in groupby(words, lambda word: word[:1]):
