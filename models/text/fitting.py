@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from tokend.models.text.history import REWRITES, Message, Rewrite, plain_turns, rename_roles
+from tokend.models.text.history import REWRITES, Message, Rewrite, plain_turns, rename_roles, results_in_order
 
 Tools = list[dict[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
@@ -43,6 +43,10 @@ class _Form(NamedTuple):
         yield self._replace(completes_tools=True)
         yield from (self._replace(rewrites=(*self.rewrites, each)) for each in REWRITES if each not in self.rewrites)
 
+    def shorter_forms(self) -> Iterator["_Form"]:
+        for dropped in reversed(self.rewrites):
+            yield self._replace(rewrites=tuple(each for each in self.rewrites if each is not dropped))
+
 
 class _Trial(NamedTuple):
     form: _Form
@@ -57,9 +61,10 @@ class _Trial(NamedTuple):
 
 
 def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> Fitted:
-    """Changes nothing if the template shows everything, or if no other form does better."""
+    """Rewrites nothing if the template shows everything, or if no other form does better."""
     # Many templates print any role's name, which the model has then never seen.
     messages = rename_roles(messages, {role: nearest for role, nearest in _NEAREST_ROLES.items() if role not in source})
+    messages = results_in_order(messages)  # most templates show no ids, so only its place ties a result to its call
     probe = [_marked(message, index) for index, message in enumerate(messages)]
     probe_tools = tools and [_marked_tool(tools[0]), *tools[1:]]
     markers = {call["function"]["name"] for message in probe for call in message.get("tool_calls", ())}
@@ -83,6 +88,12 @@ def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> F
         plain = attempt(_Form((plain_turns,), completes_tools=True))
         best = min((first, best, plain), key=lambda trial: (trial.refusal is not None, len(trial.lost)))
         break
+    # A step that only traded one refusal for another is undone, and then so is any that was taken to get past it.
+    while best.refusal is None and len(best.form.rewrites) > 1:
+        trials = (attempt(form) for form in best.form.shorter_forms())
+        if not (simpler := next((each for each in trials if each.refusal is None and each.lost <= best.lost), None)):
+            break
+        best = simpler
     omitted = [] if best.refusal is not None else sorted({_field(marker) for marker in best.lost})
     return Fitted(*best.form.apply(messages, tools), omitted)
 

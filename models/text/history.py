@@ -1,6 +1,6 @@
 """Rewrites of a conversation that say the same in a plainer form, for templates that cannot take the original.
 
-Each returns new messages, and depends only on their roles and on which fields they have.
+Each returns new messages, and depends only on their roles, their ids and which fields they have.
 """
 
 import json
@@ -23,6 +23,14 @@ def rename_roles(messages: list[Message], names: dict[str, str]) -> list[Message
 
 def standard_roles(messages: list[Message]) -> list[Message]:
     return rename_roles(messages, {"developer": "system", "function": "tool", "ipython": "tool"})
+
+
+def results_in_order(messages: list[Message]) -> list[Message]:
+    """In the order of their calls. An agent that runs calls side by side gives them as they finish."""
+    ordered: list[Message] = []
+    for message, pairs, strays in _exchanges(messages):
+        ordered += [message, *(result for _, result in pairs if result), *strays]
+    return ordered
 
 
 def label_calls(messages: list[Message]) -> list[Message]:
@@ -132,8 +140,11 @@ def _exchanges(
         at += 1
         while calls and at < len(messages) and messages[at]["role"] in _RESULTS:
             results[at], at = messages[at], at + 1
-        places = {str(result.get("tool_call_id")): place for place, result in results.items()}
-        named = [results.pop(places.get(str(call.get("id", "")), -1), None) for call in calls]
+        places: dict[str, list[int]] = {}  # the last first, as some clients give all calls one id
+        for place in reversed(results):
+            if (id := results[place].get("tool_call_id")) is not None:
+                places.setdefault(str(id), []).append(place)
+        named = [results.pop(left.pop()) if (left := places.get(str(call.get("id")))) else None for call in calls]
         others = iter(results.values())
         yield (
             message,

@@ -29,6 +29,14 @@ TEMPLATES = {
     "keeps the last system message": "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
     + each("{% if m.role != 'system' %}" + TURN + CALLS + "{% endif %}"),
     "wants system first": each(refuse("m.role == 'system' and not loop.first") + TURN + CALLS),
+    "wants system first and objects": each(
+        refuse("m.role == 'system' and not loop.first")
+        + "{% for c in m.tool_calls or [] %}"
+        + refuse("c.function.arguments is string", "not an object")
+        + "{% endfor %}"
+        + TURN
+        + CALLS
+    ),
     "refuses two calls": each(refuse("m.tool_calls and m.tool_calls | length > 1") + TURN + CALLS),
     "shows the first call": each(TURN + CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")),
     "shows no calls": each(TURN),
@@ -107,6 +115,21 @@ RESULTS = [said("tool", "G", tool_call_id="call_g"), said("tool", "F", tool_call
             "refuses two calls",
             [calling("f", "g"), *RESULTS],
             '<assistant>(f {"of": "f-arg"})<tool>F<assistant>(g {"of": "g-arg"})<tool>G',
+        ),
+        (
+            "takes anything",
+            [calling("f", "g"), *RESULTS],
+            '<assistant>(f {"of": "f-arg"})(g {"of": "g-arg"})<tool>F<tool>G',
+        ),
+        (
+            "takes anything",
+            [calling("f", "f"), RESULTS[1], RESULTS[1] | {"content": "again"}],
+            '<assistant>(f {"of": "f-arg"})(f {"of": "f-arg"})<tool>F<tool>again',
+        ),
+        (
+            "wants system first and objects",
+            [calling("f"), RESULTS[1], said("system", "S")],
+            '<assistant>(f {"of": "f-arg"})<tool>F<user>S',
         ),
         ("shows no calls", [calling("f"), RESULTS[1]], '<assistant>{"name": "f", "arguments": {"of": "f-arg"}}<tool>F'),
     ],
