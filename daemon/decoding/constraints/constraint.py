@@ -151,7 +151,7 @@ class Constraint:
                 return False
             del self._draft[depth:], self._masks[depth + 1 :]
             answer = self._ask([*draft, token])
-            if answer is None or answer.error:
+            if answer is None:
                 return False
             self._draft.append(token)
             self._masks.append(self._mask_in(answer))
@@ -160,9 +160,9 @@ class Constraint:
     def wait(self) -> None:
         assert self._worker
         try:
-            self._masks = [self._mask_in(self._checked(_decode(self._worker.wait())))]
+            self._masks = [self._mask_in(_decode(self._worker.wait()))]
         except WorkerDied:
-            # A draft may have been the cause. If the tokens taken were, the next worker dies too, and `begin` says so.
+            # A draft may have been the cause. If the tokens taken were, the next worker fails too, and says why.
             self._may_look_ahead = False
             self.close()
             self.begin(self._taken)
@@ -181,7 +181,7 @@ class Constraint:
         self._taken += tokens
         self._draft, self._masks = [], []
         if answer := self._ask([]):
-            self._masks = [self._mask_in(self._checked(answer))]
+            self._masks = [self._mask_in(answer)]
 
     def _ask(self, draft: list[int]) -> Answer | None:
         """None if the worker is slow, or dead."""
@@ -195,11 +195,9 @@ class Constraint:
         assert self._worker
         self._worker.send(_encode(request))
         try:
-            return self._checked(_decode(self._worker.wait()))
+            answer = _decode(self._worker.wait())
         except WorkerDied:
             raise self._refusal(_TOO_COSTLY) from None
-
-    def _checked(self, answer: Answer) -> Answer:
         if answer.error:
             raise self._refusal(answer.error.removesuffix("<non-verbose/>").strip()[:_REASON_CHARS])
         return answer

@@ -75,6 +75,10 @@ class Matchers:
             case Consume():
                 self._consume(request.tokens)
                 answer = self._describe(self._look_ahead(request.draft) if request.draft else self._matcher)
+                if answer.error:
+                    # Copies of a matcher share its lexer, so a fault in a mere draft spoils them all. The decode goes
+                    # on in a new worker, which reports the fault only if the tokens taken meet it too.
+                    raise SystemExit
             case _:
                 answer = Answer(valid=[self._matcher.validate_tokens(run) == len(run) for run in request.runs])
         return msgspec.msgpack.encode(answer)
@@ -116,7 +120,7 @@ class Matchers:
     def _consume(self, tokens: list[int]) -> None:
         if not tokens:
             return
-        if self._ahead is not None and not self._ahead.is_error() and tokens[: len(self._draft)] == self._draft:
+        if self._ahead is not None and tokens[: len(self._draft)] == self._draft:
             self._matcher, tokens = self._ahead, tokens[len(self._draft) :]  # the whole draft was right
         self._ahead = None
         if tokens:

@@ -174,7 +174,7 @@ def test_a_grammar_that_counts_tokens_takes_drafts(start):
 
 
 def test_a_constraint_that_fails_midway_spoils_no_other(start):
-    intricate = "/[ab][0-9][.,]" + "a?" * 5000 + "/"  # for llguidance's lexer, once it gets there
+    intricate = "/[ab]/ /[0-9]/ /[.,]" + "a?" * 5000 + "/"  # for llguidance's lexer, once it gets there
     constraint = {"grammar": f'start: /[x-z]/ /[x-z]/ ("a" /[x-z]/ /[x-z]/ | "c" {intricate})'}
     with pytest.raises(BadRequest, match="`grammar` cannot be enforced"):
         start(constraint, model=reciting(list(b">xxcb1."), VOCAB)).finish()

@@ -152,7 +152,16 @@ def test_a_warm_ask_imports_nothing_heavy(shell, ask):
     _, _, imports = shell.run("env", "PYTHONPROFILEIMPORTTIME=1", *ask, "Why?")
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "tokend.daemon.shell.ask" in loaded
-    assert not loaded & {"numpy", "inspect", "pathlib", "logging", "subprocess", "platformdirs", "dataclasses", "importlib.metadata"}
+    assert not loaded & {
+        "numpy",
+        "inspect",
+        "pathlib",
+        "logging",
+        "subprocess",
+        "platformdirs",
+        "dataclasses",
+        "importlib.metadata",
+    }
 
 
 def test_a_model_with_no_chat_template_says_so(shell, tmp_path):
