@@ -30,7 +30,8 @@ def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
 
 def check_tools(tools: Sequence[JsonObject]) -> None:
     for index, tool in enumerate(tools):
-        _function(tool, f"tools[{index}]")
+        if not _function(tool, f"tools[{index}]")["name"]:
+            raise BadRequest(f"`tools[{index}]` has an empty `name`, by which it cannot be called. Give it one.")
 
 
 def check_continuation(template_args: JsonObject, last: JsonObject) -> None:

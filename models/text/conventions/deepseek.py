@@ -3,7 +3,7 @@
 Between the markers of the list, each call is `_BEGIN`, its name, `_SEPARATOR`, its arguments in JSON and `_END`.
 """
 
-from tokend.models.text.conventions.base.calls import NAME, read_named_call
+from tokend.models.text.conventions.base.calls import read_name, read_named_call
 from tokend.models.text.conventions.base.convention import FENCE, Convention
 from tokend.models.text.conventions.base.grammar import SPACE, Grammar, literal
 from tokend.models.text.conventions.base.scanner import Reading
@@ -30,10 +30,10 @@ class DeepSeek(Convention):
         out.hold()
         yield from scanner.accept(_BEGIN)
         while True:
-            name = yield from scanner.span(NAME)
+            name = yield from read_name(out)
             yield from scanner.expect(_SEPARATOR)
             if name == "function" and not (yield from scanner.peek("{")):
-                name = yield from scanner.span(NAME)
+                name = yield from read_name(out)
             fenced = yield from scanner.accept(FENCE + "json", FENCE)
             yield from read_named_call(out, name)
             if fenced:

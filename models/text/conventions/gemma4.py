@@ -6,7 +6,7 @@
 import re
 from collections.abc import Sequence
 
-from tokend.models.text.conventions.base.calls import NAME
+from tokend.models.text.conventions.base.calls import read_name
 from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.literals import PYTHON_QUOTES, Quotes, read_raw, read_value
@@ -49,7 +49,7 @@ class Gemma4(Convention):
         scanner = out.scanner
         out.hold()
         yield from scanner.expect("call:")
-        name = yield from scanner.span(NAME)
+        name = yield from read_name(out)
         if not (yield from scanner.peek("{")):
             raise NotACall
         out.begin_call(name)

@@ -5,7 +5,7 @@
 
 from functools import partial
 
-from tokend.models.text.conventions.base.calls import NAME
+from tokend.models.text.conventions.base.calls import read_name
 from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.parameters import Parameters, write_value
@@ -27,11 +27,15 @@ class Glm(Convention):
     def fits(cls, template: str, vocabulary: Vocabulary) -> bool:
         return _KEY in template
 
+    def is_mention(self, out: ReplyWriter) -> Reading[bool]:
+        following = yield from out.scanner.next_character()
+        return not any(name.startswith(following) for name in out.tools)
+
     def read_calls(self, out: ReplyWriter, opener: str) -> Reading[None]:
         scanner = out.scanner
         out.hold()
         yield from scanner.space()
-        parameters = Parameters(out, (yield from scanner.span(NAME)))
+        parameters = Parameters(out, (yield from read_name(out)))
         while (yield from scanner.expect(_KEY, *self.closers)) == _KEY:
             key: list[str] = []
             yield from scanner.enclosed(_KEY_END, key.append)

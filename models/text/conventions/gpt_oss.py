@@ -6,7 +6,7 @@
 
 from collections.abc import Sequence
 
-from tokend.models.text.conventions.base.calls import NAME, read_named_call
+from tokend.models.text.conventions.base.calls import NAME, read_name, read_named_call
 from tokend.models.text.conventions.base.convention import CONTINUED, Convention
 from tokend.models.text.conventions.base.grammar import SPACE, Grammar, literal
 from tokend.models.text.conventions.base.literals import quoted
@@ -33,7 +33,9 @@ class GptOss(Convention):
 
     def lead_in(self, prompt: Sequence[int]) -> str:
         [role], [message], [end] = (self.markers.marked((marker,)) for marker in (_ROLE, _MESSAGE, _END))
-        _, started, turn = self.last_turn(prompt).rpartition(role)
+        start = self.markers.controls.get(_START)
+        length = next((count for count, token in enumerate(reversed(prompt), 1) if token == start), len(prompt))
+        _, started, turn = self.last_turn(prompt[-length:]).rpartition(role)
         header, opened, body = turn.partition(message)
         return header + opened + CONTINUED * bool(body) if started and end not in turn else ""
 
@@ -83,7 +85,8 @@ class GptOss(Convention):
             if found in (_TO, _TO_FUNCTIONS):
                 if found == _TO_FUNCTIONS:
                     out.hold()
-                recipient = (yield from scanner.span(NAME)).removeprefix(".").removeprefix("assistant" * (found == _TO))
+                yield from scanner.take(".")
+                recipient = (yield from read_name(out)).removeprefix("assistant" * (found == _TO))
             elif found in _CHANNELS:
                 channel = found
             elif found in (_START, _END) and stray and channel:

@@ -3,7 +3,7 @@
 <|tool_call_start|>[tide(port="Brest")]<|tool_call_end|>
 """
 
-from tokend.models.text.conventions.base.calls import NAME, read_keywords
+from tokend.models.text.conventions.base.calls import NAME, read_keywords, read_name
 from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.literals import quoted
@@ -32,7 +32,7 @@ class Lfm(Convention):
         yield from scanner.expect("[")
         while True:
             yield from scanner.space()
-            yield from read_keywords(out, (yield from scanner.span(NAME)))
+            yield from read_keywords(out, (yield from read_name(out)))
             if (yield from scanner.accept(",", "]")) != ",":
                 break
         yield from scanner.accept(*self.closers)

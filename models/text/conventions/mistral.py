@@ -6,7 +6,7 @@
 Some models add an id of their own, which is dropped.
 """
 
-from tokend.models.text.conventions.base.calls import NAME, read_named_call
+from tokend.models.text.conventions.base.calls import NAME, read_name, read_named_call
 from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.grammar import SPACE, Grammar, literal
 from tokend.models.text.conventions.base.json_list import JsonList
@@ -42,7 +42,7 @@ class Mistral(Convention):
         scanner = out.scanner
         out.hold()
         yield from scanner.space()
-        name = yield from scanner.span(NAME)
+        name = yield from read_name(out)
         if (yield from scanner.accept(_ID)):
             yield from scanner.span(NAME)
         yield from scanner.expect(_ARGS)

@@ -12,7 +12,7 @@ Brest
 import re
 from functools import partial
 
-from tokend.models.text.conventions.base.calls import NAME
+from tokend.models.text.conventions.base.calls import read_name
 from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.grammar import SPACE, Grammar, literal
 from tokend.models.text.conventions.base.parameters import Parameters, write_value
@@ -64,7 +64,7 @@ class QwenXml(Convention):
 
 def read_function_name(out: ReplyWriter, offered: bool) -> Reading[str]:
     """After `<function=`. With no marker before that, only a tool that was `offered` makes it a call."""
-    name = yield from out.scanner.span(NAME)
+    name = yield from read_name(out)
     if offered and name not in out.tools:
         raise NotACall
     yield from out.scanner.expect(">")

@@ -186,3 +186,19 @@ def test_a_tool_that_cannot_be_enforced_spoils_no_other(speakers, speaker):
     start = compiled(convention, tools)
     assert Held(convention, tools, start).write(own)
     assert not Held(convention, tools, start).write(own.replace("weather", "strict"))
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_a_tool_may_have_any_name(speakers, speaker):
+    names = ["get", "get tide", "get tide (v2)", "mcp:a/b.c-é"]
+    convention, tools = speakers.get(speaker), [tool(name, properties={}) for name in names]
+    for name in names:
+        start = compiled(convention, tools, name=name, parallel=False)
+        assert random_call(convention, tools, start, random.Random(0)) == ("", None, [(name, {})])
+
+
+@pytest.mark.parametrize("speaker", ["qwen-json", "qwen-xml", "glm"])
+def test_a_thought_may_speak_of_the_opener(speakers, speaker):
+    convention, thought = speakers.get(speaker), "No <tool_call> will be needed."
+    held = Held(convention, TOOLS, compiled(convention, TOOLS))
+    assert held.write(f"<think>{thought}</think>Hi") and held.finish() == ("Hi", thought, [])

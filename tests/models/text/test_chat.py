@@ -145,6 +145,7 @@ def test_bos_is_there_once(chat_with, oracle, template):
         ([user("x"), calling("{bad")], {}, BadRequest, r"messages\[1\].tool_calls\[0\].function.arguments"),
         ([user("x"), calling("[1]")], {}, BadRequest, "JSON object"),
         ([user("x")], {"tools": [{"type": "function"}]}, BadRequest, r"tools\[0\]"),
+        ([user("x")], {"tools": [{"name": ""}]}, BadRequest, "empty `name`"),
         ([user("x")], {"template_args": {"messages": []}}, BadRequest, "template_args.messages"),
         ([user("<s>!!")], {}, BadRequest, "no <s>!!"),
         ([user("x")], {"template_args": {"continue_final_message": "name"}}, BadRequest, "must be true"),

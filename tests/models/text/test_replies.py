@@ -116,6 +116,15 @@ def test_the_prompt_may_begin_the_reply(speakers, speaker, prompt, text, expecte
 
 
 @pytest.mark.parametrize(
+    ("speaker", "opening"),
+    [("qwen-json", PROMPT + "<think>"), ("gpt-oss", "<|start|>assistant<|channel|>analysis<|message|>")],
+)
+def test_a_long_thought_can_be_continued(speakers, speaker, opening):
+    listener = Listener(speakers.get(speaker), None, opening + " hm" * 5000)
+    assert listener.feed(" so").finish() == ("", " so", [])
+
+
+@pytest.mark.parametrize(
     ("speaker", "text", "place", "to_answer"),
     [
         ("qwen-json", "", "start", ""),

@@ -12,6 +12,12 @@ _KEYWORD = re.compile(r"[^=,()\n\ud800-\udfff]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
+def read_name(out: ReplyWriter) -> Reading[str]:
+    """An offered tool's name may hold what would end any other, such as a space."""
+    odd = yield from out.scanner.take(*(name for name in out.tools if not NAME.fullmatch(name)))
+    return (odd or "") + (yield from out.scanner.span(NAME))
+
+
 def read_arguments(out: ReplyWriter) -> Reading[None]:
     """An object, or a string that holds one, or null for none."""
     yield from out.scanner.space()

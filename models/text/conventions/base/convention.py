@@ -19,7 +19,6 @@ FENCE = "```"
 CONTINUED = "…"  # stands for the text that a prompt has written of a reply
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 _THOUGHT_MARKERS = ("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>")
-_TURN_TOKENS = 4096  # how far back in a prompt the start of the assistant's turn is looked for
 _LANGUAGE = re.compile(r"\w*")
 
 
@@ -116,7 +115,7 @@ class Convention:
     def last_turn(self, prompt: Sequence[int]) -> str:
         """The text after the prompt's last control token that is not one of the markers."""
         pieces = []
-        for token in reversed(prompt[-_TURN_TOKENS:]):
+        for token in reversed(prompt):
             piece = self.markers.marks.get(token) or self.tokenizer.piece(token).decode(errors="replace")
             if not piece:
                 break
@@ -142,10 +141,8 @@ class Convention:
             closed = False
             with out.attempt(out.think, doubting=True):
                 while opener := (yield from scanner.accept(*self.openers)):
-                    if opener == self.openers[0] and self.lead:
-                        yield from scanner.space()
-                        if not (yield from scanner.peek(*self.lead)):
-                            raise NotACall
+                    if opener == self.openers[0] and (yield from self.is_mention(out)):
+                        raise NotACall
                     yield from self.read_calls(out, opener)
                     out.release()
                 thought = scanner.taken.copy()
@@ -157,6 +154,13 @@ class Convention:
             if closed:
                 return
         yield from self._read_gap(out)
+
+    def is_mention(self, out: ReplyWriter) -> Reading[bool]:
+        """Whether a thought only speaks of the opener that it has just written. If so, no grammar forces a call."""
+        if not self.lead:
+            return False
+        yield from out.scanner.space()
+        return not (yield from out.scanner.peek(*self.lead))
 
     def read_answer(self, out: ReplyWriter, ends: Sequence[str] = ()) -> Reading[None]:
         """Up to the end of the reply, or one of `ends`."""
