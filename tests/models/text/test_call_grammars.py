@@ -136,6 +136,22 @@ def test_the_grammar_lets_a_model_write_as_it_does(speakers, speaker, kind):
 
 
 @pytest.mark.parametrize("speaker", SPEAKERS)
+def test_a_tool_may_have_any_name(speakers, speaker):
+    names = ["get", "get tide", "get tide (v2)", "mcp:a/b.c-é"]
+    convention, tools = speakers.get(speaker), [tool(name, properties={}) for name in names]
+    for name in names:
+        start = compiled(convention, tools, name=name, parallel=False)
+        assert random_call(convention, tools, start, random.Random(0)) == ("", None, [(name, {})])
+
+
+@pytest.mark.parametrize("speaker", ["qwen-json", "qwen-xml", "glm"])
+def test_a_thought_may_speak_of_the_opener(speakers, speaker):
+    convention, thought = speakers.get(speaker), "No <tool_call> will be needed."
+    held = Held(convention, TOOLS, compiled(convention, TOOLS))
+    assert held.write(f"<think>{thought}</think>Hi") and held.finish() == ("Hi", thought, [])
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
 def test_every_form_of_call_is_held_to_the_schema(speakers, speaker):
     convention = speakers.get(speaker)
     tools = [tool("weather", properties={"zip": {"enum": ["a"]}}, required=["zip"], additionalProperties=False)]
@@ -176,7 +192,7 @@ def test_one_call_is_all_that_is_allowed_and_junk_weights_finish_it(speakers, sp
 def test_a_tool_that_cannot_be_enforced_spoils_no_other(speakers, speaker):
     convention = speakers.get(speaker)
     own = next(text for text, _, _, calls in HELD[speaker].values() if ("weather", {"zip": "é"}) in calls)
-    odd = {"zip": {"type": "string", "pattern": "^(?=a)"}}
+    odd = {"zip": {"type": "string", "pattern": "(?<=a)b"}}
     strict = tool("strict", properties={"n": SMALL}, required=["n"], additionalProperties=False)
     tools = [
         tool("weather", properties=odd, required=["zip"]),
@@ -186,19 +202,3 @@ def test_a_tool_that_cannot_be_enforced_spoils_no_other(speakers, speaker):
     start = compiled(convention, tools)
     assert Held(convention, tools, start).write(own)
     assert not Held(convention, tools, start).write(own.replace("weather", "strict"))
-
-
-@pytest.mark.parametrize("speaker", SPEAKERS)
-def test_a_tool_may_have_any_name(speakers, speaker):
-    names = ["get", "get tide", "get tide (v2)", "mcp:a/b.c-é"]
-    convention, tools = speakers.get(speaker), [tool(name, properties={}) for name in names]
-    for name in names:
-        start = compiled(convention, tools, name=name, parallel=False)
-        assert random_call(convention, tools, start, random.Random(0)) == ("", None, [(name, {})])
-
-
-@pytest.mark.parametrize("speaker", ["qwen-json", "qwen-xml", "glm"])
-def test_a_thought_may_speak_of_the_opener(speakers, speaker):
-    convention, thought = speakers.get(speaker), "No <tool_call> will be needed."
-    held = Held(convention, TOOLS, compiled(convention, TOOLS))
-    assert held.write(f"<think>{thought}</think>Hi") and held.finish() == ("Hi", thought, [])

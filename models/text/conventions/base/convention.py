@@ -77,10 +77,6 @@ class Convention:
     def thinks(self) -> bool:
         return bool(self._thought)
 
-    @property
-    def has_tools(self) -> bool:
-        return "tools" in self.template or "tool_calls" in self.template
-
     @cached_property
     def call_tokens(self) -> list[int]:
         """The tokens whose one job is to open a call."""
