@@ -213,3 +213,8 @@ UNHELD = {
     "gemma4": {"other quotes": calls("<|tool_call>call:weather{'zip': \"é\"}<tool_call|>")},
     "lfm": {"a tuple": calls(LFM.replace('"é"', "(1, 2,)"), ("weather", {"zip": [1, 2]}))},
 }
+
+
+def own_call(speaker):
+    """A reply that calls `weather` in the convention's own form."""
+    return next(text for text, _, _, made in HELD[speaker].values() if WEATHER in made)

@@ -13,7 +13,7 @@ from tokend.models.text.conventions.base.literals import PYTHON_QUOTES, Quotes, 
 from tokend.models.text.conventions.base.notation import COMMA, Notation
 from tokend.models.text.conventions.base.scanner import NotACall, Reading
 from tokend.models.text.conventions.base.schemas import Schema
-from tokend.models.text.conventions.base.strings import string_regexes
+from tokend.models.text.conventions.base.strings import strings_of
 from tokend.models.text.conventions.base.writer import ReplyWriter
 from tokend.models.text.vocabulary import Vocabulary
 
@@ -66,7 +66,7 @@ class Gemma4(Convention):
 
 class _Notation(Notation):
     def string(self, schema: Schema) -> str:
-        return f"{self.grammar.text(_QUOTE)} {self.grammar.raw_text(string_regexes(schema), _QUOTE)}"
+        return f"{self.grammar.text(_QUOTE)} {self.grammar.raw_text(strings_of(schema), _QUOTE)}"
 
     def key(self, key: str | None, bare: str) -> str:
         quote = self.grammar.text(_QUOTE)

@@ -9,8 +9,7 @@ from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.literals import quoted
 from tokend.models.text.conventions.base.notation import COMMA, Notation
 from tokend.models.text.conventions.base.scanner import Reading
-from tokend.models.text.conventions.base.schemas import Schema, Unenforceable
-from tokend.models.text.conventions.base.strings import string_regexes
+from tokend.models.text.conventions.base.schemas import Schema
 from tokend.models.text.conventions.base.writer import ReplyWriter
 from tokend.models.text.vocabulary import Vocabulary
 
@@ -24,7 +23,7 @@ class Lfm(Convention):
     @classmethod
     def fits(cls, template: str, vocabulary: Vocabulary) -> bool:
         # Some of the templates leave it to the client to write past calls.
-        return cls.openers[0] in template or (cls.openers[0] in vocabulary.ids and "tool_call" not in template)
+        return cls.openers[0] in template or cls.openers[0] in vocabulary.ids
 
     def read_calls(self, out: ReplyWriter, opener: str) -> Reading[None]:
         scanner = out.scanner
@@ -53,14 +52,12 @@ class Lfm(Convention):
 
 class _Python(Notation):
     def string(self, schema: Schema) -> str:
-        try:
-            regexes = string_regexes(schema)
-        except Unenforceable:
-            return self.grammar.json(schema)
-        if not regexes:
-            return self.grammar.either(rf"/{q}(?:[^{q}\\]|\\[^xuU]|\\u[0-9a-fA-F]{{4}})*{q}/" for q in "\"'")
-        unescaped = self.grammar.text_before([*regexes, r"[^\\]*"], "'")
-        return self.grammar.either([self.grammar.json(schema), f'"\'" {unescaped}'])
+        grammar = self.grammar
+        if "enum" in schema:
+            return grammar.either(literal(write(value)) for value in schema["enum"] for write in (quoted, repr))
+        if schema.keys() & {"minLength", "maxLength", "pattern", "format"}:
+            return grammar.json(schema)
+        return grammar.either(rf"/{q}(?:[^{q}\\]|\\[^xuU]|\\u[0-9a-fA-F]{{4}})*{q}/" for q in "\"'")
 
     def key(self, key: str | None, bare: str) -> str:
         if key is not None:

@@ -51,7 +51,7 @@ class QwenXml(Convention):
     def write_calls(self, grammar: Grammar) -> str:
         # A value runs on into the next tag's "<", so that it may hold its own closing tag.
         end = f'"\\n"? "{_PARAMETER_END}" {SPACE} "<"'
-        string = partial(grammar.text_before, end=r"<\x2fparameter>\s*<", tidy_end=r"\n<\x2fparameter>\n<")
+        string = partial(grammar.raw_text, closing=_PARAMETER_END, then="<", own_line=True)
 
         def call(name: str, root: Schema) -> str:
             def member(_: str | None, key: str, schema: Schema) -> str:

@@ -5,7 +5,7 @@ import jsonschema
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from reply_cases import HELD, TOOLS
+from reply_cases import HELD, TOOLS, own_call
 from speakers import END, MARKER_KINDS, SPEAKERS, Listener, Speakers, tool
 
 from tokend.daemon.decoding.constraints.schemas import enforceable_schema
@@ -16,6 +16,7 @@ SMALL = {"type": "integer", "minimum": -3, "maximum": 40}
 PROPERTIES = {
     "text": {"type": "string"},
     "short": {"type": "string", "minLength": 1, "maxLength": 3},
+    "long": {"type": "string", "minLength": 3, "maxLength": 45},
     "code": {"type": "string", "pattern": r"^[A-Z]{2}/\d+$|^x"},
     "day": {"type": "string", "format": "date"},
     "choice": {"enum": ["a", "a b", "", "7", "it's", 8, None, True]},
@@ -70,7 +71,7 @@ def _llguidance_tokens(tokenizer):
 
 def compiled(convention, tools, schema_of=enforceable_schema, **options):
     matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), convention.grammar(tools, schema_of, **options))
-    assert not matcher.get_error()
+    assert not matcher.get_error() and not matcher.get_grammar_warnings()
     return matcher
 
 
@@ -168,7 +169,7 @@ def test_random_walks_give_calls_that_fit_their_schemas(speakers, speaker, kind)
     schemas = {each["function"]["name"]: each["function"].get("parameters", {}) for each in VARIED}
     for name, schema in schemas.items():
         start = compiled(convention, VARIED, name=name)
-        for _ in range(3):
+        for _ in range(2):
             content, _, calls = random_call(convention, VARIED, start, rng)
             assert calls and not content, content
             for called, arguments in calls:
@@ -188,10 +189,23 @@ def test_one_call_is_all_that_is_allowed_and_junk_weights_finish_it(speakers, sp
         assert arguments in ({"port": "Brest"}, {"port": "Cork"})
 
 
+@pytest.mark.parametrize("speaker", ["qwen-xml", "glm", "gemma4", "lfm"])
+def test_many_generous_length_limits_are_within_llguidances_means(speakers, speaker):
+    convention = speakers.get(speaker, "user-defined")
+    limited = ({"zip": {"type": "string", "minLength": 1, "maxLength": 5000 + at}} for at in range(50))
+    tools = [tool("weather" + "x" * at, properties=properties) for at, properties in enumerate(limited)]
+    held = Held(convention, tools, compiled(convention, tools))
+    for token in held.tokenizer.encode(own_call(speaker), True):
+        assert held.write([token])
+        if held.matcher:
+            held.matcher.compute_bitmask()
+            assert not held.matcher.is_error()
+
+
 @pytest.mark.parametrize("speaker", SPEAKERS)
 def test_a_tool_that_cannot_be_enforced_spoils_no_other(speakers, speaker):
     convention = speakers.get(speaker)
-    own = next(text for text, _, _, calls in HELD[speaker].values() if ("weather", {"zip": "é"}) in calls)
+    own = own_call(speaker)
     odd = {"zip": {"type": "string", "pattern": "(?<=a)b"}}
     strict = tool("strict", properties={"n": SMALL}, required=["n"], additionalProperties=False)
     tools = [

@@ -2,7 +2,7 @@ import random
 import re
 
 import pytest
-from reply_cases import ANALYSIS, CALL, HELD, TAGGED, TOOLS, UNHELD, WEATHER, XML
+from reply_cases import ANALYSIS, CALL, HELD, TAGGED, TOOLS, UNHELD, WEATHER, XML, own_call
 from speakers import END, MARKER_KINDS, PROMPT, SPEAKERS, Listener, Speakers
 
 from tokend.models.text.conventions import CONVENTIONS, choose_convention
@@ -81,8 +81,7 @@ def test_a_reply_that_is_fed_again_goes_on_as_it_would_have(speakers):
 
 @pytest.mark.parametrize("speaker", SPEAKERS)
 def test_a_long_argument_streams_and_nothing_piles_up(speakers, speaker):
-    own = (text for text, _, _, calls in HELD[speaker].values() if WEATHER in calls and "é" in text)
-    before, after = next(own).split("é", 1)
+    before, after = own_call(speaker).split("é", 1)
     listener = Listener(speakers.get(speaker), TOOLS).feed(before)
     for _ in range(300):
         listener.feed("a <")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tokend.models.text.conventions.base.literals import quoted
 from tokend.models.text.conventions.base.scanner import Markers
 from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only
-from tokend.models.text.conventions.base.strings import ANY, escape
+from tokend.models.text.conventions.base.strings import ANY, Strings, any_characters, escape
 from tokend.models.text.conventions.base.writer import JSON_ARGUMENTS, JSON_CALL, NATIVE
 
 Member = Callable[[str | None, str, Schema], str]  # from its key (None if any), the key's expression and its schema
@@ -17,6 +17,7 @@ SPACE = r"/[ \n]{1,4}/?"
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _KEY_WORD = r"[^\s\x00-\x1f\x22\x27\\<>{}\[\](),:=]+"  # which no convention would have to quote or escape
 _ANY_KEY = f"/{_KEY_WORD}(?: {_KEY_WORD})*/"
+_SHORT = 32  # characters, up to which a string's length is held exactly
 _MAX_KEYS = 64  # the bits in a rule's parameter
 
 
@@ -115,20 +116,26 @@ class Grammar:
         )
         return self.either([*(f"{step} {rest}::{first}" for step, _, first in steps), *([] if required else ['""'])])
 
-    def raw_text(self, regexes: Sequence[str], closing: str) -> str:
-        """Text that all the regexes match, and then a marker, which it cannot hold."""
-        if closing not in self.markers.controls:
-            return self.text_before(regexes, escape(closing))
-        return f"{self.terminal(_all_of(regexes))} {self.text(closing)}"
+    def raw_text(self, strings: Strings, closing: str, then: str = "", own_line: bool = False) -> str:
+        """A string with no escapes, and then a marker, which it cannot hold unless what follows is other than `then`.
 
-    def text_before(self, regexes: Sequence[str], end: str, tidy_end: str = "") -> str:
-        """One lexeme, which stops at the first match of `end`. As two, the first would swallow the second.
-
-        `tidy_end` is the one way in which to end text that must fit a schema.
+        Where the marker is text, they are one lexeme, because as two the first would swallow the second.
+        `own_line` is for a marker after a line break that is not part of the string.
         """
-        if not regexes:
-            return self.named(("lazy", end), lambda _: f"/{ANY}{end}/", head="[lazy]")
-        return self.terminal(f"(({_all_of(regexes)}) /{tidy_end or end}/) & ~/{ANY}{end}(?s:.+)/")
+        if closing in self.markers.controls:
+            return f"{self.terminal(strings.terminal())} {self.text(closing)}"
+        end = escape(closing) + (rf"\s{{0,16}}{escape(then)}" if then else "")
+        least, most = strings.min_length and strings.min_length + own_line, strings.max_length
+        if strings.regexes or (most is not None and most < 2 * least + _SHORT):
+            tidy_end = escape("\n" * own_line + closing + "\n" * bool(then) + then)
+            # ~"" is any bytes at all. With `.+` llguidance would try every length to find that none fits.
+            return self.terminal(f'(({strings.terminal()}) /{tidy_end}/) & ~(/{ANY}{end}/ ~"")')
+        # A long count inside `&` exhausts llguidance. So a lazy lexeme ends at the first marker, and the shortest
+        # string is counted in units of one or two characters, none of which can begin the marker.
+        first, second = map(escape, closing[:2])
+        shortest = f"(?:[^{first}]|{first}[^{first}{second}]){{{least}}}" if least else ""
+        regex = shortest + any_characters(0, most and most - 2 * least) + r"\n?" * own_line + end
+        return self.named(("lazy", regex), lambda _: f"/{regex}/", head="[lazy]")
 
     def _one_tool(self, call: Callable[[str, Schema], str], name: str, schema: Schema) -> str:
         names, num_lines = dict(self._names), len(self._lines)
@@ -141,10 +148,6 @@ class Grammar:
 
 def literal(text: str) -> str:
     return quoted(text).replace("\x7f", "\\u007f")
-
-
-def _all_of(regexes: Sequence[str]) -> str:
-    return " & ".join(f"/(?:{regex})/" for regex in regexes or [ANY])
 
 
 def _of_an_object(schema: Schema | None) -> Schema:

@@ -11,7 +11,7 @@ from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.literals import CONSTANTS, PYTHON_QUOTES, quoted, read_value
 from tokend.models.text.conventions.base.scanner import NotACall, Reading, Sink
 from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only
-from tokend.models.text.conventions.base.strings import ANY, escape, string_regexes
+from tokend.models.text.conventions.base.strings import ANY, Strings, escape, strings_of
 from tokend.models.text.conventions.base.writer import ReplyWriter, parse_json
 
 _BRACKETS = {"array": "[", "object": "{"}
@@ -61,24 +61,24 @@ class Parameters:
         return options
 
 
-def write_value(grammar: Grammar, schema: Schema, root: Schema, text: Callable[[Sequence[str]], str], end: str) -> str:
-    """A value and its closing tag. `text` gives that for a string that fits some regexes, and `end` follows JSON."""
+def write_value(grammar: Grammar, schema: Schema, root: Schema, text: Callable[[Strings], str], end: str) -> str:
+    """A value and its closing tag. `text` gives that for some strings, and `end` follows JSON."""
     options = list(branches(schema, root))
     for option in options:
         if "type" not in option:
             require_only(option)
-            return text([])
+            return text(Strings())
     strings = [option for option in options if option["type"] == "string"]
     others = [option for option in options if option["type"] != "string"]
     limits, words = [], []
     if _takes_any_text(strings):
-        words = ["null|None"] if any(option["type"] == "null" for option in others) else []
+        words = [Strings(("null|None",))] if any(option["type"] == "null" for option in others) else []
         others = [option for option in others if option["type"] in _BRACKETS]
         if brackets := escape("".join(_brackets(others))):
             limits = [f"(?:[^{brackets}]{ANY})?"]
-    texts = [[*string_regexes(option), *limits] for option in strings]
-    choices = [text([])] if [] in texts else [text(regexes) for regexes in [*texts, *([word] for word in words)]]
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    texts = [strings_of(option, *limits) for option in strings]
+    choices = [text(each) for each in ([Strings()] if Strings() in texts else [*texts, *words])]
+    shared = {key: root[key] for key in ("$defs", "x-guidance") if key in root}
     for option in others:
         choices.append(f"{grammar.json({**option, **(shared if option['type'] in _BRACKETS else {})})} {end}")
         values = option.get("enum", {"boolean": [True, False], "null": [None]}.get(option["type"], []))

@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec import Struct
+
 from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, require_only
 
 ANY = "(?s:.*)"
@@ -31,19 +33,34 @@ _CHARACTER = re.compile(r"\\.|.", re.DOTALL)
 _ATOM = re.compile(r"\[\^?(?:\\.|[^\]\\])*\]|\\.|.", re.DOTALL)
 
 
-def string_regexes(schema: Schema) -> list[str]:
-    """A string fits the schema if all of these match the whole of it."""
+class Strings(Struct, frozen=True):
+    """Those that all the regexes match, and whose length is within bounds."""
+
+    regexes: tuple[str, ...] = ()
+    min_length: int = 0
+    max_length: int | None = None
+
+    def terminal(self) -> str:
+        length = [any_characters(self.min_length, self.max_length)] if self != Strings(self.regexes) else []
+        return " & ".join(f"/(?:{regex})/" for regex in [*self.regexes, *length] or [ANY])
+
+
+def strings_of(schema: Schema, *also: str) -> Strings:
+    regexes = list(also)
     if "enum" in schema:
-        return ["|".join(map(escape, schema["enum"]))]
+        return Strings(("|".join(map(escape, schema["enum"])), *also))
     require_only(schema, "minLength", "maxLength", "pattern", "format")
-    regexes = [_anchored(schema["pattern"])] if "pattern" in schema else []
+    if "pattern" in schema:
+        regexes.append(_anchored(schema["pattern"]))
     if "format" in schema:
         if schema["format"] not in _FORMATS:
             raise Unenforceable
         regexes.append(_for_lark(_FORMATS[schema["format"]]))
-    if schema.get("minLength") or "maxLength" in schema:
-        regexes.append(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
-    return regexes
+    return Strings(tuple(regexes), schema.get("minLength", 0), schema.get("maxLength"))
+
+
+def any_characters(least: int, most: int | None) -> str:
+    return f"(?s:.{{{least},{'' if most is None else most}}})"
 
 
 def escape(text: str) -> str:
