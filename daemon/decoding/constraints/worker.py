@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -108,14 +107,11 @@ class Matchers:
         return msgspec.structs.replace(self._describe(self._matcher), num_consumed=num_consumed)
 
     def _for_calls(self, calls: Calls) -> str:
-        def schema_of(parameters: Any) -> dict[str, Any] | None:
-            if (schema := enforceable_schema(parameters)) is None:
-                self._unenforced += [name for name, given in calls.tools.items() if given is parameters]
-            return schema
-
         tools = [{"name": name, "parameters": parameters} for name, parameters in calls.tools.items()]
         convention = choose_convention(self._tokenizer, calls.template)
-        return LLMatcher.grammar_from_lark(convention.grammar(tools, schema_of, parallel=calls.parallel))
+        lark, unenforced = convention.grammar(tools, enforceable_schema, parallel=calls.parallel)
+        self._unenforced = [name for name in calls.tools if name in unenforced]
+        return LLMatcher.grammar_from_lark(lark)
 
     def _consume(self, tokens: list[int]) -> None:
         if not tokens:

@@ -34,10 +34,10 @@ TIDE, WIND = call("tide", port="Brest"), call("wind", hours=6)
 class Chat:
     """A model that wants to write `wish`, and babbles wherever it has been made to write something else."""
 
-    def __init__(self, path, wish="", prompt=ASKED, tools=TOOLS, decoders=None):
+    def __init__(self, path, wish="", prompt=ASKED, tools=TOOLS, decoders=None, template=TEMPLATE):
         self.tokenizer, self.decoders = tokenizer_of(path), decoders or decoders_of(path)
         self.prompt = self.tokenizer.encode(prompt, special=True)
-        self.setting = ReplySetting(choose_convention(self.tokenizer, TEMPLATE), tools, len(self.prompt), 0, True)
+        self.setting = ReplySetting(choose_convention(self.tokenizer, template), tools, len(self.prompt), 0, True)
         self._script = self.prompt + self.tokenizer.encode(wish, special=True)
         self._babble = babbling(self.tokenizer.size)
 
@@ -182,6 +182,14 @@ def test_one_odd_tool_spoils_nothing(smol, odd):
     assert (calls_in(done), done.unenforced_tools) == ([("odd", {"y": 1})], ["odd"])
     done = Chat(smol, call("tide", port="Paris"), tools=tools).reply(parallel_tool_calls=False)
     assert calls_in(done)[0][1]["port"] in ("Brest", "Cork")
+
+
+def test_a_schema_that_only_json_could_hold_is_reported(smol):
+    odd = tool("odd", x={"type": "integer"})
+    odd["function"]["parameters"]["patternProperties"] = {"^y": {"type": "integer"}}
+    wish = "<tool_call>\n<function=odd>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>" + END
+    done = Chat(smol, wish, tools=[odd, *TOOLS], template=TEMPLATE + "<function= <parameter=").reply()
+    assert (calls_in(done), done.unenforced_tools) == ([("odd", {"x": 1})], ["odd"])
 
 
 def test_a_schema_that_kills_the_worker_is_given_up_alone(smol):

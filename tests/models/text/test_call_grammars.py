@@ -70,7 +70,8 @@ def _llguidance_tokens(tokenizer):
 
 
 def compiled(convention, tools, schema_of=enforceable_schema, **options):
-    matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), convention.grammar(tools, schema_of, **options))
+    lark, _ = convention.grammar(tools, schema_of, **options)
+    matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), lark)
     assert not matcher.get_error() and not matcher.get_grammar_warnings()
     return matcher
 

@@ -63,15 +63,18 @@ class Convention:
         schema_of: Callable[[Any], Schema | None],
         name: str | None = None,
         parallel: bool = True,
-    ) -> str:
-        """Lark for what follows any `Opening`. `schema_of` makes a tool's `parameters` enforceable, or gives None."""
+    ) -> tuple[str, set[str]]:
+        """Lark for what follows any `Opening`, and the tools whose schemas it does not enforce.
+
+        `schema_of` makes a tool's `parameters` enforceable, or gives None.
+        """
         schemas = {
             each: schema_of({"type": "object", "properties": {}} if parameters is None else parameters)
             for each, parameters in parameters_by_name(tools).items()
             if name in (None, each)
         }
         grammar = Grammar(self.markers, schemas, parallel)
-        return grammar.lark(self.write_calls(grammar))
+        return grammar.lark(self.write_calls(grammar)), grammar.unenforced
 
     @property
     def thinks(self) -> bool:

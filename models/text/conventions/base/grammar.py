@@ -26,6 +26,7 @@ class Grammar:
 
     def __init__(self, markers: Markers, tools: Mapping[str, Schema | None], parallel: bool) -> None:
         self.markers = markers
+        self.unenforced = {name for name, schema in tools.items() if schema is None}  # held to the syntax alone
         self._tools = {name: _of_an_object(schema) for name, schema in tools.items()}
         self._parallel = parallel
         self._names: dict[object, str] = {}  # by definition, so that tools share what they have in common
@@ -143,6 +144,7 @@ class Grammar:
             return call(name, schema)
         except (Unenforceable, RecursionError):
             self._names, self._lines = names, self._lines[:num_lines]
+            self.unenforced.add(name)
             return call(name, ANY_OBJECT)
 
 
