@@ -101,7 +101,11 @@ class Matchers:
         if fault := self._compiled.get_error() or "; ".join(self._compiled.get_grammar_warnings()):
             return Answer(error=fault)
         self._matcher, self._ahead = self._compiled.deep_copy(), None
-        num_consumed = self._matcher.try_consume_tokens(request.tokens)
+        num_consumed = self._matcher.try_consume_tokens(request.tokens[:-1])
+        if num_consumed == len(request.tokens) - 1:
+            # Some faults show only if a mask came before the token, as one does in a decode.
+            self._describe(self._matcher)
+            num_consumed += self._matcher.try_consume_tokens(request.tokens[-1:])
         if num_consumed < len(request.tokens):
             return Answer(self._matcher.get_error(), may_end=self._matcher.is_accepting(), num_consumed=num_consumed)
         return msgspec.structs.replace(self._describe(self._matcher), num_consumed=num_consumed)
