@@ -9,9 +9,8 @@ from typing import Any
 from tokend.daemon.decoding.constraints.json_schema.document import Document
 from tokend.daemon.decoding.constraints.json_schema.patterns import fault_in
 from tokend.daemon.decoding.constraints.json_schema.writer import Writer
+from tokend.models.text.conventions.base.grammar import JSON_LAYOUT
 
-# A model that may write any whitespace can go on doing so for good.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _STRICT = {"lenient": False, "coerce_one_of": False}
 # Where other names are allowed, llguidance would take "\u0061" for one, though it spells the listed name "a".
 _NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
@@ -31,7 +30,7 @@ def prepare_schema(schema: Any, whole: bool = False) -> dict[str, Any]:
         raise ValueError(
             "it nests too deeply, or a `$ref` leads back to itself with no object or array between"
         ) from None
-    options = _SPACING | (_NO_UNICODE_ESCAPES if writer.has_listed_and_free_names else {})
+    options = JSON_LAYOUT | (_NO_UNICODE_ESCAPES if writer.has_listed_and_free_names else {})
     return {**prepared, "x-guidance": options | document.root.read("x-guidance", dict, {}) | _STRICT}
 
 

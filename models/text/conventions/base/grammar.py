@@ -14,7 +14,7 @@ Member = Callable[[str | None, str, Schema], str]  # from its key (None if any),
 ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
 # A model that may write any whitespace can go on doing so for good.
 SPACE = r"/[ \n]{1,4}/?"
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _KEY_WORD = r"[^\s\x00-\x1f\x22\x27\\<>{}\[\](),:=]+"  # which no convention would have to quote or escape
 _ANY_KEY = f"/{_KEY_WORD}(?: {_KEY_WORD})*/"
 _SHORT = 32  # characters, up to which a string's length is held exactly
@@ -69,7 +69,7 @@ class Grammar:
         return " ".join(parts) or '""'
 
     def json(self, schema: Schema) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT | schema.get("x-guidance", {})}))
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": JSON_LAYOUT | schema.get("x-guidance", {})}))
 
     def any_tool(self, call: Callable[[str, Schema], str]) -> str:
         """`call` gives the expression for a tool's name and schema."""
