@@ -7,11 +7,12 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # importing `typing` would slow every command's start
 if TYPE_CHECKING:
+    from tokend.daemon.async_client import AsyncClient, AsyncReply
     from tokend.daemon.client import Client, Disconnected, Reply
     from tokend.daemon.protocol import commands, events
     from tokend.kernels import errors
 
-__all__ = ["Client", "Disconnected", "Reply", "commands", "errors", "events"]
+__all__ = ["AsyncClient", "AsyncReply", "Client", "Disconnected", "Reply", "commands", "errors", "events"]
 
 _MODULES = {
     "commands": "tokend.daemon.protocol.commands",
@@ -25,5 +26,6 @@ def __getattr__(name: str) -> object:
     if name in _MODULES:
         return import_module(_MODULES[name])
     if name in __all__:
-        return getattr(import_module("tokend.daemon.client"), name)
+        module = "tokend.daemon.async_client" if name.startswith("Async") else "tokend.daemon.client"
+        return getattr(import_module(module), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

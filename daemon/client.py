@@ -13,39 +13,20 @@ import contextlib
 import os
 import queue
 import socket
-import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self, get_args
+from typing import TYPE_CHECKING, Self
 
-import msgspec
-
+from tokend.daemon import link
+from tokend.daemon.link import SERVE, Disconnected, exception_for
 from tokend.daemon.protocol.commands import Cancel, Command
-from tokend.daemon.protocol.events import PROTOCOL, Done, Error, Event, Progress, Ready, Token
-from tokend.kernels.errors import IOFailure, TokendError, Unsupported
+from tokend.daemon.protocol.events import Done, Error, Event, Progress, Ready, Token
+from tokend.kernels.errors import TokendError
 
 if TYPE_CHECKING:
     import subprocess
 
-SERVE = (sys.executable, "-P", "-m", "tokend.daemon", "serve")
-
-_decode_event = msgspec.json.Decoder(Event).decode
-_KNOWN_EVENTS = {kind.__struct_config__.tag for kind in get_args(Event)}
-
-
-class _AnyEvent(msgspec.Struct):
-    event: str
-
-
-class Disconnected(IOFailure):
-    """The daemon has gone, or the client was closed."""
-
-
-def exception_for(event: Error) -> TokendError:
-    """An instance of the class in `kernels.errors` that has the event's code."""
-    kind = next((kind for kind in TokendError.__subclasses__() if kind.code == event.code), TokendError)
-    details = {"needed": event.needed, "available": event.available}
-    return kind(event.message, **{name: value for name, value in details.items() if value is not None})
+__all__ = ["SERVE", "Client", "Disconnected", "Reply", "exception_for"]
 
 
 class Reply:
@@ -95,7 +76,7 @@ class Reply:
 
 
 class Client:
-    """One connection, which any number of threads may share. Make it with `spawn` or `connect`."""
+    """One connection, which any number of threads may share. Make it with `spawn`, `attach` or `connect`."""
 
     def __init__(self, connection: socket.socket, process: subprocess.Popen[bytes] | None = None) -> None:
         """Takes over both, and waits for the model to load."""
@@ -109,7 +90,7 @@ class Client:
         self._unfinished: dict[int | str | None, Reply] = {}
         self._gone: str | None = None  # why
         try:
-            self.ready = self._read_greeting()
+            self.ready = link.greeting(self._next_event())
         except BaseException:
             self._hang_up()
             self._lines.close()
@@ -120,32 +101,25 @@ class Client:
     @classmethod
     def spawn(cls, model: str | os.PathLike[str] | None = None, options: Sequence[str] = ()) -> Self:
         """Start a daemon that lives as long as this client. `options` are those of `tokend serve`."""
-        import subprocess
+        return cls(*link.spawn(model, options))
 
-        command = [*SERVE, *options] if model is None else [*SERVE, f"--model={os.fspath(model)}", *options]
-        ours, theirs = socket.socketpair()
-        with theirs:
-            return cls(ours, subprocess.Popen(command, stdin=theirs.fileno(), stdout=theirs.fileno()))
+    @classmethod
+    def attach(cls, model: str | os.PathLike[str] | None = None, options: Sequence[str] = ()) -> Self:
+        """Join the model's background daemon, which is started with `options` if it is not running."""
+        from tokend.daemon.background import open_connection
+
+        return cls(open_connection(None if model is None else os.fspath(model), options))
 
     @classmethod
     def connect(cls, path: str | os.PathLike[str]) -> Self:
         """Join a daemon that was started with `--listen`."""
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            connection.connect(os.fspath(path))
-        except OSError as error:
-            connection.close()
-            raise Disconnected(f"no daemon answers at {path} ({error}); start `tokend serve --listen`") from None
-        return cls(connection)
+        return cls(link.dial(path))
 
     def submit(self, command: Command) -> Reply:
         """Send a command and return at once. Commands on different sessions run as one batch."""
-        if command.id is not None:
-            raise ValueError("leave `id` out: the client numbers its commands")
         with self._sending:
-            # The id is the line's number, which is all that the daemon can give for a line that it cannot read.
             reply = Reply(self, self._sent + 1)
-            line = msgspec.json.encode(msgspec.structs.replace(command, id=reply.id)) + b"\n"
+            line = link.encode_command(command, reply.id)
             with self._state:
                 if self._gone is not None:
                     raise Disconnected(self._gone)
@@ -191,31 +165,15 @@ class Client:
         self._connection.close()
 
     def _next_event(self) -> Event:
-        """Skips the kinds of event that a later daemon may add."""
-        while (line := self._next_line()).endswith(b"\n"):
-            try:
-                event: Event = _decode_event(line)
-                return event
-            except msgspec.DecodeError as error:
-                if not _is_unknown_event(line):
-                    raise Unsupported(
-                        f"the daemon sent a line that is not an event of protocol {PROTOCOL}: {error}"
-                    ) from None
-        raise Disconnected("the daemon closed the connection")
+        while (event := link.decode_event(self._next_line())) is None:
+            pass
+        return event
 
     def _next_line(self) -> bytes:
         try:
             return self._lines.readline()
         except OSError:
             return b""
-
-    def _read_greeting(self) -> Ready:
-        event = self._next_event()
-        if isinstance(event, Error):
-            raise exception_for(event)
-        if not isinstance(event, Ready) or event.protocol != PROTOCOL:
-            raise Unsupported(f"the daemon does not speak protocol {PROTOCOL}; use a client of its own version")
-        return event
 
     def _read_events(self) -> None:
         try:
@@ -233,18 +191,9 @@ class Client:
     def _deliver(self, event: Event) -> None:
         if isinstance(event, Ready):
             return
-        id = event.line if event.id is None else event.id
-        if id is None and isinstance(event, Error):  # about no command: the daemon is giving up
-            raise exception_for(event)
+        id = link.command_id(event)
         with self._state:
             if isinstance(event, Token | Progress):
                 self._unfinished[id]._events.put(event)
             else:
                 self._unfinished.pop(id)._end(exception_for(event) if isinstance(event, Error) else event)
-
-
-def _is_unknown_event(line: bytes) -> bool:
-    try:
-        return msgspec.json.decode(line, type=_AnyEvent).event not in _KNOWN_EVENTS
-    except msgspec.DecodeError:
-        return False

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import sys
 
+from tokend.daemon.background import daemon_lost, open_connection
 from tokend.daemon.client import Client, Disconnected
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import Printer, answer_in, shortfall
-from tokend.daemon.shell.background import daemon_lost, open_connection
+from tokend.daemon.shell.options import daemon_options
 from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import BadRequest, ShuttingDown
 
@@ -27,7 +28,7 @@ def _ask(arguments: argparse.Namespace) -> int:
     if arguments.lines:
         from tokend.daemon.shell.lines import answer_lines
 
-        with Client(open_connection(arguments)) as client:
+        with Client(open_connection(arguments.model, daemon_options(arguments))) as client:
             return answer_lines(client, question)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
@@ -53,7 +54,7 @@ def _print_answer(arguments: argparse.Namespace, question: Question, messages: l
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
     for retries_left in range(_RETRIES, -1, -1):
-        with Client(open_connection(arguments)) as client:
+        with Client(open_connection(arguments.model, daemon_options(arguments))) as client:
             printer = Printer(whole)
             try:
                 for token in (reply := client.submit(question.command(messages, client.ready))):

@@ -6,7 +6,7 @@ import argparse
 import gc
 import sys
 
-from tokend.daemon.shell.defaults import IDLE_SECONDS, MAX_TOKENS
+from tokend.daemon.defaults import IDLE_SECONDS, MAX_TOKENS
 
 
 def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -85,6 +85,9 @@ def _connect(arguments: argparse.Namespace) -> int:
 
 
 def _stop(arguments: argparse.Namespace) -> int:
-    from tokend.daemon.shell.background import stop
+    from tokend.daemon.background import stop
+    from tokend.daemon.shell.console import remark
 
-    return stop(arguments.model)
+    if not stop(arguments.model):
+        remark("no daemon is running" + ("" if arguments.model is None else f" for {arguments.model}"))
+    return 0

@@ -10,9 +10,10 @@ import threading
 
 import msgspec
 
+from tokend.daemon.background import ERROR_LINE, daemon_lost, open_connection
 from tokend.daemon.protocol.events import Error, encode_line
-from tokend.daemon.shell.background import ERROR_LINE, daemon_lost, open_connection
 from tokend.daemon.shell.console import remark
+from tokend.daemon.shell.options import daemon_options
 from tokend.kernels.errors import TokendError
 
 _DONE_LINE = b'{"event":"done"'
@@ -21,7 +22,7 @@ _PIECE_BYTES = 1 << 16
 
 def connect(arguments: argparse.Namespace) -> int:
     try:
-        connection = open_connection(arguments)
+        connection = open_connection(arguments.model, daemon_options(arguments))
     except TokendError as error:
         _relay(encode_line(Error(id=None, code=error.code, message=error.message)))
         return 2

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokend.daemon.background import private
 from tokend.daemon.protocol.commands import JsonObject
-from tokend.daemon.shell.background import private
 from tokend.daemon.storage.private_files import replacing
 from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
 

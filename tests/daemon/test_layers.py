@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 BASE = {"kernels", "models", "daemon.protocol", "daemon.version", "daemon.lazy"}
 CORE = BASE | {"daemon.config", "daemon.faults", "daemon.storage", "daemon.decoding"}
+CLIENTS = BASE | {f"daemon.{name}" for name in ("link", "client", "async_client", "background", "defaults", "log")}
 # All that each part may import from outside itself.
 MAY_IMPORT = {
     "kernels": set(),
@@ -26,8 +27,11 @@ MAY_IMPORT = {
     | {"daemon.protocol.commands.BaseCommand"},
     "daemon.ops": CORE | {"daemon.engine"},
     "daemon.service": CORE | {"daemon.engine", "daemon.ops"},
-    "daemon.client": {"kernels.errors", "daemon.protocol"},
-    "daemon.shell": BASE | {"daemon.client", "daemon.log", "daemon.storage.private_files"},
+    "daemon.link": {"kernels.errors", "daemon.protocol"},
+    "daemon.client": {"kernels.errors", "daemon.protocol", "daemon.link", "daemon.background"},
+    "daemon.async_client": {"kernels.errors", "daemon.protocol", "daemon.link", "daemon.background"},
+    "daemon.background": CLIENTS,
+    "daemon.shell": CLIENTS | {"daemon.storage.private_files"},
 }
 
 

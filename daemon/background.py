@@ -6,7 +6,6 @@ holds it until it dies, so no second one starts while it is loading or leaving, 
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import fcntl
 import os
@@ -14,17 +13,16 @@ import socket
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
 
 import msgspec
 from xxhash import xxh64_hexdigest
 
 from tokend.daemon.client import SERVE, Client, Disconnected, exception_for
+from tokend.daemon.defaults import IDLE_SECONDS
 from tokend.daemon.protocol.commands import Shutdown
 from tokend.daemon.protocol.events import Error
-from tokend.daemon.shell.console import remark
-from tokend.daemon.shell.defaults import IDLE_SECONDS
 from tokend.kernels.errors import IOFailure, TokendError
 from tokend.models.default import DEFAULT_MODEL
 
@@ -37,18 +35,17 @@ _POLL_SECONDS = 0.01
 _SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows four more
 
 
-def open_connection(arguments: argparse.Namespace) -> socket.socket:
-    """A connection to the model's daemon, started if need be, on which the first event is waiting."""
+def open_connection(model: str | None, options: Sequence[str] = ()) -> socket.socket:
+    """A connection to the model's daemon, on which the first event is waiting.
+
+    If the daemon has to be started, it gets `options`, which are flags of `tokend serve`.
+    """
     with _runtime_errors():
-        daemon = Daemon(os.path.join(runtime_folder(), _model_key(arguments.model) + _file_key(arguments.model)))
-        options = [
-            f"--{name.replace('_', '-')}={value}"
-            for name in ("device", "threads", "ctx", "idle_exit")
-            if (value := getattr(arguments, name)) is not None
-        ]
-        connection = daemon.dial() or daemon.start(arguments.model, options)
+        daemon = Daemon(os.path.join(runtime_folder(), _model_key(model) + _file_key(model)))
+        connection = daemon.dial() or daemon.start(model, options)
         if options and (ignored := [option for option in options if option not in daemon.options()]):
-            remark(f"the daemon is already running, without {' '.join(ignored)}; `tokend stop` lets it start anew")
+            message = f"the daemon is already running, without {' '.join(ignored)}; `tokend stop` lets it start anew"
+            print(f"tokend: {message}", file=sys.stderr)
         return connection
 
 
@@ -56,14 +53,13 @@ def daemon_lost() -> Disconnected:
     return Disconnected("the daemon went away before it had answered; run the command again to start another")
 
 
-def stop(model: str | None) -> int:
+def stop(model: str | None) -> bool:
+    """Stops that model's daemon, or every one. False if none was running."""
     with _runtime_errors():
         folder, prefix = runtime_folder(), "" if model is None else _model_key(model)
         names = [name for name in os.listdir(folder) if name.startswith(prefix) and name.endswith(".lock")]
         stopped = [Daemon(os.path.join(folder, name.removesuffix(".lock"))).stop() for name in names]
-    if not any(stopped):
-        remark("no daemon is running" + ("" if model is None else f" for {model}"))
-    return 0
+    return any(stopped)
 
 
 def runtime_folder() -> str:
@@ -104,7 +100,7 @@ class Daemon:
         connection.close()
         return None
 
-    def start(self, model: str | None, options: list[str]) -> socket.socket:
+    def start(self, model: str | None, options: Sequence[str]) -> socket.socket:
         """Of several callers at once, one starts the daemon and the others wait for it."""
         process = None
         while (connection := self.dial()) is None:
@@ -162,7 +158,7 @@ class Daemon:
             with contextlib.chdir(self._folder):
                 yield self._socket_name
 
-    def _spawn(self, model: str | None, options: list[str], lock: BinaryIO) -> subprocess.Popen[bytes]:
+    def _spawn(self, model: str | None, options: Sequence[str], lock: BinaryIO) -> subprocess.Popen[bytes]:
         import subprocess
 
         from tokend.daemon.log import log_to
