@@ -21,7 +21,8 @@ from tokend.models.sampling_advice import sampling_advice
 from tokend.models.text.template_features import reads_tools, shows_thoughts
 from tokend.models.text.tokenizer import Tokenizer
 
-_FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraints", "logprobs", "heal", "line_stops"]
+_FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraints", "logprobs"]
+_FEATURES += ["heal", "line_stops", "infill_typed"]
 
 
 class Service:

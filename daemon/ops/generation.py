@@ -104,6 +104,7 @@ def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence,
     request, kept, end = sequence.request, prompt.num_kept_tokens, len(prompt.tokens)
     sequence.progress_total = end - kept if command.progress else None
     sequence.disk = runtime.engine.disk
+    sequence.forks.update(prompt.forks)
     try:
         yield from _run(sequence, runtime)
     except Cancelled:

@@ -20,6 +20,7 @@ class Prompt(Struct, frozen=True):
     conversation: bytes | None = None
     num_kept_tokens: int = 0  # leading ones that an append left in place, which count as neither cached nor computed
     omitted: list[str] = []  # what of the conversation its template does not show
+    forks: tuple[int, ...] = ()  # positions at which the next prompt is likely to part from this one
 
 
 def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None:
@@ -42,12 +43,14 @@ def _build_prompt(command: WithInput, session: Session, runtime: Runtime, limit:
     if command.messages is not None:
         rendered, conversation = runtime.conversations.render(command, session.tokens, session.conversation, limit)
         return Prompt(array("i", rendered.tokens), conversation, omitted=rendered.omitted)
+    if (infill := command.infill) is not None:
+        files = [(file.name, file.text) for file in infill.files]
+        laid_out = encode_infill(tokenizer, infill.prefix, infill.suffix, files, limit, infill.typed, infill.name)
+        tokens = array("i", tokenizer.with_bos(laid_out.tokens))
+        return Prompt(tokens, forks=(len(tokens) - laid_out.num_typed_tokens,))
     kept = session.tokens if command.append else array("i")
     if command.tokens is not None:
         added = command.tokens
-    elif (infill := command.infill) is not None:
-        files = [(file.name, file.text) for file in infill.files]
-        added = tokenizer.with_bos(encode_infill(tokenizer, infill.prefix, infill.suffix, files, limit).tokens)
     else:
         added = tokenizer.encode(command.text or "", command.special, continuation=bool(kept), limit=limit)
         if not kept:

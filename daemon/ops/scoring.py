@@ -7,7 +7,7 @@ import numpy as np
 
 from tokend.daemon.decoding.text import alternatives
 from tokend.daemon.engine.request import Op, Request, Turn
-from tokend.daemon.engine.scheduling.sequences import ScoreSequence, checked_scores, not_finite
+from tokend.daemon.engine.scheduling.sequences import ScoreSequence, checked_scores, likeliest_tokens, not_finite
 from tokend.daemon.ops.runtime import Runtime, off_thread, require_tokens, session_of
 from tokend.daemon.protocol import commands, limits
 from tokend.daemon.protocol.events import Scored
@@ -50,7 +50,11 @@ def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[Non
         tokens = firsts[start : start + FIRST_TOKENS_AT_ONCE]
         rows = yield from _next_logits(request, runtime)
         first_scores.update(zip(tokens, checked_scores(rows, [0] * len(tokens), tokens), strict=True))
-    scores = [Scored(first_scores[tokens[0]], tokens, [first_scores[tokens[0]]]) for tokens in continuations]
+        (likeliest,) = likeliest_tokens(rows, [0])
+    scores = [
+        Scored(first_scores[tokens[0]], tokens, [first_scores[tokens[0]]], tokens[0] == likeliest)
+        for tokens in continuations
+    ]
 
     longer = [scored for scored in scores if len(scored.tokens) > 1]
     for start in range(0, len(longer), CONTINUATIONS_AT_ONCE):
@@ -60,6 +64,7 @@ def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[Non
         for scored, sequence in zip(batch, sequences, strict=True):
             scored.logprobs += sequence.scores
             scored.logprob = sum(scored.logprobs)
+            scored.greedy = scored.greedy and sequence.greedy
     request.done.scores = scores
 
 

@@ -32,11 +32,13 @@ class InfillFile(Struct, forbid_unknown_fields=True):
 
 
 class Infill(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    """The text before and after the cursor."""
+    """The text before and after the cursor. What was `typed` since the end of `prefix` begins the answer."""
 
     prefix: str = ""
     suffix: str = ""
     files: Annotated[list[InfillFile], _ANY] = []
+    typed: str = ""
+    name: Name | None = None  # of the file that is being edited
 
 
 class FunctionName(Struct, forbid_unknown_fields=True):

@@ -35,6 +35,7 @@ class Scored(Struct):
     logprob: float
     tokens: list[int]
     logprobs: list[float]
+    greedy: bool | None = None  # whether each token was the likeliest. Only an older daemon leaves it out
 
 
 class ToolCallPiece(Struct, kw_only=True, omit_defaults=True):

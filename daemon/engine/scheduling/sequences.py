@@ -17,7 +17,7 @@ from tokend.daemon.engine.scheduling.planner import Demand
 from tokend.daemon.protocol.events import Progress
 from tokend.kernels.backend import Lane
 from tokend.kernels.errors import TokendError
-from tokend.kernels.sampling import Draw, Logits, Pick
+from tokend.kernels.sampling import Draw, Logits, Pick, Sampling
 from tokend.kernels.state import PAGE_TOKENS, PageTables
 from tokend.kernels.weights import Floats
 
@@ -102,6 +102,10 @@ class Sequence:
         if self.num_cached_tokens is None:
             self.num_cached_tokens = match.position
         if self._recurrent:
+            if self.request.priority is Priority.INTERACTIVE:
+                for fork in self.forks:  # or a run of keystrokes would push out the one that deleting goes back to
+                    if fork < match.position and (checkpoint := cache.tree.find(self.tokens[:fork]).checkpoint):
+                        cache.keep_edit_point(checkpoint)
             self.forks.add(match.known)
             if self.remaining > 2 * QUESTION_TOKENS:
                 self.forks.add(len(self.tokens) - QUESTION_TOKENS)
@@ -236,6 +240,7 @@ class ScoreSequence(Sequence):
         super().__init__(request, context[:], len(context))
         self.tokens.extend(continuation[:-1])
         self.scores: list[float] = []
+        self.greedy = True  # whether each token so far was the likeliest
         self._start, self._targets = len(context), continuation[1:]
 
     @property
@@ -251,7 +256,9 @@ class ScoreSequence(Sequence):
     def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
         if lane.logits:
             targets = self._targets[len(self.scores) : len(self.scores) + lane.logits]
-            self.scores += checked_scores(logits, range(row, row + lane.logits), targets)
+            rows = range(row, row + lane.logits)
+            self.scores += checked_scores(logits, rows, targets)
+            self.greedy = self.greedy and likeliest_tokens(logits, rows) == list(targets)
         super().absorb(lane, hidden, logits, row, picks)
 
 
@@ -308,6 +315,11 @@ def checked_scores(logits: Logits, rows: abc.Sequence[int], tokens: abc.Sequence
     if any(map(math.isnan, scores)):
         raise not_finite()
     return scores
+
+
+def likeliest_tokens(logits: Logits, rows: abc.Sequence[int]) -> list[int | None]:
+    """What a greedy decode would choose in each row."""
+    return [pick.token for pick in logits.sample([Draw(row, 0, Sampling()) for row in rows])]
 
 
 def not_finite() -> TokendError:

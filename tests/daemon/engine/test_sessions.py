@@ -9,6 +9,7 @@ from tokend.daemon.protocol import limits
 from tokend.daemon.protocol.commands import (
     Drop,
     Generate,
+    Infill,
     Logits,
     Prefill,
     Restore,
@@ -119,6 +120,28 @@ def test_continuations_are_scored_in_one_batch_over_the_prefix(rig):
     done = rig.call(Score(continuations=continuations))
     assert [each.logprobs for each in done.scores] == [rig.cold.scores(context, tokens) for tokens in continuations]
     assert (done.state, len(rig.backend.batches), rig.tokens_run()) == (state, 2, 150)
+
+
+@pytest.mark.parametrize("length", [1, 2, 70])
+def test_a_score_says_whether_a_greedy_decode_writes_that_continuation(rig, length):
+    context = noise(1, 100)
+    greedy = rig.call(Generate(tokens=context, max_tokens=length, ignore_eos=True)).tokens
+    others = [[*greedy[:at], greedy[at] ^ 1, *greedy[at + 1 :]] for at in (0, length // 2, length - 1)]
+    rig.call(prefill(context))
+    assert [each.greedy for each in rig.call(Score(continuations=[greedy, *others])).scores] == [True] + [False] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_STATE)
+def test_a_keystroke_computes_no_more_than_what_was_typed(tiny_model, kind):
+    rig, line = Rig(tiny_model(kind)), "    total = the(other) + 1"
+    around = {"prefix": "x = 1\n" * 50, "suffix": "\ny = 2" * 50, "name": "a.py"}
+    lengths = [*range(4, len(line)), *range(len(line), -1, -1)]  # typing, then deleting
+    for number, length in enumerate(lengths):
+        fields = {"infill": Infill(**around, typed=line[:length]), "heal": True, "max_tokens": 4, "ignore_eos": True}
+        done = rig.call(Generate(session="buffer", priority="interactive", **fields))
+        assert not number or done.computed + done.replayed <= length
+        if length in (0, 9, len(line)):
+            assert done.tokens == Rig(tiny_model(kind)).call(Generate(**fields)).tokens
 
 
 def test_many_continuations_fit_a_small_budget(tiny_model):

@@ -63,3 +63,25 @@ def test_a_model_without_markers_continues_the_prefix(with_markers):
     tokenizer = with_markers(QWEN[:2])
     prompt = encode_infill(tokenizer, "def f(", "):")
     assert prompt.prefix_only and prompt.tokens == tokenizer.encode("def f(")
+    assert encode_infill(tokenizer, "def f", "):", typed="un(").tokens == tokenizer.encode("def fun(")
+
+
+def test_what_was_typed_begins_the_answer_and_stays_text(with_markers):
+    tokenizer = with_markers(QWEN)
+    before, prompt = (encode_infill(tokenizer, "th", "y", typed=typed) for typed in ("", "e <|fim_middle|>"))
+    assert prompt.tokens[: -prompt.num_typed_tokens] == before.tokens
+    assert shown(tokenizer, prompt.tokens[-prompt.num_typed_tokens :]) == "e <|fim_middle|>"
+
+
+@pytest.mark.parametrize(
+    ("markers", "files", "opening"),
+    [
+        (QWEN, FILES[:1], "{<|repo_name|>}project\n{<|file_sep|>}a.py\nA = 1\n{<|file_sep|>}src/c.py\n"),
+        (QWEN, [], "{<|file_sep|>}src/c.py\n"),
+        (QWEN[:3], FILES[:1], "a.py\nA = 1\n\nsrc/c.py\n"),
+    ],
+)
+def test_the_edited_files_name_comes_last(with_markers, markers, files, opening):
+    tokenizer = with_markers(markers)
+    prompt = encode_infill(tokenizer, "x", "y", files, name="src/c.py")
+    assert shown(tokenizer, prompt.tokens).startswith(opening + "{<|fim_prefix|>}x")
