@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tokend.daemon.storage.private_files import TEMPORARY_PREFIX, replacing
@@ -60,13 +60,17 @@ class CacheFolder:
         """Yields a file to write `size` bytes to. It is not synced: a crash can only leave a damaged entry."""
         self.prepare()
         self._shelf.mkdir(0o700, exist_ok=True)
-        self._make_room(size)
-        with replacing(self._shelf / name, durable=False) as descriptor:
+        with ExitStack() as until_named, replacing(self._shelf / name, durable=False) as descriptor:
             yield descriptor
+            until_named.enter_context(self._making_room(size))
         self.touch([name])  # the file system's own clock lags
 
-    def _make_room(self, size: int) -> None:
-        """The daemons keep one running total. Removals and failed writes leave it high until the next scan."""
+    @contextmanager
+    def _making_room(self, size: int) -> Iterator[None]:
+        """The daemons keep one running total. Removals and failed writes leave it high until the next scan.
+
+        The entry must get its name within the block, or another daemon's scan could miss it and count too little.
+        """
         total = os.open(self._root / "bytes", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(total, fcntl.LOCK_EX)
@@ -74,6 +78,7 @@ class CacheFolder:
             known = len(digits) == 20 and digits.isdigit()
             used = int(digits) if known and int(digits) + size <= self._cap else self._evict(size)
             os.pwrite(total, b"%020d" % (used + size), 0)
+            yield
         finally:
             os.close(total)
 

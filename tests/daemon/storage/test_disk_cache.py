@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 from paged_runs import STATE_KINDS, Runner, noise
 
+from tokend.daemon.storage.cache_folder import CacheFolder
 from tokend.daemon.storage.disk_cache import DiskCache
 from tokend.daemon.storage.snapshots import Context, open_snapshot, write_snapshot
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
@@ -212,3 +213,13 @@ def test_several_daemons_share_a_folder_and_its_cap(tiny_model, tmp_path, caplog
     with ThreadPoolExecutor(3) as pool:
         assert sum(pool.map(work, range(3))) > 0
     assert size_of(tmp_path) <= 200_000 and not caplog.text
+
+
+def test_an_entry_counts_though_another_daemon_evicted_while_it_was_written(tmp_path):
+    slow, quick = (CacheFolder(tmp_path, "0" * 16, 1000) for _ in range(2))
+    with slow.adding(f"{0:032x}.full", 400) as unfinished:
+        os.write(unfinished, bytes(400))
+        for number in range(1, 10):
+            with quick.adding(f"{number:032x}.full", 100) as descriptor:
+                os.write(descriptor, bytes(100))
+    assert slow.has(f"{0:032x}.full") and size_of(tmp_path) <= 1000
