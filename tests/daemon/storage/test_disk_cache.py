@@ -185,7 +185,7 @@ def test_a_full_disk_or_a_lost_folder_costs_only_time(tiny_model, tmp_path, capl
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(caplog.messages) == caplog.text.count("the disk cache") == 1
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["bytes"]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == []
     shutil.rmtree(tmp_path / "cache")
     assert visit.reuse(noise(70)) == 0
     visit.store(noise(70))
