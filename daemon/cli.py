@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from tokend.daemon import flags
+from tokend.daemon.flags import examples
 from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.version import __version__
-from tokend.kernels.errors import BadRequest, TokendError
-
-if TYPE_CHECKING:
-    from pathlib import Path
+from tokend.kernels.errors import TokendError
 
 _FAILED = 2
 _INTERRUPTED = 130
 _READER_GONE = 141
-_MODEL_HELP = "a GGUF file, a Hugging Face folder, or owner/repo[:QUANT]"
 
 
 def main() -> NoReturn:
@@ -42,7 +38,9 @@ def main() -> NoReturn:
 def _run(words: Sequence[str]) -> int:
     try:
         arguments = _parser().parse_args(words)
-    except BadRequest as error:
+        if arguments.run is _serve:
+            arguments = _configured(words, arguments)
+    except TokendError as error:
         if words[:1] == ["serve"]:
             from tokend.daemon.serving.server import Server
 
@@ -52,59 +50,80 @@ def _run(words: Sequence[str]) -> int:
     return status
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadRequest(f"{message}; see `{self.prog} --help`")
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = _Parser(
-        prog="tokend", description="A local LLM daemon: GGUF in, JSON lines out, the same bits every time."
+    parser: argparse.ArgumentParser = flags.Parser(
+        prog="tokend",
+        description="A local LLM daemon: GGUF in, JSON lines out, the same bits every time.",
+        epilog=examples(
+            'tokend ask "What is the capital of France?"',
+            "tokend pull HuggingFaceTB/SmolLM2-135M-Instruct",
+            "tokend chat -m SmolLM2-135M-Instruct",
+            "tokend ask --help     # each command has its own",
+        ),
     )
     parser.add_argument("--version", action="version", version=f"tokend {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_serve(subparsers.add_parser("serve", help="load a model, read commands and stream events, as JSON lines"))
+    _add_serve(subparsers)
     shell_commands.add_parsers(subparsers)
-
-    convert = subparsers.add_parser("convert", help="write a Hugging Face model as a GGUF file")
-    convert.add_argument("source", help="a Hugging Face folder, or owner/repo")
-    convert.add_argument("target", type=_path, help="the GGUF file to write")
-    convert.add_argument("--quant", default="Q8_0", metavar="TYPE", help="the weights' type (default: %(default)s)")
-    convert.set_defaults(run=_convert)
-
-    inspect = subparsers.add_parser("inspect", help="describe a model or a snapshot, without loading weights")
-    inspect.add_argument("file", help="a GGUF file or a snapshot")
-    inspect.set_defaults(run=_inspect)
-
-    subparsers.add_parser("schema", help="print the protocol's JSON Schema").set_defaults(run=_schema)
+    _add_file_commands(subparsers)
     return parser
 
 
-def _add_serve(serve: argparse.ArgumentParser) -> None:
-    serve.description = "Reads one JSON command a line, and writes one JSON event a line. protocol.md is the manual."
+def _add_serve(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    serve = subparsers.add_parser(
+        "serve",
+        help="load a model, read commands and stream events, as JSON lines",
+        description="Reads one JSON command a line, and writes one JSON event a line. protocol.md is the manual.",
+        epilog=examples(
+            """echo '{"op":"generate","text":"Once upon a time"}' | tokend serve""",
+            "tokend serve -m model.gguf --ctx 8192 --listen llm.sock",
+        ),
+    )
+    flags.add_serve_flags(serve)
     serve.set_defaults(run=_serve)
 
-    add = serve.add_argument_group("model").add_argument
-    add("--model", metavar="M", help=f"{_MODEL_HELP} (default: SmolLM2-360M-Instruct, fetched once)")
-    add("--draft-model", metavar="M", help="a smaller model with the same vocabulary, to draft tokens")
 
-    add = serve.add_argument_group("devices").add_argument
-    add("--device", default="auto", metavar="D", help="auto, cpu, cuda[:N], reference, or a list such as cuda:0,cpu")
-    add("--threads", type=_count, metavar="N", help="default: the cores that this process may use")
-    add("--split", type=_shares, metavar="A,B", help="each device's share of the layers (default: by free memory)")
-    add("--no-peer-copy", dest="peer_copy", action="store_false", help="copy between GPUs through the host")
+def _add_file_commands(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    convert = subparsers.add_parser(
+        "convert",
+        help="write a Hugging Face model as a GGUF file",
+        epilog=examples("tokend convert HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --quant Q4_0"),
+    )
+    convert.add_argument("source", metavar="SOURCE", help="a Hugging Face folder, or owner/repo")
+    convert.add_argument("target", metavar="FILE", type=flags.path, help="the GGUF file to write")
+    convert.add_argument("--quant", default="Q8_0", metavar="TYPE", help="the weights' type (default: %(default)s)")
+    convert.set_defaults(run=_convert)
 
-    add = serve.add_argument_group("memory and disk (sizes may end in K, M, G or T)").add_argument
-    add("--ctx", type=_count, metavar="N", help="the most tokens in one session (default: as trained, if that fits)")
-    add("--cache-bytes", type=_size, metavar="N", help="memory for all model state (default: what fits the device)")
-    add("--cache-dir", type=_path, metavar="DIR", help="keep computed prefixes on disk, here")
-    add("--cache-dir-bytes", type=_size, metavar="N", help="the cap on that folder's size (default: 8G)")
+    inspect = subparsers.add_parser(
+        "inspect",
+        help="describe a model or a snapshot, without loading weights",
+        description="Print one JSON object. Nothing is downloaded.",
+        epilog=examples("tokend inspect SmolLM2-135M-Instruct | jq .context", "tokend inspect notes.snap"),
+    )
+    inspect.add_argument("name", metavar="M", help="a snapshot, or a model by any name that --model takes")
+    inspect.set_defaults(run=_inspect)
 
-    add = serve.add_argument_group("process").add_argument
-    add("--fail-fast", action="store_true", help="after an error, run nothing that was queued behind it, and exit")
-    add("--listen", type=_path, metavar="SOCKET", help="serve several clients on a Unix socket, not one on stdio")
-    add("--idle-exit", type=_seconds, metavar="SECONDS", help="with --listen: exit after this long with no client")
-    add("--trace", type=_path, metavar="FILE", help="write a timeline that Perfetto opens")
+    schema = subparsers.add_parser(
+        "schema", help="print the protocol's JSON Schema", epilog=examples("tokend schema > protocol.schema.json")
+    )
+    schema.set_defaults(run=_schema)
+
+
+def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Namespace:
+    """The flags of `serve` over those of the configuration file, and its models by their full names."""
+    from tokend.daemon.selection import Selection, full_name
+    from tokend.models.stored import locate
+
+    selection = Selection(given.model)
+    model = selection.full_name()
+    # These two are for the daemons that other commands start.
+    skipped = ("--idle-exit=",) if given.cache_dir else ("--idle-exit=", "--cache-dir-bytes=")
+    configured = [word for word in selection.flags(locate(model)) if not word.startswith(skipped)]
+    arguments = _parser().parse_args([words[0], *configured, *words[1:]]) if configured else given
+    arguments.model = model
+    if arguments.draft_model is not None:
+        arguments.draft_model = full_name(arguments.draft_model)
+    return arguments
 
 
 def _serve(arguments: argparse.Namespace) -> int:
@@ -124,9 +143,13 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
+    from tokend.daemon.log import log_to
+    from tokend.daemon.selection import full_name
     from tokend.daemon.storage.describe import describe
+    from tokend.models.fetch import resolve_offline
 
-    return _print_json(describe(arguments.file))
+    log_to(sys.stderr)
+    return _print_json(describe(resolve_offline(full_name(arguments.name))))
 
 
 def _schema(_: argparse.Namespace) -> int:
@@ -140,47 +163,3 @@ def _print_json(value: object) -> int:
 
     print(json.dumps(value, indent=2))
     return 0
-
-
-def _path(text: str) -> Path:
-    from pathlib import Path
-
-    if not text:
-        raise argparse.ArgumentTypeError("expected a path, got an empty string")
-    return Path(os.path.expanduser(text))
-
-
-def _number(text: str) -> float:
-    """NaN, which fails every range check, for what is no number."""
-    with contextlib.suppress(ValueError):
-        return float(text)
-    return math.nan
-
-
-def _count(text: str) -> int:
-    number, most = _number(text), 2**31 - 1
-    if not (1 <= number <= most and number.is_integer()):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, got {text!r}")
-    return int(number)
-
-
-def _size(text: str) -> int:
-    digits = text.upper().removesuffix("B").removesuffix("I")
-    power = "KMGT".index(digits[-1]) + 1 if digits.endswith(tuple("KMGT")) else 0
-    size: float = _number(digits[:-1] if power else digits) * 1024**power
-    if not 1 <= size <= 2**53:
-        raise argparse.ArgumentTypeError(f"expected a size in bytes, such as 500000000 or 2G, got {text!r}")
-    return int(size)
-
-
-def _seconds(text: str) -> float:
-    if not 0 < (seconds := _number(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
-    return seconds
-
-
-def _shares(text: str) -> list[float]:
-    shares = [_number(share) for share in text.split(",")]
-    if not all(0 < share < math.inf for share in shares):
-        raise argparse.ArgumentTypeError(f"expected a number above 0 for each device, such as 3,1, got {text!r}")
-    return shares

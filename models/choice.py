@@ -6,8 +6,7 @@ from pathlib import PurePosixPath
 
 from tokend.kernels.errors import BadModel, BadRequest, NotFound
 from tokend.models.companions import may_be_companion, named_as_companion
-from tokend.models.gguf_file import SPLIT_NAME
-from tokend.models.hub import is_checkpoint_file
+from tokend.models.file_names import SPLIT_NAME, is_checkpoint_file
 
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "F16", "BF16", "F32")
 

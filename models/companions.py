@@ -1,8 +1,12 @@
 """The GGUF files that are published beside a model and are not one: drafters, prediction heads, image encoders."""
 
-import re
+from __future__ import annotations
 
-from tokend.models.gguf_file import GGUFFile
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokend.models.gguf_file import GGUFFile
 
 _DRAFTERS = "mtp|eagle3|dflash|dspark"
 # llama.cpp's converter puts these first in a file's name, and publishers use them as folders.
@@ -23,6 +27,15 @@ def named_as_companion(name: str) -> bool:
 def may_be_companion(name: str) -> bool:
     """Whole models are named so too: `X-MTP-Q8_0` may be the head alone, or X with its head kept."""
     return bool(_DRAFTER_WORD.search(name) or ("imatrix" in name.lower() and not _QUANTIZED.search(name)))
+
+
+def is_companion(name: str, path: str) -> bool:
+    """By its name within a repository, and by its header where that leaves doubt."""
+    if named_as_companion(name) or not may_be_companion(name):
+        return named_as_companion(name)
+    from tokend.models.gguf_file import open_gguf
+
+    return companion_kind(open_gguf(path)) is not None
 
 
 def companion_kind(file: GGUFFile) -> str | None:

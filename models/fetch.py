@@ -1,106 +1,88 @@
-"""From what `--model` names to a GGUF file on this machine. A model that is already here costs no network call."""
+"""From a path or `owner/repo` to a GGUF file on this machine. A model that is already here costs no network call."""
 
 import fcntl
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-from tokend.kernels.errors import BadModel, BadRequest, IOFailure, NotFound
-from tokend.models.cache import cache_folder
+from tokend.kernels.errors import BadModel, IOFailure, NotFound
+from tokend.models import stored
 from tokend.models.choice import choose_gguf
-from tokend.models.companions import companion_kind, may_be_companion, named_as_companion
 from tokend.models.default import DEFAULT_MODEL
-from tokend.models.gguf_file import open_gguf
-from tokend.models.hub import Repository, files_under, is_checkpoint_file
+from tokend.models.folders import file_for_folder
+from tokend.models.hub import Repository
+from tokend.models.stored import DEFAULT_CONVERSION
 
-DEFAULT_CONVERSION = "Q8_0"
-
-_QUANT = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
+LOCK_FILE = "lock"
 
 log = logging.getLogger(__name__)
 
 
 def resolve_model(spec: str | None) -> Path:
     """A GGUF file, `folder[:QUANT]` or `owner/repo[:QUANT]`; the default model for None."""
-    if spec is None:
-        return _from_repository(Repository(DEFAULT_MODEL), None)
-    source, colon, quant = os.path.expanduser(spec).rpartition(":")
-    if not colon or os.path.exists(f"{source}:{quant}") or not _QUANT.fullmatch(quant):
-        source, quant = os.path.expanduser(spec), ""
-    if os.path.isdir(source):
-        return _from_folder(Path(source), quant.upper() or None)
-    if not os.path.exists(source):
-        return _from_repository(Repository(source), quant.upper() or None)
-    if quant:
-        raise BadRequest(f"{source} is one file, so there is no {quant} to choose. Leave out ':{quant}'.")
-    return Path(source)
+    spec = DEFAULT_MODEL if spec is None else spec
+    if path := stored.locate(spec):
+        return Path(path)
+    source, quant = stored.split_quant(spec)
+    return _from_folder(source, quant) if os.path.isdir(source) else _from_repository(Repository(source), quant)
 
 
-def _from_folder(folder: Path, quant: str | None) -> Path:
-    try:
-        files = files_under(folder)
-        states = [(file, (folder / file).stat()) for file in files if is_checkpoint_file(file)]
-    except OSError as error:
-        raise IOFailure(f"Cannot read the folder {folder}: {error.strerror}. Check its permissions.") from error
-    if parts := choose_gguf(str(folder), files, quant):
-        return folder / parts[0]
-    quant = quant or DEFAULT_CONVERSION
-    version = _digest([(file, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for file, state in states])
-    home = cache_folder() / "models" / f"folder-{_digest(folder.resolve())}"
-    target = home / f"{version}-{quant}.gguf"
-    if not os.path.exists(target):
-        with _alone_in(home):
-            for old in home.glob("*.gguf"):
-                if not old.name.startswith(version):
-                    old.unlink()
-            _convert_once(str(folder), target, quant)
+def resolve_offline(spec: str) -> Path:
+    """As `resolve_model`, but nothing is downloaded, and so only a local folder is converted."""
+    source, quant = stored.split_quant(spec)
+    if os.path.isdir(source) or stored.locate(spec):
+        return resolve_model(spec)
+    cached = Repository(source).cached_files()
+    with suppress(BadModel, NotFound):
+        if parts := choose_gguf(source, sorted(cached), quant):
+            return cached[parts[0]] / parts[0]
+    raise NotFound(f"{spec} is not on this machine. `tokend pull {spec}` fetches it.")
+
+
+def _from_folder(folder: str, quant: str | None) -> Path:
+    target = Path(file_for_folder(folder, quant))
+    version = target.name.partition("-")[0]
+    with alone_in(target.parent):
+        (target.parent / stored.SOURCE_FILE).write_bytes(os.fsencode(os.path.realpath(folder)))
+        for old in map(Path, stored.conversions(str(target.parent))):
+            if not old.name.startswith(version):
+                old.unlink()
+        _convert_once(folder, target, quant)
     return target
 
 
 def _from_repository(repository: Repository, quant: str | None) -> Path:
-    home = cache_folder() / "models" / repository.id.replace("/", "--")
-    link = home / f"{quant or 'default'}.link"  # to what this request came to
-    if not _leads_to_model(link):
-        with _alone_in(home):
-            if not _leads_to_model(link):
-                model = _obtain(repository, quant, home)
-                if repository.unreachable and quant is None and model.is_absolute():
-                    return model  # it was only the best of those at hand, so it does not become the default
-                link.unlink(missing_ok=True)
-                link.symlink_to(model)
-    return home / link.readlink()
+    link = Path(stored.link_path(repository.id, quant))
+    with alone_in(link.parent):
+        if made_meanwhile := stored.follow(str(link)):
+            return Path(made_meanwhile)
+        model = _obtain(repository, quant)
+        # Offline, a download is only the best of those at hand, so it does not become the default.
+        if not (repository.unreachable and quant is None and model.is_absolute()):
+            link.unlink(missing_ok=True)
+            link.symlink_to(model)
+    return link.parent / model
 
 
-def _leads_to_model(link: Path) -> bool:
-    """Earlier releases could take a drafter or a prediction head for the model, and link to that."""
-    if not os.path.exists(link):
-        return False
-    downloaded = re.fullmatch(r".*/models--[^/]+/snapshots/[^/]+/(.+)", str(link.readlink()))
-    name = downloaded[1] if downloaded else ""
-    if named_as_companion(name):
-        return False
-    return not (may_be_companion(name) and companion_kind(open_gguf(link.readlink())))
-
-
-def _obtain(repository: Repository, quant: str | None, home: Path) -> Path:
-    """A downloaded model's path, or a converted one's name in `home`, so that the cache can be moved."""
-    converted = Path(f"{repository.name}-{quant or DEFAULT_CONVERSION}.gguf")
-    if (home / converted).exists():
-        return converted
+def _obtain(repository: Repository, quant: str | None) -> Path:
+    """A downloaded model's path, or a converted one's name in its home, so that the cache can be moved."""
+    converted = Path(stored.conversion_path(repository.id, quant))
+    if converted.exists():
+        return Path(converted.name)
     log.info(f"fetching {repository.id} from Hugging Face")
     try:
-        parts = choose_gguf(repository.id, repository.files, quant)
+        parts = choose_gguf(repository.id, list(repository.files), quant)
     except (BadModel, NotFound) as error:
         if repository.unreachable:
             raise IOFailure(f"{repository.unreachable.message} Of the files already here: {error.message}") from None
         raise
     if not parts:
-        _convert_once(repository.id, home / converted, quant or DEFAULT_CONVERSION)
-        return converted
+        _convert_once(repository, converted, quant)
+        return Path(converted.name)
     if not repository.unreachable:
         from tokend.models.remote_check import check_remote
 
@@ -108,31 +90,49 @@ def _obtain(repository: Repository, quant: str | None, home: Path) -> Path:
     return repository.download(parts).absolute() / parts[0]
 
 
-def _convert_once(source: str, target: Path, quant: str) -> None:
+def _convert_once(source: str | Repository, target: Path, quant: str | None) -> None:
     from tokend.models.convert.converter import convert
 
     if not target.exists():  # or else another process made it while this one waited
-        convert(source, target, quant)
+        convert(source, target, quant or DEFAULT_CONVERSION)
 
 
 @contextmanager
-def _alone_in(home: Path) -> Iterator[None]:
+def alone_in(home: Path, wait: bool = True) -> Iterator[None]:
+    """Holds a model's home against other processes. A home that is left empty is removed."""
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with open(home / "lock", "w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("waiting for another process to prepare this model")
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with _lock(home, wait):
             for abandoned in home.glob("*.partial"):
                 shutil.rmtree(abandoned)
-            yield
+            try:
+                yield
+            finally:
+                if set(os.listdir(home)) <= {LOCK_FILE, stored.SOURCE_FILE}:
+                    for name in (stored.SOURCE_FILE, LOCK_FILE):
+                        (home / name).unlink(missing_ok=True)
+                    with suppress(OSError):  # the next process may be in already
+                        home.rmdir()
     except OSError as error:
         raise IOFailure(f"Cannot write to {home}: {error.strerror}. Set TOKEND_CACHE to another folder.") from error
 
 
-def _digest(value: object) -> str:
-    import xxhash
-
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())
+def _lock(home: Path, wait: bool) -> TextIO:
+    while True:
+        home.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = open(home / LOCK_FILE, "w")  # noqa: SIM115
+        except FileNotFoundError:
+            if home.exists():
+                raise
+            continue
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not wait:
+                lock.close()
+                raise IOFailure("Another process is preparing this model. Let it finish, or interrupt it.") from None
+            log.info("waiting for another process to prepare this model")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if os.fstat(lock.fileno()).st_nlink:  # or else its last holder removed the home
+            return lock
+        lock.close()

@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import re
 import stat
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,9 +15,8 @@ from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.weights import Floats, Weight, WeightType, dequantize
+from tokend.models.file_names import SPLIT_NAME, part_names
 from tokend.models.gguf_header import Header, TensorEntry, damaged, read_header
-
-SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 _DEFAULT_ALIGNMENT = 32
 _RUNNABLE = {int(kind): kind for kind in WeightType}
@@ -147,13 +145,6 @@ def _map_part(path: Path) -> Part:
         return np.frombuffer(data, np.uint8, count, offset)
 
     return Part(path, read_header(path, data), len(data), view, descriptor)
-
-
-def part_names(name: str) -> list[str]:
-    """The names of all of a model's files, from that of any one."""
-    if (split := SPLIT_NAME.fullmatch(name)) is None:
-        return [name]
-    return [f"{split['stem']}-{number:05}-of-{split['count']}.gguf" for number in range(1, int(split["count"]) + 1)]
 
 
 def _later_parts(path: Path, metadata: dict[str, object]) -> list[Path]:

@@ -1,64 +1,53 @@
 """Files from a Hugging Face repository, kept in that library's own cache."""
 
-import glob
 import logging
+import math
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokend.kernels.errors import IOFailure, NotFound, TokendError
-from tokend.models.gguf_file import part_names
+from tokend.models.downloads import UNFINISHED, Downloads, hub_folder
+from tokend.models.file_names import files_under, part_names
+from tokend.models.progress import Bar, progress, size_text
+from tokend.models.stored import is_repository, no_model_at
 
 log = logging.getLogger(__name__)
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CHECKPOINT_FILE = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|model\.safetensors\.index)\.json"
-    r"|model[^/]*\.safetensors|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
-)
-
-
-def is_checkpoint_file(name: str) -> bool:
-    """Whether a conversion reads this file of a repository or folder."""
-    return _CHECKPOINT_FILE.fullmatch(name) is not None
-
-
-def files_under(folder: Path) -> list[str]:
-    """Named as a repository names them. Quantizations are often kept a folder down."""
-    return sorted(
-        str(path.relative_to(folder)) for depth in ("*", "*/*") for path in folder.glob(depth) if path.is_file()
-    )
+_NOTABLE_BYTES = 100_000  # less than this, as a config.json is, gets no bar and no line
 
 
 class Repository:
     """Making one costs nothing: huggingface_hub is imported, and the network used, only when files are needed."""
 
     def __init__(self, repo_id: str) -> None:
-        if not _REPOSITORY.fullmatch(repo_id) or repo_id.endswith(".gguf"):
-            raise NotFound(f"There is no model at {repo_id}. Give a .gguf file, a Hugging Face folder, or owner/repo.")
+        if not is_repository(repo_id):
+            raise no_model_at(repo_id)
         self.id = repo_id
         self.name = repo_id.partition("/")[2]
         self.unreachable: IOFailure | None = None  # set if `files` had to come from the cache
         self._cached: dict[str, Path] = {}  # the folder of each such file
+        self._snapshot: Path | None = None  # of the first download, so that all files are of one commit
 
     @cached_property
-    def files(self) -> list[str]:
-        """Where Hugging Face is out of reach, those that are already in its cache."""
+    def files(self) -> dict[str, int]:
+        """With their sizes. Where Hugging Face is out of reach, those that are already in its cache."""
         import huggingface_hub as hub
 
         try:
             with self._explaining_failures():
-                return hub.list_repo_files(self.id)
+                entries = hub.list_repo_tree(self.id, recursive=True)
+                return {entry.path: entry.size for entry in entries if isinstance(entry, hub.hf_api.RepoFile)}
         except IOFailure as error:
-            self._cached = self._find_cached()
+            self._cached = self.cached_files()
             if not self._cached:
                 raise
             self.unreachable = error
             log.warning(f"Hugging Face is out of reach, so using the files of {self.id} that are here")
-            return sorted(self._cached)
+            return {name: (folder / name).stat().st_size for name, folder in sorted(self._cached.items())}
 
     def download(self, names: Sequence[str]) -> Path:
         """The folder that now holds these files."""
@@ -72,7 +61,38 @@ class Repository:
         if self.unreachable:
             return self._cached[names[0]]
         with self._explaining_failures():
-            return Path(hub.snapshot_download(self.id, allow_patterns=[glob.escape(name) for name in names]))
+            here = [name for name in names if isinstance(hub.try_to_load_from_cache(self.id, name), str)]
+            sizes = {name: 0 if name in here else self.files[name] for name in names}
+            notable = (total := sum(sizes.values())) >= _NOTABLE_BYTES
+            with progress(f"downloading {self.name}", total, delay=0 if notable else math.inf) as bar:
+                if notable and not bar.on_terminal:
+                    log.info(f"downloading {size_text(total)}")
+                with _warnings_above(bar):
+                    for name in names:
+                        before = bar.done
+                        folder = self._download(name, bar)
+                        bar.reach(before + sizes[name])
+            return folder
+
+    def _download(self, name: str, bar: Bar) -> Path:
+        """One file at a time, and on this thread, so that Ctrl-C stops it at once. Returns the snapshot's folder."""
+        import huggingface_hub as hub
+
+        record, blobs = Downloads(self.id), hub_folder(self.id) / "blobs"
+        others, fetched = set(blobs.glob(f"*{UNFINISHED}")), False
+
+        def begin() -> None:
+            nonlocal fetched
+            fetched = True
+            for unfinished in set(blobs.glob(f"*{UNFINISHED}")) - others:
+                record.add(unfinished)  # it stays behind if this process is killed
+
+        commit = self._snapshot.name if self._snapshot else None
+        path = Path(hub.hf_hub_download(self.id, name, revision=commit, tqdm_class=_relay(begin, bar))).absolute()
+        if fetched:
+            record.add(path)
+        self._snapshot = path.parents[name.count("/")]
+        return self._snapshot
 
     @contextmanager
     def stream_start(self, name: str, most: int) -> Iterator[tuple[int, Iterator[bytes]]]:
@@ -91,14 +111,14 @@ class Repository:
             size = reply.headers.get("Content-Range", "").partition("/")[2] or reply.headers["Content-Length"]
             yield int(size), reply.iter_bytes()
 
-    def _find_cached(self) -> dict[str, Path]:
+    def cached_files(self) -> dict[str, Path]:
         """Whole GGUF models of any revision, the newest first, and the current revision's other files."""
         import huggingface_hub as hub
 
         config = hub.try_to_load_from_cache(self.id, "config.json")
         found = dict.fromkeys(files_under(Path(config).parent), Path(config).parent) if isinstance(config, str) else {}
         found = {name: folder for name, folder in found.items() if not name.endswith(".gguf")}
-        revisions = Path(hub.constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}").glob("snapshots/*")
+        revisions = hub_folder(self.id).glob("snapshots/*")
         for folder in sorted(revisions, key=os.path.getmtime):
             names = [str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file()]
             found |= {name: folder for name in names if set(part_names(name)) <= set(names)}
@@ -125,3 +145,41 @@ class Repository:
             raise IOFailure(
                 f"Cannot download {self.id}: {cause.rstrip('.')}. Check the network and the disk, then retry."
             ) from error
+
+
+def _relay(begin: Callable[[], None], bar: Bar) -> Any:
+    """A class for the library's bars, which moves ours. One is made only for a file that is not here yet."""
+    from tqdm import tqdm
+
+    before = bar.done
+
+    class Relay(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0
+
+        def __init__(self, *_: object, total: int | None = None, initial: int = 0, **__: object) -> None:
+            super().__init__(total=total, disable=True)
+            self._written = self._received = initial
+            begin()
+
+        def update(self, n: float | None = 1) -> None:
+            self._written += int(n or 0)
+            bar.reach(before + max(self._written, self._received))
+
+        def update_transfer(self, n: float | None = 1) -> None:
+            """Xet writes in large steps, long after it has received the bytes."""
+            self._received += int(n or 0)
+            self.update(0)
+
+        def set_transfer_postfix_str(self, *_: object, **__: object) -> None:
+            pass
+
+    return Relay
+
+
+def _warnings_above(bar: Bar) -> AbstractContextManager[None]:
+    """The library logs each retry, which must not land in the middle of the bar."""
+    if not bar.on_terminal:
+        return nullcontext()
+    from tqdm.contrib.logging import logging_redirect_tqdm
+
+    return logging_redirect_tqdm([logging.getLogger("huggingface_hub")])

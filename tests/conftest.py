@@ -15,10 +15,12 @@ if not (count_gpus() and import_module("torch").cuda.is_available()):
 
 @pytest.fixture(scope="session", autouse=True)
 def users_cache(tmp_path_factory):
-    """Gives tokend, and each daemon that a test starts, a cache of its own. Yields the setting that it replaced."""
+    """Gives tokend, and each daemon that a test starts, a cache and settings of its own. Yields the user's cache."""
     before = os.environ.get("TOKEND_CACHE", "")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOKEND_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("TOKEND_MODEL", raising=False)
         yield before
 
 

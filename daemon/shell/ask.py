@@ -6,10 +6,10 @@ import sys
 
 from tokend.daemon.background import daemon_lost, open_connection
 from tokend.daemon.client import Client, Disconnected
+from tokend.daemon.flags import daemon_options
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.answers import Printer, answer_in, shortfall
-from tokend.daemon.shell.options import daemon_options
 from tokend.daemon.shell.questions import Question
 from tokend.kernels.errors import BadRequest, ShuttingDown
 

@@ -6,7 +6,8 @@ import argparse
 import gc
 import sys
 
-from tokend.daemon.defaults import IDLE_SECONDS, MAX_TOKENS
+from tokend.daemon.defaults import MAX_TOKENS
+from tokend.daemon.flags import add_model_options
 
 
 def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -33,7 +34,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
     mode = ask.add_mutually_exclusive_group()
     mode.add_argument("--session", metavar="NAME", help="continue the conversation of this name, which is kept on disk")
     mode.add_argument("--lines", action="store_true", help="ask about each line of stdin; print one line for each")
-    _add_daemon_options(ask)
+    add_model_options(ask)
     ask.set_defaults(run=_ask)
 
     connect = subparsers.add_parser(
@@ -41,7 +42,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
         help="speak the protocol on stdin and stdout with the background daemon",
         description="Like `serve`, but the model, sessions and cache outlive the pipeline.",
     )
-    _add_daemon_options(connect)
+    add_model_options(connect)
     connect.set_defaults(run=_connect)
 
     stop = subparsers.add_parser(
@@ -49,19 +50,8 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
         help="stop the background daemons",
         description="Let the background daemons finish what they have accepted, and wait until they are gone.",
     )
-    stop.add_argument("--model", metavar="M", help="stop only this model's daemon")
+    stop.add_argument("-m", "--model", metavar="M", help="stop only this model's daemon")
     stop.set_defaults(run=_stop)
-
-
-def _add_daemon_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", metavar="M", help="a GGUF file, a Hugging Face folder, or owner/repo[:QUANT]")
-    group = parser.add_argument_group("when a daemon has to be started")
-    group.add_argument("--device", metavar="D", help="as for `serve`")
-    group.add_argument("--threads", type=int, metavar="N", help="as for `serve`")
-    group.add_argument("--ctx", type=int, metavar="N", help="as for `serve`")
-    group.add_argument(
-        "--idle-exit", type=float, metavar="SECONDS", help=f"leave after this long unused (default: {IDLE_SECONDS})"
-    )
 
 
 def _ask(arguments: argparse.Namespace) -> int:

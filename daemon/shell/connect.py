@@ -11,9 +11,9 @@ import threading
 import msgspec
 
 from tokend.daemon.background import ERROR_LINE, daemon_lost, open_connection
+from tokend.daemon.flags import daemon_options
 from tokend.daemon.protocol.events import Error, encode_line
 from tokend.daemon.shell.console import remark
-from tokend.daemon.shell.options import daemon_options
 from tokend.kernels.errors import TokendError
 
 _DONE_LINE = b'{"event":"done"'

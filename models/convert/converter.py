@@ -12,7 +12,6 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Quant
 from numpy.typing import NDArray
-from tqdm import tqdm  # type: ignore[import-untyped]
 
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
 from tokend.models.convert.architectures import read_architecture
@@ -20,9 +19,11 @@ from tokend.models.convert.checkpoint import as_floats
 from tokend.models.convert.generation_config import add_generation_config
 from tokend.models.convert.tensors import EMBEDDING, OUTPUT, plan_tensors
 from tokend.models.convert.tokenizer_files import tokenizer_metadata
+from tokend.models.file_names import is_checkpoint_file
 from tokend.models.gguf_file import open_gguf
-from tokend.models.hub import Repository, is_checkpoint_file
+from tokend.models.hub import Repository
 from tokend.models.load import load_model
+from tokend.models.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +44,19 @@ _ALWAYS_F32 = re.compile(r"position_embd\.|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\
 _CHUNK_WEIGHTS = 1 << 20
 
 
-def convert(source: str | Path, target: Path, quant: str = "Q8_0") -> None:
+def convert(source: str | Path | Repository, target: Path, quant: str = "Q8_0") -> None:
     """Convert a folder or an `owner/repo`. `target` appears whole or not at all."""
     quant = quant.upper()
     if quant not in QUANTS:
         raise BadRequest(f"tokend cannot convert to {quant}. Choose one of {', '.join(QUANTS)}, or use a ready GGUF.")
-    folder = Path(source).expanduser()
-    name = folder.resolve().name
-    if not os.path.isdir(folder):
-        repository = Repository(str(source))
+    if isinstance(source, Repository) or not os.path.isdir(os.path.expanduser(source)):
+        repository = source if isinstance(source, Repository) else Repository(str(source))
         read_architecture(repository.download(["config.json"]))  # refuse before fetching the weights
         folder = repository.download([file for file in repository.files if is_checkpoint_file(file)])
-        name = repository.name
+        source, name = repository.id, repository.name
+    else:
+        folder = Path(source).expanduser()
+        name = folder.resolve().name
     try:
         with tempfile.TemporaryDirectory(".partial", target.name, target.parent) as scratch:
             partial = Path(scratch, target.name)
@@ -86,13 +88,16 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
     for tensor, kind in kinds.items():
         byte_shape = gguf.quant_shape_to_byte_shape(shapes[tensor], kind)
         writer.add_tensor_info(tensor, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
-    log.info(f"converting {name} to {quant}")
     try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for tensor, kind in tqdm(kinds.items(), unit="tensor", leave=False, disable=None):
-            writer.write_tensor_data(_quantize(tensor, tensors[tensor].read(), kind))
+        with progress(f"converting {name}", sum(info.nbytes for info in writer.tensors[0].values())) as bar:
+            if not bar.on_terminal:
+                log.info(f"converting {name} to {quant}")
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for tensor, kind in kinds.items():
+                writer.write_tensor_data(data := _quantize(tensor, tensors[tensor].read(), kind))
+                bar.advance(data.nbytes)
     finally:
         writer.close()
 

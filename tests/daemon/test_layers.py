@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 BASE = {"kernels", "models", "daemon.protocol", "daemon.version", "daemon.lazy"}
 CORE = BASE | {"daemon.config", "daemon.faults", "daemon.storage", "daemon.decoding"}
 CLIENTS = BASE | {f"daemon.{name}" for name in ("link", "client", "async_client", "background", "defaults", "log")}
+CLIENTS |= {f"daemon.{name}" for name in ("flags", "selection", "settings")}
 # All that each part may import from outside itself.
 MAY_IMPORT = {
     "kernels": set(),

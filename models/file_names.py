@@ -1,0 +1,30 @@
+"""What a file is to a model, going by its name."""
+
+import re
+from pathlib import Path
+
+SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+
+_CHECKPOINT_FILE = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|model\.safetensors\.index)\.json"
+    r"|model[^/]*\.safetensors|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
+)
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all of a model's files, from that of any one."""
+    if (split := SPLIT_NAME.fullmatch(name)) is None:
+        return [name]
+    return [f"{split['stem']}-{number:05}-of-{split['count']}.gguf" for number in range(1, int(split["count"]) + 1)]
+
+
+def is_checkpoint_file(name: str) -> bool:
+    """Whether a conversion reads this file of a repository or folder."""
+    return _CHECKPOINT_FILE.fullmatch(name) is not None
+
+
+def files_under(folder: Path) -> list[str]:
+    """Named as a repository names them. Quantizations are often kept a folder down."""
+    return sorted(
+        str(path.relative_to(folder)) for depth in ("*", "*/*") for path in folder.glob(depth) if path.is_file()
+    )
