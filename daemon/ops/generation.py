@@ -103,7 +103,7 @@ def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence,
     """Runs a sequence that begins with a new prompt, and counts how much of that was cached."""
     request, kept, end = sequence.request, prompt.num_kept_tokens, len(prompt.tokens)
     sequence.progress_total = end - kept if command.progress else None
-    sequence.disk = runtime.engine.disk
+    sequence.disk = runtime.engine.disk if command.disk_cache else None
     sequence.forks.update(prompt.forks)
     try:
         yield from _run(sequence, runtime)

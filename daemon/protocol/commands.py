@@ -110,6 +110,7 @@ class Prefill(InputCommand, tag="prefill", kw_only=True):
     """Set the session's context to an input, or append the input to it."""
 
     progress: bool = False
+    disk_cache: bool = True
 
 
 class Decode(SamplingCommand, tag="decode"):
@@ -129,6 +130,7 @@ class Generate(SamplingCommand, tag="generate", kw_only=True):
     infill: Infill | None = None
     append: bool = False
     progress: bool = False
+    disk_cache: bool = True
 
 
 class Snapshot(BaseCommand, tag="snapshot", kw_only=True):

@@ -7,7 +7,7 @@ from engine_rig import KINDS_OF_STATE, Call, Rig, decode, generate, noise, prefi
 
 from tokend.daemon.engine.memory.cache import MOST_SCRAPS
 from tokend.daemon.engine.scheduling import queues
-from tokend.daemon.protocol.commands import Drop, Restore, Rewind, Snapshot
+from tokend.daemon.protocol.commands import Drop, Generate, Prefill, Restore, Rewind, Snapshot
 from tokend.kernels.state import Pool
 
 each_kind = pytest.mark.parametrize("family", KINDS_OF_STATE)
@@ -271,6 +271,19 @@ def test_the_disk_cache_serves_a_second_question_once_to_all_who_ask(tiny_model,
     second.wait(*calls)
     assert all(call.done.cached >= 700 - 64 for call in calls) and second.engine.stats().counters.disk_hits == 1
     second.assert_exact("3", prompts[3])
+    second.drain()
+
+
+@pytest.mark.parametrize("disk_cache", [True, False])
+def test_a_prompt_can_be_kept_off_the_disk(tiny_model, tmp_path, disk_cache):
+    first, prompts = Rig(tiny_model(), cache_dir=tmp_path), [noise(1, 200), noise(2, 200)]
+    first.call(Prefill(tokens=prompts[0], disk_cache=disk_cache))
+    first.call(Generate(tokens=prompts[1], max_tokens=1, disk_cache=disk_cache))
+    first.drain()
+    second = Rig(tiny_model(), cache_dir=tmp_path)
+    for prompt in prompts:
+        second.call(prefill(prompt))
+    assert second.engine.stats().counters.disk_hits == 2 * disk_cache
     second.drain()
 
 
