@@ -33,6 +33,7 @@ MAY_IMPORT = {
     "daemon.async_client": {"kernels.errors", "daemon.protocol", "daemon.link", "daemon.background"},
     "daemon.background": CLIENTS,
     "daemon.shell": CLIENTS | {"daemon.storage.private_files"},
+    "daemon.lsp": CLIENTS,
 }
 
 

@@ -1,0 +1,1 @@
+"""`tokend lsp`: a language server that is a client of the daemon."""
