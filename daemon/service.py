@@ -22,7 +22,7 @@ from tokend.models.text.template_features import reads_tools, shows_thoughts
 from tokend.models.text.tokenizer import Tokenizer
 
 _FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraints", "logprobs"]
-_FEATURES += ["heal", "line_stops", "infill_typed"]
+_FEATURES += ["heal", "line_stops", "announce", "infill_typed"]
 
 
 class Service:

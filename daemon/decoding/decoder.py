@@ -133,7 +133,7 @@ class Decoder:
 
     def report(self, done: Done) -> None:
         assert self.finish is not None
-        done.text, done.finish = self._text.text(), self.finish
+        done.text, done.finish, done.stop = self._text.text(), self.finish, self._text.stop_string
         done.tokens = self._processor.context[self._start :].tolist()
         done.drafted, done.accepted = self._drafted, self._accepted
         done.healed = self.healed if self._command.heal else None

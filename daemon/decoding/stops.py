@@ -33,14 +33,16 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.safe = 0
+        self.matched: str | None = None  # of two that begin together, the shorter
         self._stops = sorted(stops)
         self._tail = ""  # the text from `safe` on: the beginning of a stop string
 
     def feed(self, text: str, offset: int) -> int | None:
         tail = self._tail + text
-        found = [tail.index(stop) for stop in self._stops if stop in tail]
+        found = [(tail.index(stop), stop) for stop in self._stops if stop in tail]
         if found:
-            return self.safe + min(found)
+            index, self.matched = min(found)
+            return self.safe + index
         start = 0
         while start < len(tail) and not self._begins_a_stop(tail[start:]):
             start += 1
@@ -60,6 +62,10 @@ class ControlStops:
         self.safe = 0
         self._spelled = StopStrings(stops)
         self._offsets: list[int] = []  # in the text, of each character that `_spelled` has been fed
+
+    @property
+    def matched(self) -> str | None:
+        return self._spelled.matched
 
     def feed(self, text: str, offset: int) -> int | None:
         return self._feed(text, range(offset, offset + len(text)), offset + len(text))

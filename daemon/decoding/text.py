@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Sequence
 
-from tokend.daemon.decoding.stops import ControlStops, stop_rules
+from tokend.daemon.decoding.stops import ControlStops, StopRule, StopStrings, stop_rules
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.daemon.protocol.events import Alternative, Token
 from tokend.kernels.sampling import Pick
@@ -19,7 +19,11 @@ def text_pieces(tokenizer: Tokenizer) -> list[bytes]:
 
 
 def alternatives(tokenizer: Tokenizer, pick: Pick) -> list[Alternative]:
-    return [Alternative(token, tokenizer.piece(token).decode(errors="replace"), logprob) for token, logprob in pick.top]
+    listed = []
+    for token, logprob in pick.top:
+        text = (piece := tokenizer.piece(token)).decode(errors="replace")
+        listed.append(Alternative(token, text, logprob, None if text.encode() == piece else list(piece)))
+    return listed
 
 
 def split_characters(data: bytes) -> tuple[str, bytes]:
@@ -47,6 +51,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, command: SamplingCommand, fragment: bytes) -> None:
         self._tokenizer = tokenizer
         self.stopped = False
+        self.stop_string: str | None = None  # that stopped it
         self._rules = stop_rules(command, tokenizer)
         self._control_stops = next((rule for rule in self._rules if isinstance(rule, ControlStops)), None)
         self._ends = frozenset() if command.ignore_eos else tokenizer.end_tokens
@@ -60,13 +65,14 @@ class TextStream:
         if piece:
             self._last_with_bytes = len(self._sent) + len(self._unsettled)
         text, self._fragment = split_characters(self._fragment + piece)
-        top = None if pick.logprob is None else alternatives(self._tokenizer, pick)
-        self._unsettled.append(Token(id=None, token=token, text=text, logprob=pick.logprob, top=top))
+        self._unsettled.append(event := Token(id=None, token=token, text=text, logprob=pick.logprob))
+        if pick.logprob is not None:
+            event.top, event.bytes = alternatives(self._tokenizer, pick), list(self._tokenizer.piece(token))
         self._check_stops(text)
         if self._control_stops and not self._tokenizer.piece(token) and token not in self._ends:
             cut = self._control_stops.feed_control(self._tokenizer.vocabulary.spellings[token], self._length)
             if cut is not None:
-                self._cut(cut)
+                self._cut(cut, self._control_stops)
 
     def give_up_fragment(self) -> None:
         """The text has ended, so bytes that still wait for the rest of their character become U+FFFD."""
@@ -94,13 +100,14 @@ class TextStream:
         return "".join(self._sent)
 
     def _check_stops(self, text: str) -> None:
-        cuts = [cut for rule in self._rules if (cut := rule.feed(text, self._length)) is not None]
+        cuts = [(cut, rule) for rule in self._rules if (cut := rule.feed(text, self._length)) is not None]
         self._length += len(text)
         if cuts:
-            self._cut(min(cuts))
+            self._cut(*min(cuts, key=lambda pair: pair[0]))
 
-    def _cut(self, offset: int) -> None:
+    def _cut(self, offset: int, rule: StopRule) -> None:
         self.stopped = True
+        self.stop_string = rule.matched if isinstance(rule, StopStrings | ControlStops) else None
         room = offset - self._sent_length
         for event in self._unsettled:
             event.text, room = event.text[: max(room, 0)], room - len(event.text)

@@ -13,7 +13,9 @@ from tokend.daemon.engine.request import Op, Request, Turn
 from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
 from tokend.daemon.ops.prompts import Prompt, accept_input, read_input
 from tokend.daemon.ops.runtime import Runtime, off_thread, require_tokens, session_of
+from tokend.daemon.ops.scoring import require_few_scores, score_prompt
 from tokend.daemon.protocol.commands import Decode, Generate, Prefill, SamplingCommand
+from tokend.daemon.protocol.events import Progress
 from tokend.kernels.errors import BadRequest
 from tokend.models.cancellation import Cancelled
 
@@ -49,6 +51,13 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
     with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
         prompt = _with_lead(prompt, decoder, runtime)
         sequence = _sequence(request, prompt.tokens, decoder)
+        if command.prompt_logprobs is not None:
+            require_few_scores(prompt.tokens, command.prompt_logprobs)
+        if command.announce:
+            _announce(prompt, sequence)
+        if command.prompt_logprobs is not None:
+            yield from score_prompt(prompt.tokens, command.prompt_logprobs, request, runtime)
+            sequence.num_cached_tokens = 0  # what it will find in the cache has just been computed
         yield from _run_prompt(command, prompt, sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)
 
@@ -99,6 +108,23 @@ def _sequence(request: Request, tokens: Tokens, decoder: Decoder | None) -> Sequ
     return DecodeSequence(request, tokens[:length], min(num_seen_tokens, length), decoder)
 
 
+def _announce(prompt: Prompt, sequence: Sequence) -> None:
+    """Says now how long the input is, and when the sequence is admitted how much of it was cached."""
+    request, total = sequence.request, len(prompt.tokens) - prompt.num_kept_tokens
+
+    def admitted() -> None:
+        cached = _num_reused_tokens(prompt, sequence) - prompt.num_kept_tokens
+        request.sink.send(Progress(id=None, done=cached, total=total, cached=cached))
+
+    request.sink.send(Progress(id=None, done=0, total=total, omitted=request.done.omitted))
+    sequence.on_admission = admitted
+
+
+def _num_reused_tokens(prompt: Prompt, sequence: Sequence) -> int:
+    shared = common_prefix(sequence.request.session.tokens, prompt.tokens)
+    return max(sequence.num_cached_tokens or 0, shared, prompt.num_kept_tokens)
+
+
 def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence, runtime: Runtime) -> Op[None]:
     """Runs a sequence that begins with a new prompt, and counts how much of that was cached."""
     request, kept, end = sequence.request, prompt.num_kept_tokens, len(prompt.tokens)
@@ -111,7 +137,7 @@ def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence,
         end = min(end, sequence.max_position)
         raise
     finally:
-        start = max(sequence.num_cached_tokens or 0, common_prefix(request.session.tokens, prompt.tokens), kept)
+        start = _num_reused_tokens(prompt, sequence)
         request.done.cached, request.done.computed = counts = start - kept, max(0, end - start)
         runtime.engine.meter.prefilled(*counts)
 

@@ -1,18 +1,27 @@
-"""`logits` and `score`, which read a session and leave it as it is."""
+"""`logits` and `score`, which read a session and leave it as it is, and the scores of a prompt."""
 
 import binascii
 from functools import partial
 
 import numpy as np
 
-from tokend.daemon.decoding.text import alternatives
+from tokend.daemon.decoding.text import alternatives, split_characters
+from tokend.daemon.engine.memory.tree import Tokens
 from tokend.daemon.engine.request import Op, Request, Turn
-from tokend.daemon.engine.scheduling.sequences import ScoreSequence, checked_scores, likeliest_tokens, not_finite
+from tokend.daemon.engine.scheduling.sequences import (
+    PromptScoreSequence,
+    ScoreSequence,
+    checked_scores,
+    likeliest_tokens,
+    not_finite,
+)
 from tokend.daemon.ops.runtime import Runtime, off_thread, require_tokens, session_of
 from tokend.daemon.protocol import commands, limits
-from tokend.daemon.protocol.events import Scored
+from tokend.daemon.protocol.events import PromptToken, Scored
 from tokend.kernels.errors import BadRequest, TooLarge
 from tokend.kernels.sampling import Draw, Logits, Sampling
+from tokend.models.cancellation import check_cancelled
+from tokend.models.text.tokenizer import Tokenizer
 
 DEFAULT_TOP = 10
 # So many are scored between two yields, at which other requests get the engine's thread.
@@ -66,6 +75,32 @@ def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[Non
             scored.logprob = sum(scored.logprobs)
             scored.greedy = scored.greedy and sequence.greedy
     request.done.scores = scores
+
+
+def require_few_scores(prompt: Tokens, num_alternatives: int) -> None:
+    if len(prompt) * (1 + num_alternatives) > limits.PROMPT_LOGPROBS:
+        raise TooLarge(f"`prompt_logprobs` would give over {limits.PROMPT_LOGPROBS:,} scores; ask for fewer at once")
+
+
+def score_prompt(prompt: Tokens, num_alternatives: int, request: Request, runtime: Runtime) -> Op[None]:
+    """The cache holds no logits, so this runs the whole prompt."""
+    sequence = PromptScoreSequence(request, prompt, num_alternatives)
+    if len(prompt) > 1:
+        yield [sequence]
+    request.done.prompt_logprobs = yield from off_thread(partial(_describe, prompt, sequence, runtime.tokenizer))
+
+
+def _describe(prompt: Tokens, sequence: PromptScoreSequence, tokenizer: Tokenizer) -> list[PromptToken]:
+    described, fragment = [], b""
+    for position, token in enumerate(prompt):
+        check_cancelled()
+        piece = tokenizer.piece(token) or tokenizer.vocabulary.spellings[token].encode()
+        text, fragment = split_characters(fragment + piece)
+        described.append(entry := PromptToken(token, text, None if text.encode() == piece else list(piece)))
+        if position:
+            entry.logprob = sequence.scores[position - 1]
+            entry.top = alternatives(tokenizer, sequence.picks[position - 1])
+    return described
 
 
 def _next_logits(request: Request, runtime: Runtime) -> Op[Logits]:

@@ -131,6 +131,8 @@ class Generate(SamplingCommand, tag="generate", kw_only=True):
     append: bool = False
     progress: bool = False
     disk_cache: bool = True
+    announce: bool = False
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=limits.LOGPROBS)] | None = None
 
 
 class Snapshot(BaseCommand, tag="snapshot", kw_only=True):

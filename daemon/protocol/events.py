@@ -23,10 +23,21 @@ class ModelInfo(Struct, omit_defaults=True):
     sampling: dict[str, int | float] = {}  # what the model's file advises, under the names of a decode's fields
 
 
-class Alternative(Struct):
+class Alternative(Struct, omit_defaults=True):
     token: int
     text: str
     logprob: float
+    bytes: list[int] | None = None  # if they are not whole characters
+
+
+class PromptToken(Struct, omit_defaults=True):
+    """A token of the input. The first has no log-probability, as nothing comes before it."""
+
+    token: int
+    text: str  # the characters that it completes, or a control token's spelling
+    bytes: list[int] | None = None  # if they are not those of `text`
+    logprob: float | None = None
+    top: list[Alternative] | None = None
 
 
 class Scored(Struct):
@@ -80,6 +91,9 @@ class Progress(CommandEvent, tag="progress", kw_only=True):
 
     done: int
     total: int
+    # For `announce`.
+    omitted: list[str] | None = None
+    cached: int | None = None
 
 
 class Token(CommandEvent, tag="token", kw_only=True):
@@ -89,6 +103,7 @@ class Token(CommandEvent, tag="token", kw_only=True):
     text: str
     logprob: float | None = None
     top: list[Alternative] | None = None
+    bytes: list[int] | None = None  # its own, beside `logprob`
     # In a conversation, what it adds to each part of the reply.
     content: str | None = None
     reasoning: str | None = None
@@ -131,6 +146,8 @@ class Done(CommandEvent, tag="done", kw_only=True):
     ms: Timings | None = None
     omitted: list[str] | None = None  # what of a conversation its template shows in no form
     unenforced_tools: list[str] | None = None  # those whose calls were held to a syntax, and not to their schemas
+    stop: str | None = None  # the stop string that ended the decode
+    prompt_logprobs: list[PromptToken] | None = None
 
 
 class Error(CommandEvent, tag="error", kw_only=True):

@@ -10,6 +10,7 @@ NAME_CHARS = 4096  # of an id, a session, a snapshot's name or path, and a stop 
 STOPS = 1024
 LIST_ITEMS = 1 << 16  # messages, tools, files, choices and continuations
 LOGPROBS = 1024
+PROMPT_LOGPROBS = 1 << 19  # in one `done`, alternatives included
 HINT_CHARS = MIB  # of a prediction, a regex or a grammar
 CONVERSATION_BYTES = 256 * MIB  # of a session's messages as JSON, which is what a snapshot holds
 

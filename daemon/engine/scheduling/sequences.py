@@ -41,6 +41,7 @@ class Sequence:
         self.max_position = 0  # so far; preemption may set the position back
         self.forks: set[int] = set()  # positions from which others are expected to go on
         self.progress_total: int | None = None  # if set, `progress` events count up to this
+        self.on_admission: abc.Callable[[], None] | None = None  # called once, when `num_cached_tokens` is known
         self.disk: DiskWriter | None = None  # if set, it is offered the prompt once that is computed
         self._recurrent = False
         self._number = next(_numbers)
@@ -101,6 +102,9 @@ class Sequence:
         self._recurrent = cache.tree.recurrent
         if self.num_cached_tokens is None:
             self.num_cached_tokens = match.position
+        if self.on_admission is not None:
+            self.on_admission()
+            self.on_admission = None
         if self._recurrent:
             if self.request.priority is Priority.INTERACTIVE:
                 for fork in self.forks:  # or a run of keystrokes would push out the one that deleting goes back to
@@ -260,6 +264,21 @@ class ScoreSequence(Sequence):
             self.scores += checked_scores(logits, rows, targets)
             self.greedy = self.greedy and likeliest_tokens(logits, rows) == list(targets)
         super().absorb(lane, hidden, logits, row, picks)
+
+
+class PromptScoreSequence(ScoreSequence):
+    """Scores every token of a prompt but its first, and keeps the likeliest tokens at each of those positions."""
+
+    def __init__(self, request: Request, prompt: Tokens, num_alternatives: int) -> None:
+        super().__init__(request, prompt[:0], prompt)
+        self.picks: list[Pick] = []
+        self._num_alternatives = num_alternatives
+
+    def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
+        draws = [Draw(row + at, 0, Sampling(), alternatives=self._num_alternatives) for at in range(lane.logits)]
+        best = logits.sample(draws) if draws else []
+        super().absorb(lane, hidden, logits, row, picks)
+        self.picks += best
 
 
 class LoadSequence(Sequence):

@@ -43,6 +43,7 @@ def test_it_accepts_what_the_parser_does(command, valid):
     assert jsonschema.Draft202012Validator(SCHEMA).is_valid(command) is valid
 
 
-def test_generate_has_exactly_the_fields_of_prefill_and_decode():
+def test_generate_has_the_fields_of_prefill_and_decode_and_two_of_its_own():
     prefill, decode, generate = (SCHEMA["$defs"][name]["properties"] for name in ("Prefill", "Decode", "Generate"))
-    assert prefill | decode | {"op": {"enum": ["generate"]}} == generate
+    own = {name: generate[name] for name in ("announce", "prompt_logprobs")}
+    assert prefill | decode | own | {"op": {"enum": ["generate"]}} == generate
