@@ -11,6 +11,7 @@ from typing import NoReturn
 from tokend.daemon import flags
 from tokend.daemon.flags import examples
 from tokend.daemon.shell import commands as shell_commands
+from tokend.daemon.shell import model_commands
 from tokend.daemon.version import __version__
 from tokend.kernels.errors import TokendError
 
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_serve(subparsers)
     shell_commands.add_parsers(subparsers)
+    model_commands.add_parsers(subparsers)
     _add_file_commands(subparsers)
     return parser
 
@@ -108,6 +110,18 @@ def _add_file_commands(subparsers: argparse._SubParsersAction[argparse.ArgumentP
     )
     schema.set_defaults(run=_schema)
 
+    completion = subparsers.add_parser(
+        "completion",
+        help="print a script that completes commands, flags and model names in a shell",
+        epilog=examples(
+            'eval "$(tokend completion bash)"   # in ~/.bashrc',
+            'eval "$(tokend completion zsh)"    # in ~/.zshrc, after compinit',
+            "tokend completion fish > ~/.config/fish/completions/tokend.fish",
+        ),
+    )
+    completion.add_argument("shell", choices=["bash", "zsh", "fish"], help="the shell to write it for")
+    completion.set_defaults(run=_completion)
+
 
 def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Namespace:
     """The flags of `serve` over those of the configuration file, and its models by their full names."""
@@ -145,21 +159,25 @@ def _convert(arguments: argparse.Namespace) -> int:
 def _inspect(arguments: argparse.Namespace) -> int:
     from tokend.daemon.log import log_to
     from tokend.daemon.selection import full_name
+    from tokend.daemon.shell.tables import print_json
     from tokend.daemon.storage.describe import describe
     from tokend.models.fetch import resolve_offline
 
     log_to(sys.stderr)
-    return _print_json(describe(resolve_offline(full_name(arguments.name))))
+    print_json(describe(resolve_offline(full_name(arguments.name))))
+    return 0
 
 
 def _schema(_: argparse.Namespace) -> int:
     from tokend.daemon.protocol.schema import protocol_schema
+    from tokend.daemon.shell.tables import print_json
 
-    return _print_json(protocol_schema())
+    print_json(protocol_schema())
+    return 0
 
 
-def _print_json(value: object) -> int:
-    import json
+def _completion(arguments: argparse.Namespace) -> int:
+    from tokend.daemon.shell.completion import script
 
-    print(json.dumps(value, indent=2))
+    print(script(_parser(), arguments.shell), end="")
     return 0

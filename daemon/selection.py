@@ -115,9 +115,9 @@ def available_models() -> list[Available]:
     settings = Settings()
     paths = {model.name: model.path for model in stored.stored_models()}
     for alias in settings.aliases:
-        if path := _file_here(alias):
+        if path := file_here(alias):
             paths[alias] = path
-    if (path := _file_here(None)) and not any(same_file(path, other) for other in paths.values()):
+    if (path := file_here(None)) and not any(same_file(path, other) for other in paths.values()):
         paths[os.path.basename(path).removesuffix(".gguf")] = path
     return [_available(name, path) for name, path in paths.items()]
 
@@ -126,7 +126,7 @@ def find_available(name: str | None) -> Available:
     """For a name from a stranger, which is compared with the known ones and never opened. None is the default model."""
     listed = available_models()
     if name is None:
-        path = _file_here(None)
+        path = file_here(None)
     elif exact := [model for model in listed if model.name == name]:
         return exact[0]
     else:
@@ -146,7 +146,8 @@ def _stored_as(name: str) -> Stored | None:
     return stored.pick(found, quant.upper() or None, models) if found else None
 
 
-def _file_here(name: str | None) -> str | None:
+def file_here(name: str | None) -> str | None:
+    """The file that a name from the user comes to, if it is on this machine."""
     with suppress(TokendError):
         return stored.locate(full_name(name))
     return None

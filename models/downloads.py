@@ -54,6 +54,12 @@ class Downloads:
             self._record.unlink(missing_ok=True)
         return freed
 
+    def delete_attempts_at(self, path: Path) -> None:
+        """What killed processes left of a file that is now whole. The library never resumes from it."""
+        blob = _linked_from(path)
+        if attempts := [each for each in self.files() if blob and each.name.startswith(f"{blob.name}.")]:
+            self.delete(attempts)
+
 
 def _entry(path: Path) -> str:
     """An unfinished file grows, but its name is never used again."""

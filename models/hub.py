@@ -91,6 +91,7 @@ class Repository:
         path = Path(hub.hf_hub_download(self.id, name, revision=commit, tqdm_class=_relay(begin, bar))).absolute()
         if fetched:
             record.add(path)
+            record.delete_attempts_at(path)
         self._snapshot = path.parents[name.count("/")]
         return self._snapshot
 

@@ -120,20 +120,19 @@ def conversions(home: str) -> dict[str, str]:
 
 
 def stored_models() -> list[Stored]:
-    """One for each file. Of a source's models, the one that needs no QUANT comes first."""
-    found = []
-    for home, source in homes().items():
-        links = sorted((name.removesuffix(".link") for name in list_folder(home) if name.endswith(".link")), key=len)
-        requests = {link: path for link in links if (path := follow(os.path.join(home, f"{link}.link")))}
-        requests |= {quant: path for path, quant in conversions(home).items() if quant not in requests}
-        default = requests.get("default") or next(
-            (path for path, quant in conversions(home).items() if quant == DEFAULT_CONVERSION), None
-        )
-        quants: dict[str, str | None] = {default: None} if default else {}
-        for quant, path in requests.items():
-            quants.setdefault(path, quant)
-        found += [Stored(source, quant, path, home) for path, quant in quants.items()]
-    return found
+    return [model for home, source in homes().items() for model in models_in(home, source)]
+
+
+def models_in(home: str, source: str) -> list[Stored]:
+    """One for each file. The one that needs no QUANT comes first."""
+    links = sorted((name.removesuffix(".link") for name in list_folder(home) if name.endswith(".link")), key=len)
+    linked = {link: path for link in links if (path := follow(os.path.join(home, f"{link}.link")))}
+    made = {quant: path for path, quant in conversions(home).items()}
+    default = linked.get("default") or made.get(DEFAULT_CONVERSION)
+    quants: dict[str, str | None] = {default: None} if default else {}
+    for quant, path in (*linked.items(), *made.items()):
+        quants.setdefault(path, quant)
+    return [Stored(source, quant, path, home) for path, quant in quants.items()]
 
 
 def match_source(typed: str, sources: list[str]) -> str | None:

@@ -1,0 +1,89 @@
+"""`tokend rm`."""
+
+import os
+from collections.abc import Sequence
+
+from tokend.daemon import background
+from tokend.daemon.selection import Selection, same_file
+from tokend.daemon.shell.console import remark, write
+from tokend.daemon.shell.disk_use import prompt_cache_files
+from tokend.daemon.shell.tables import printable
+from tokend.kernels.errors import BadRequest, IOFailure, NotFound
+from tokend.models import stored
+from tokend.models.folders import folder_home
+from tokend.models.inventory import Holding, holdings, size_of
+from tokend.models.progress import size_text
+from tokend.models.stored import Stored
+
+
+def remove(names: Sequence[str], *, prompt_cache: bool, leftovers: bool) -> int:
+    if not (names or prompt_cache or leftovers):
+        raise BadRequest("name a model, or give --prompt-cache or --leftovers; `tokend models` lists them all")
+    # Every name is checked before anything is deleted.
+    for home, source, model in dict.fromkeys([_find(name) for name in names]):
+        _remove(Holding(home, source), model)
+    if leftovers:
+        for holding in (unused := [holding for holding in holdings() if holding.leftovers()]):
+            _remove(holding, None)
+        if not unused:
+            remark("there are no leftovers")
+    if prompt_cache:
+        _clear_prompt_cache()
+    return 0
+
+
+def _find(name: str) -> tuple[str, str, Stored | None]:
+    """A home, its source, and the model there. With no model, only leftovers are meant."""
+    source, quant = stored.split_quant(Selection(name).unaliased)
+    homes, models = stored.homes(), stored.stored_models()
+    if os.path.isdir(source) and folder_home(source) in homes:
+        found: str | None = homes[folder_home(source)]
+    elif os.path.exists(source):
+        if model := next((model for model in models if same_file(model.path, source)), None):
+            return model.home, model.source, model
+        raise BadRequest(f"{source} was not fetched or made by tokend, so `rm` leaves it alone")
+    else:
+        known = list(homes.values())
+        found = stored.match_source(source, known) or stored.match_source(os.path.abspath(source), known)
+    if home := next((home for home in homes if homes[home] == found), None):
+        model = stored.pick(homes[home], quant, models)
+        if model or not any(each.home == home for each in models):
+            return home, homes[home], model
+    raise NotFound(f"tokend keeps no model called {name}; `tokend models` lists those that it does")
+
+
+def _remove(holding: Holding, model: Stored | None) -> None:
+    daemons = background.daemons(model.path) if model else []
+    freed, kept = holding.remove(model)
+    # Only now, so that nobody can start another. It holds the file open, and with that its space.
+    for daemon in daemons:
+        if daemon.status():
+            remark("stopping its daemon, once that has finished what it accepted")
+            daemon.stop()
+    name = model.name if model else f"the leftovers of {holding.source}"
+    _say(f"removed {name}, which freed {size_text(freed)}")
+    if kept:
+        _say(f"left {size_text(size_of(kept))} in {os.path.commonpath(kept)}: tokend has no record of downloading it")
+        _say(f"if no other program needs it: hf cache rm model/{holding.source}")
+    if os.path.isdir(holding.source) and os.path.isabs(holding.source):
+        _say(f"left {holding.source}, which is your own")
+    if others := [each.name for each in Holding(str(holding.home), holding.source).models if model]:
+        _say(f"left {', '.join(others)}")
+
+
+def _clear_prompt_cache() -> None:
+    """The folders stay. A daemon takes a missing file for one that another has evicted."""
+    files = prompt_cache_files()
+    freed = size_of(files)
+    for path in files:
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise IOFailure(f"cannot delete {path}: {error.strerror}") from None
+    _say(f"cleared the prompt cache, which freed {size_text(freed)}")
+    if any(daemon.status() for daemon in background.daemons()):
+        remark("running daemons still hold prompts in memory, and may save them again; `tokend stop` ends them")
+
+
+def _say(line: str) -> None:
+    write(f"{printable(line)}\n")
