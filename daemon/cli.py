@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from tokend.daemon import flags
 from tokend.daemon.flags import examples
+from tokend.daemon.lsp import command as lsp_command
 from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.shell import model_commands
 from tokend.daemon.version import __version__
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_serve(subparsers)
     shell_commands.add_parsers(subparsers)
     model_commands.add_parsers(subparsers)
+    lsp_command.add_parser(subparsers)
     _add_file_commands(subparsers)
     return parser
 

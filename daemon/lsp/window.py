@@ -52,12 +52,10 @@ class Window:
 
     def prompt(self, before: str, after: str, name: str | None = None, files: Sequence[InfillFile] = ()) -> Infill:
         """For a cursor between `before` and `after`."""
-        infill = self._infill(before, after, name, files, renew=False)
-        self.keep(infill)
-        return infill
+        return self._infill(before, after, name, files, renew=False)
 
     def next_prompt(self, before: str, after: str, name: str | None = None, files: Sequence[InfillFile] = ()) -> Infill:
-        """The prompt to compute while there is time, which may replace a worn anchor. `keep` it once it is cached."""
+        """The prompt to compute while there is time. It takes the place of a worn anchor once it is given to `keep`."""
         return self._infill(before, after, name, files, renew=True)
 
     def keep(self, infill: Infill) -> None:
@@ -92,7 +90,10 @@ class Window:
             start = 0 if renew and from_top else self._start(above, from_top)
             prefix = above[start : _typing_start(above, start)]
         typed = above[start + len(prefix) :]
-        return Infill(prefix=prefix, suffix=suffix, typed=typed, name=name, files=self._fit(files))
+        infill = Infill(prefix=prefix, suffix=suffix, typed=typed, name=name, files=self._fit(files))
+        if held is None or not renew:
+            self.keep(infill)
+        return infill
 
     def _above(self, before: str) -> str:
         """As much as the limits allow."""

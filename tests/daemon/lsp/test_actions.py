@@ -1,0 +1,127 @@
+"""Rewrites, as code actions and for a plugin's preview."""
+
+from lsp_rig import eventually, span
+
+CODE = "class A:\n    def f(self):\n        return 1\n\nrest = 2\n"
+METHOD = span(1, 0, 3, 0)
+ANSWER, REWRITTEN = "\ndef g(self):\n    return 1", "    def g(self):\n        return 1\n"
+MODERN = {
+    "textDocument": {"codeAction": {"resolveSupport": {"properties": ["edit"]}}},
+    "workspace": {"workspaceEdit": {"documentChanges": True}},
+    "window": {"workDoneProgress": True},
+}
+
+
+def diagnostic(range, message):
+    return {"range": range, "message": message}
+
+
+def test_actions_are_offered_for_a_selection_and_for_diagnostics_without_a_model(staged):
+    editor, _ = staged(rewrites={"Rename": "Call it g."})
+    editor.open(CODE)
+
+    def titles(*arguments, **context):
+        return [action["title"] for action in editor.actions(*arguments, **context)]
+
+    wrong = [diagnostic(span(2, 15, 2, 16), "wrong\n  number")]
+    assert titles(span(1, 4, 1, 5)) == titles(span(3, 0, 4, 0)) == []
+    assert titles(METHOD, wrong) == ["Fix: wrong number (tokend)", "Rename (tokend)"]
+    assert titles(METHOD, wrong, only=["refactor"]) == ["Rename (tokend)"]
+    assert titles(METHOD, wrong, only=["source.fixAll"]) == []
+    assert editor.call("tokend/status")["state"] == "stopped"
+
+
+def test_a_resolved_action_is_a_versioned_edit_that_follows_its_text(staged):
+    editor, daemon = staged(MODERN, rewrites={"Rename": "Call it g."})
+    editor.open(CODE.replace("\n", "\r\n"))
+    [action] = editor.actions(METHOD)
+    asked, command = editor.send("codeAction/resolve", **action), daemon.next("generate")
+    editor.insert(0, 0, "import os\r\n\r\n")
+    editor.call("tokend/status")
+    daemon.write(command, ANSWER)
+    daemon.end(command, finish="stop")
+    edit = {"range": span(3, 0, 5, 0), "newText": REWRITTEN.replace("\n", "\r\n")}
+    change = {"textDocument": {**editor.document, "version": 1}, "edits": [edit]}
+    assert editor.result(asked)["edit"] == {"documentChanges": [change]} and "command" not in editor.result(asked)
+    assert "def f(self):\n    return 1" in command["prediction"] and "Call it g." in command["messages"][0]["content"]
+
+
+def test_without_resolve_a_command_applies_the_fix(staged):
+    editor, daemon = staged({})
+    editor.open(CODE)
+    [action] = editor.actions(span(2, 15, 2, 15), [diagnostic(span(2, 15, 2, 16), "expected 2")])
+    assert action["command"]["command"] in editor.offers["executeCommandProvider"]["commands"]
+    asked, command = editor.send("workspace/executeCommand", **action["command"]), daemon.answer("\nreturn 2")
+    assert editor.result(asked) is None and "expected 2" in command["messages"][0]["content"]
+    [applied] = editor.heard("workspace/applyEdit")
+    edit = {"range": span(2, 0, 2, 16), "newText": "        return 2"}
+    assert applied["edit"] == {"changes": {editor.document["uri"]: [edit]}}
+
+
+def test_a_rewrite_that_is_cut_short_crossed_or_cancelled_changes_nothing_and_says_why(staged):
+    editor, daemon = staged({"window": {"workDoneProgress": True}})
+    editor.open(CODE)
+
+    def begin():
+        return editor.send("workspace/executeCommand", **editor.actions(METHOD)[0]["command"])
+
+    for text, finish in [(ANSWER, "length"), ("\n", "eos"), ("\ndef f(self):\n    return 1", "stop")]:
+        asked, _ = begin(), daemon.answer(text, finish)
+        editor.result(asked)
+    asked, command = begin(), daemon.next("generate")
+    editor.insert(2, 16, "0")
+    editor.call("tokend/status")
+    daemon.write(command, ANSWER)
+    daemon.end(command, finish="stop")
+    editor.result(asked)
+    editor.call("workspace/executeCommand", command="tokend.rewrite", arguments=[10**9])
+    causes = ["cut short (length)", "wrote nothing", "as it was", "edited during the rewrite", "choose it again"]
+    assert all(cause in warning for cause, warning in zip(causes, editor.warnings(), strict=True))
+
+    asked, command = begin(), daemon.next("generate")
+    editor.notify("$/cancelRequest", id=asked)
+    assert editor.response(asked)["error"]["code"] == -32800 and daemon.next("cancel")["target"] == command["id"]
+
+    asked, command = begin(), daemon.next("generate")
+    token = editor.heard("window/workDoneProgress/create")[-1]["token"]
+    eventually(lambda: any(each["token"] == token for each in editor.heard("$/progress")))
+    editor.notify("window/workDoneProgress/cancel", token=token)
+    assert editor.response(asked)["error"]["code"] == -32800
+    assert editor.heard("workspace/applyEdit") == []
+
+
+def test_a_plugin_gets_the_text_for_any_instruction_as_it_is_written(staged):
+    editor, daemon = staged()
+    editor.open(CODE)
+
+    def begin():
+        asked = editor.send("tokend/rewrite", textDocument=editor.document, range=METHOD, instruction="g", token=1)
+        return asked, daemon.next("generate")
+
+    for edited, place in [(False, {"range": METHOD}), (True, {})]:
+        asked, command = begin()
+        if edited:
+            editor.insert(1, 9, "f")
+            editor.call("tokend/status")
+        daemon.write(command, ANSWER)
+        daemon.end(command, finish="stop")
+        assert editor.result(asked) == {"text": REWRITTEN, **place}
+    assert editor.heard("tokend/partial")[0] == {"token": 1, "text": REWRITTEN}
+    asked, command = begin()
+    daemon.end(command, finish="context")
+    assert "cut short" in editor.response(asked)["error"]["message"] and editor.heard("workspace/applyEdit") == []
+
+
+def test_text_with_a_fence_gets_a_longer_one(staged):
+    editor, daemon = staged()
+    editor.open("```sh\nls\n```\n", "README.md", "markdown")
+    asked = editor.send("tokend/rewrite", textDocument=editor.document, range=span(0, 0, 3, 0), instruction="pwd")
+    assert daemon.answer("\n```sh\npwd\n```")["stop"] == "\n````"
+    assert editor.result(asked)["text"] == "```sh\npwd\n```\n"
+
+
+def test_a_model_with_no_template_points_to_the_rewrite_model(staged):
+    editor, _ = staged(model={"features": ["infill"]})
+    editor.open(CODE)
+    asked = editor.send("tokend/rewrite", textDocument=editor.document, range=METHOD, instruction="g")
+    assert "--rewrite-model" in editor.response(asked)["error"]["message"]
