@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from tokend.daemon import flags
 from tokend.daemon.flags import examples
+from tokend.daemon.http import command as http_command
 from tokend.daemon.lsp import command as lsp_command
 from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.shell import model_commands
@@ -69,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     shell_commands.add_parsers(subparsers)
     model_commands.add_parsers(subparsers)
     lsp_command.add_parser(subparsers)
+    http_command.add_parser(subparsers)
     _add_file_commands(subparsers)
     return parser
 

@@ -34,6 +34,7 @@ MAY_IMPORT = {
     "daemon.background": CLIENTS,
     "daemon.shell": CLIENTS | {"daemon.storage.private_files"},
     "daemon.lsp": CLIENTS,
+    "daemon.http": CLIENTS,
 }
 
 

@@ -1,0 +1,102 @@
+"""The parts of a conversation that all the chat dialects translate to: texts, tools, calls and thinking."""
+
+from typing import Literal
+
+from tokend.daemon.http.bodies import convert
+from tokend.daemon.http.errors import Refusal
+from tokend.daemon.http.sampling import first_given
+from tokend.daemon.protocol.commands import FunctionName, JsonObject, NamedToolChoice
+from tokend.daemon.protocol.events import Ready
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Content = str | list[JsonObject]
+
+# For each effort: the level that a template such as gpt-oss's is given, and the most tokens of thought, if any.
+_EFFORTS: dict[str, tuple[str, int | None]] = {
+    "none": ("low", 0),
+    "minimal": ("low", 512),
+    "low": ("low", 2048),
+    "medium": ("medium", 8192),
+}
+_SEALED = "tokend:"
+
+
+def thinking_fields(
+    ready: Ready, effort: Effort | None, budget: int | None = None, template_args: JsonObject | None = None
+) -> JsonObject:
+    """A command's `template_args` and `reasoning_budget`. A model that does not think has no use for an effort."""
+    if "reasoning" not in ready.features or (effort is None and budget is None):
+        return {"template_args": template_args or None}
+    thinking: JsonObject = {}
+    if effort is not None:
+        thinking["reasoning_effort"], most = _EFFORTS.get(effort, ("high", None))
+        budget = first_given(budget, most)
+    thinking["enable_thinking"] = budget != 0
+    # With no budget at all, the daemon would let a constrained answer have no thought.
+    budget = ready.model.context if budget in (None, -1) else budget
+    return {"template_args": thinking | (template_args or {}), "reasoning_budget": budget}
+
+
+def function_tool(name: str, description: str | None, parameters: JsonObject | None) -> JsonObject:
+    """In the protocol's shape. Templates print it as it is, so every dialect must give the same keys in one order."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def function_call(id: str | None, name: str, arguments: str | JsonObject) -> JsonObject:
+    return {
+        **({} if id is None else {"id": id}),
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def named_tool(name: str) -> NamedToolChoice:
+    return NamedToolChoice("function", FunctionName(name))
+
+
+def built_in_tool(where: str, kind: object) -> Refusal:
+    return Refusal(
+        f"`{where}` is a tool of type {str(kind)[:60]!r}, which is not supported: this server runs no tool itself, and "
+        "offers the model only functions; switch that tool off in the client",
+        code="unsupported_value",
+    )
+
+
+def not_text(where: str, kind: object) -> Refusal:
+    """Such a part never reaches the daemon, so no request can make it open a path or a URL."""
+    return Refusal(
+        f"`{where}` is of type {str(kind)[:60]!r}, which is not supported: this server reads only text, and takes no "
+        "images, audio or files",
+        code="unsupported_value",
+    )
+
+
+def part_texts(content: Content, where: str) -> list[str]:
+    """The texts of a string, or of a list of parts that are all text."""
+    if isinstance(content, str):
+        return [content]
+    texts = []
+    for index, part in enumerate(content):
+        if (kind := part.get("type")) not in (
+            "text",
+            "input_text",
+            "output_text",
+            "summary_text",
+            "reasoning_text",
+            "refusal",
+        ):
+            raise not_text(f"{where}[{index}]", kind)
+        field = "refusal" if kind == "refusal" else "text"
+        texts.append(convert(part.get(field), str, f"{where}[{index}].{field}"))
+    return texts
+
+
+def seal_thought(thought: str) -> str:
+    """For a field that clients send back without showing it, so that the next prompt can hold the thought again."""
+    return _SEALED + thought
+
+
+def unseal_thought(sealed: str | None) -> str:
+    """Nothing if another server sealed it."""
+    return sealed.removeprefix(_SEALED) if sealed and sealed.startswith(_SEALED) else ""

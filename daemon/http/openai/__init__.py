@@ -1,0 +1,1 @@
+"""OpenAI's three dialects: chat completions, completions and responses."""

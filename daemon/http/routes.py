@@ -1,0 +1,149 @@
+"""The routes, each of which names a dialect's request type and its translation."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from tokend.daemon.async_client import AsyncClient
+from tokend.daemon.http import llama_cpp
+from tokend.daemon.http.answers import Answer
+from tokend.daemon.http.anthropic.answer import MessageAnswer
+from tokend.daemon.http.anthropic.request import MessagesBody
+from tokend.daemon.http.bodies import BodyKind, quoted, read_body
+from tokend.daemon.http.daemons import Models
+from tokend.daemon.http.errors import Refusal, error_shape, refusal_for
+from tokend.daemon.http.exchange import Exchange
+from tokend.daemon.http.openai import chat, completions
+from tokend.daemon.http.openai.responses_answer import ResponseAnswer
+from tokend.daemon.http.openai.responses_request import ResponsesBody
+from tokend.daemon.http.openai.store import ResponseStore
+from tokend.daemon.protocol.commands import Generate, JsonObject, Tokenize
+from tokend.daemon.protocol.events import Ready, encode_line
+from tokend.daemon.selection import Available
+from tokend.kernels.errors import TokendError
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Routes:
+    def __init__(self, models: Models, stopping: asyncio.Future[None]) -> None:
+        self._models, self._stopping = models, stopping
+        self._store = ResponseStore()
+        openai: list[tuple[str, str, Endpoint]] = [
+            ("POST", "/chat/completions", self._generating(chat.ChatBody, chat.translate)),
+            ("POST", "/completions", self._generating(completions.CompletionsBody, completions.translate)),
+            ("POST", "/responses", self._generating(ResponsesBody, self._translate_response)),
+            ("POST", "/responses/input_tokens", self._count_response_tokens),
+            ("GET", "/responses/{id}", self._get_response),
+            ("DELETE", "/responses/{id}", self._delete_response),
+            ("GET", "/models", self._list_models),
+            ("GET", "/models/{name:path}", self._get_model),
+            ("GET", "/health", _health),
+            ("POST", "/embeddings", _not_yet),
+            ("POST", "/rerank", _not_yet),
+        ]
+        routes = [
+            *((method, f"/v1{path}", endpoint) for method, path, endpoint in openai),
+            ("POST", "/v1/messages", self._generating(MessagesBody, _translate_message)),
+            ("POST", "/v1/messages/count_tokens", self._count_message_tokens),
+            ("POST", "/infill", self._generating(llama_cpp.InfillBody, llama_cpp.translate)),
+            *openai,  # for a base URL that lacks the /v1
+        ]
+        self.app = Starlette(
+            routes=[Route(path, endpoint, methods=[method]) for method, path, endpoint in routes],
+            exception_handlers=dict.fromkeys((Refusal, TokendError, HTTPException, ClientDisconnect, 500), _refuse),
+        )
+
+    def _generating(
+        self, kind: type[BodyKind], translate: Callable[[BodyKind, str, AsyncClient], Awaitable[Answer]]
+    ) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            body = await read_body(request, kind)
+            model = await self._models.find(body.model)
+            shape = error_shape(request.scope["path"], request.headers)
+            daemon = self._models.daemon(model)
+            return Exchange(daemon, lambda client: translate(body, model.name, client), body, shape, self._stopping)
+
+        return endpoint
+
+    async def _translate_response(self, body: ResponsesBody, model: str, client: AsyncClient) -> Answer:
+        return ResponseAnswer(body, model, client.ready, self._store)
+
+    async def _count_response_tokens(self, request: Request) -> Response:
+        body = await read_body(request, ResponsesBody)
+        count = await self._count(body.model, lambda ready: body.command(ready, body.items(self._store)))
+        return _json({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _count_message_tokens(self, request: Request) -> Response:
+        body = await read_body(request, MessagesBody)
+        return _json({"input_tokens": await self._count(body.model, body.command)})
+
+    async def _count(self, name: str | None, translate: Callable[[Ready], Generate]) -> int:
+        async with self._models.daemon(await self._models.find(name)).attached() as client:
+            command = translate(client.ready)
+            given = {name: getattr(command, name) for name in ("messages", "tools", "template_args")}
+            return len((await client.call(Tokenize(session=completions.TEXT_SESSION, **given))).tokens or ())
+
+    async def _get_response(self, request: Request) -> Response:
+        return _json(self._store.get(request.path_params["id"], status=404).response)
+
+    async def _delete_response(self, request: Request) -> Response:
+        self._store.delete(request.path_params["id"])
+        return _json({"id": request.path_params["id"], "object": "response.deleted", "deleted": True})
+
+    async def _list_models(self, request: Request) -> Response:
+        models = [await self._describe(model) for model in await self._models.all()]
+        first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
+        return _json({"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last})
+
+    async def _get_model(self, request: Request) -> Response:
+        return _json(await self._describe(await self._models.find(request.path_params["name"])))
+
+    async def _describe(self, model: Available) -> JsonObject:
+        """With both OpenAI's fields and Anthropic's. Only a loaded model's context is known."""
+        created = datetime.fromtimestamp(int(model.modified), UTC).isoformat()
+        fields = {"id": model.name, "object": "model", "created": int(model.modified), "owned_by": "tokend"}
+        fields |= {"type": "model", "display_name": model.name, "created_at": created, "lifecycle": "active"}
+        if self._models.only:
+            async with self._models.daemon(model).attached() as client:
+                fields |= dict.fromkeys(("max_model_len", "max_input_tokens"), client.ready.model.context)
+        return fields
+
+
+async def _translate_message(body: MessagesBody, model: str, client: AsyncClient) -> Answer:
+    return MessageAnswer(body, model, client.ready)
+
+
+async def _health(request: Request) -> Response:
+    return _json({"status": "ok"})
+
+
+async def _not_yet(request: Request) -> Response:
+    path = request.scope["path"]
+    raise Refusal(f"{path} is not supported: tokend does not yet run embedding or reranking models", code="unsupported")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path, headers = request.scope["path"], None
+    if isinstance(error, Refusal | TokendError):
+        refusal = refusal_for(error)
+    elif isinstance(error, HTTPException):
+        refusal = Refusal(f"there is no route {quoted(f'{request.method} {path}')}", error.status_code, "unknown_url")
+        headers = error.headers
+    elif isinstance(error, ClientDisconnect):
+        refusal = Refusal("the body was cut short")
+    else:
+        refusal = Refusal("the server has a fault, which its stderr describes", 500, "internal")
+    response = _json(error_shape(path, request.headers)(refusal), refusal.status)
+    response.headers.update(headers or {})
+    return response
+
+
+def _json(value: object, status: int = 200) -> Response:
+    return Response(encode_line(value), status, media_type="application/json")
