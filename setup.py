@@ -1,5 +1,6 @@
-"""What pyproject.toml cannot say: the folders' import names, and the C kernels."""
+"""What pyproject.toml cannot say: the folders' import names, the C kernels, and the files beside the packages."""
 
+import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, PlatformError
 
 FOLDERS = ("daemon", "models", "kernels")
@@ -38,8 +40,17 @@ class BuildKernels(build_ext):
         super().build_extensions()
 
 
+class BuildPackages(build_py):
+    def run(self) -> None:
+        """These lie beside the packages, as in a checkout, so `tokend path` finds them in both."""
+        super().run()
+        root = Path(self.build_lib, "tokend")
+        shutil.copytree("editors", root / "editors", ignore=shutil.ignore_patterns("node_modules"), dirs_exist_ok=True)
+        shutil.copy("protocol.md", root)
+
+
 setup(
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildPackages},
     include_package_data=False,
     package_dir={f"tokend.{folder}": folder for folder in FOLDERS},
     packages=[f"tokend.{name}" for name in find_packages(include=[f"{folder}*" for folder in FOLDERS])],

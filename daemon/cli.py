@@ -20,6 +20,7 @@ from tokend.kernels.errors import TokendError
 _FAILED = 2
 _INTERRUPTED = 130
 _READER_GONE = 141
+_SHIPPED = {"neovim": "editors/neovim", "vscode": "editors/vscode", "protocol": "protocol.md"}
 
 
 def main() -> NoReturn:
@@ -114,6 +115,14 @@ def _add_file_commands(subparsers: argparse._SubParsersAction[argparse.ArgumentP
     )
     schema.set_defaults(run=_schema)
 
+    path = subparsers.add_parser(
+        "path",
+        help="print where an editor's plugin, or the protocol's manual, is installed",
+        epilog=examples("tokend path neovim", 'less "$(tokend path protocol)"'),
+    )
+    path.add_argument("name", choices=_SHIPPED, help="the plugin's editor, or `protocol`")
+    path.set_defaults(run=_print_path)
+
     completion = subparsers.add_parser(
         "completion",
         help="print a script that completes commands, flags and model names in a shell",
@@ -177,6 +186,13 @@ def _schema(_: argparse.Namespace) -> int:
     from tokend.daemon.shell.tables import print_json
 
     print_json(protocol_schema())
+    return 0
+
+
+def _print_path(arguments: argparse.Namespace) -> int:
+    from pathlib import Path
+
+    print(Path(__file__).resolve().parents[1] / _SHIPPED[arguments.name])
     return 0
 
 

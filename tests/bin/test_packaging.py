@@ -7,7 +7,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from wire import lines
+from wire import TOKEND, lines
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +25,8 @@ def test_every_dependency_is_locked():
 def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny_model):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))
+    (source / "editors/vscode/node_modules").mkdir(exist_ok=True)
+    (source / "editors/vscode/node_modules/left.js").touch()
     build = "from setuptools import build_meta; build_meta.build_sdist('..')"
     subprocess.run([sys.executable, "-I", "-c", build], cwd=source, check=True, capture_output=True)
     [sdist] = tmp_path.glob("*.tar.gz")
@@ -40,11 +42,25 @@ def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny
     assert modules(site / "tokend") == modules(ROOT)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "tokend"}
 
+    def contents(path):
+        return {file.relative_to(path): file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()}
+
+    installed = {**os.environ, "PYTHONPATH": str(site)}
+    for name, part in [("neovim", "editors/neovim"), ("protocol", "protocol.md"), ("vscode", "editors/vscode")]:
+        assert subprocess.check_output([*TOKEND, "path", name], text=True) == f"{ROOT.resolve() / part}\n"
+        found = subprocess.check_output([site / "bin/tokend", "path", name], env=installed, text=True)
+        assert found == f"{site / 'tokend' / part}\n"
+        if name == "vscode":
+            assert set(map(str, contents(site / "tokend" / part))) >= {"extension.js", "package.json"}
+        else:
+            assert contents(site / "tokend" / part) == contents(ROOT / part)
+    assert not list(site.rglob("node_modules"))
+
     run = subprocess.run(
         [site / "bin/tokend", "serve", "--model", tiny_model("llama"), "--device", "cpu", "--threads", "1"],
         input=lines({"op": "generate", "text": "Hello", "max_tokens": 3, "ignore_eos": True}),
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(site), "PYTHONVERBOSE": "1"},
+        env={**installed, "PYTHONVERBOSE": "1"},
         capture_output=True,
     )
     assert run.returncode == 0 and len(json.loads(run.stdout.splitlines()[-1])["tokens"]) == 3
