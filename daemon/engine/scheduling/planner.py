@@ -9,6 +9,10 @@ from tokend.daemon.engine.request import Priority
 NEARLY_DONE = 64  # tokens left
 SIDE_SHARE = {Priority.NORMAL: 32, Priority.BACKGROUND: 16}  # tokens a tick, beside work that is more urgent
 LONG_SHARE = 32  # for long prefills together, in a tick that finishes a short one
+# A decode gets one token a tick, so it is as slow as the ticks are long. For each token decoded, the long prefills of
+# its priority earn only this part of the budget. They save it up, because a chunk of very few tokens is inefficient.
+EARNED_PART = 1 / 64
+SAVED_PART = 1 / 8
 PATIENCE = 8  # ticks that may pass some work over, before it gets RATION tokens
 RATION = 16
 MOST_DRAFTS = 48
@@ -21,6 +25,11 @@ class Demand(Struct, frozen=True):
     waited: int = 0  # ticks since it last ran
     most: int | None = None  # tokens in one tick
     scored: bool = False  # needs logits for every token
+    computed: int = 0  # tokens that have run, beyond those that the cache gave
+
+    def is_long(self, budget: int) -> bool:
+        """A prefill of several ticks, until it is nearly done."""
+        return self.remaining > NEARLY_DONE and self.computed + self.remaining > budget
 
 
 class Grant(Struct, frozen=True):
@@ -55,10 +64,12 @@ def _serve(
     # While a first token is awaited, less urgent work gets only its ration.
     shares = [budget if priority is top else 0 if prefills else SIDE_SHARE.get(priority, 0) for priority in Priority]
     long_share = LONG_SHARE if min(prefills, default=budget) <= min(NEARLY_DONE, budget - 1) else budget
+    if top is not Priority.BACKGROUND:  # nobody watches background work, and full ticks are the fastest
+        long_share = min(long_share, _beside_decodes([each for each in demands if each.priority is top], budget))
     left, grants = budget, []
     for index in order:
         demand = demands[index]
-        is_long = demand.remaining > max(budget, NEARLY_DONE)
+        is_long = demand.is_long(budget)
         share = RATION if index == starved else min(shares[demand.priority], long_share if is_long else left)
         tokens = min(demand.remaining, demand.most or left, share, left, scored_rows if demand.scored else left)
         if tokens > 0:
@@ -68,6 +79,16 @@ def _serve(
             long_share -= tokens * is_long
             scored_rows -= tokens * demand.scored
     return grants
+
+
+def _beside_decodes(peers: Sequence[Demand], budget: int) -> int:
+    """The most tokens for the long prefills among demands of one priority."""
+    decodes = sum(demand.decoding for demand in peers)
+    waits = [demand.waited for demand in peers if demand.is_long(budget)]
+    if not (decodes and waits):
+        return budget
+    earned = (1 + min(waits)) * decodes * EARNED_PART
+    return int(earned * budget) if earned >= SAVED_PART else 0
 
 
 def _with_drafts(demands: Sequence[Demand], grants: list[Grant], budget: int) -> list[Grant]:

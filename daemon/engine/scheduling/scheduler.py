@@ -60,7 +60,7 @@ class Scheduler:
         ticks = self.queues.ticks
         while True:
             free = [sequence for sequence in self.queues.running if _is_free(sequence) and sequence.remaining]
-            if ticks and not any(sequence.request.priority < ticks[-1].priority for sequence in free):
+            if ticks and not self._is_overtaken(ticks[-1], free):
                 return ticks[-1]
             # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
             if ticks and (overdue := next((tick for tick in ticks if tick.passed_over >= PATIENCE), None)):
@@ -104,6 +104,15 @@ class Scheduler:
             elif not sequence.ended:
                 self.queues.end(sequence, error)
 
+    def _is_overtaken(self, tick: Tick, free: abc.Iterable[Sequence]) -> bool:
+        """By more urgent work. Within a priority, short work is more urgent than a long prefill."""
+
+        def urgency(sequence: Sequence) -> tuple[int, bool]:
+            return sequence.request.priority, sequence.demand().is_long(self._budget)
+
+        own = min(map(urgency, tick.sequences))
+        return any(urgency(sequence) < own for sequence in free)
+
     def _plan(self, sequences: abc.Sequence[Sequence]) -> tuple[list[PlannedLane], Sequence | None]:
         """Also gives the most senior sequence for which not one token would fit, even in a tick of its own."""
         grants = share_tokens([sequence.demand() for sequence in sequences], self._budget, self._scored_rows)
@@ -126,6 +135,10 @@ class Scheduler:
             plan.append(entry)
             taken = total(taken, entry.need())
             rows += len(entry.tokens) - 1 if sequence.decoding else 0
+        if not plan and 0 < len(grants) < len(sequences):  # those that made way need not wait for ones that cannot run
+            granted = {grant.index for grant in grants}
+            plan, other = self._plan([sequence for index, sequence in enumerate(sequences) if index not in granted])
+            stalled += [other] if other else []
         return plan, min(stalled, key=lambda sequence: sequence.seniority, default=None)
 
     def _fit(self, sequence: Sequence, granted: int, taken: Units) -> tuple[int, bool]:

@@ -117,7 +117,8 @@ class Sequence:
 
     def demand(self) -> Demand:
         most = None if self.progress_total is None else PROGRESS_TOKENS
-        return Demand(self.request.priority, self.remaining, self.decoding, self.waited, most)
+        computed = max(0, self.block_table.position - (self.num_cached_tokens or 0))
+        return Demand(self.request.priority, self.remaining, self.decoding, self.waited, most, computed=computed)
 
     def stops(self, count: int, *, frugal: bool) -> abc.Sequence[int]:
         """The positions that get a checkpoint if `count` tokens run."""

@@ -21,7 +21,19 @@ def test_a_prefill_alone_gets_the_whole_budget_at_any_priority():
 
 
 def test_decodes_come_first_and_prefill_takes_the_rest():
-    assert shares(Demand(NORMAL, 1000), decoding(), decoding()) == [254, 1, 1]
+    assert shares(Demand(NORMAL, 256), decoding(), decoding()) == [254, 1, 1]
+    assert shares(Demand(BACKGROUND, 1000), decoding(BACKGROUND), decoding(BACKGROUND)) == [254, 1, 1]
+
+
+def test_a_long_prefill_saves_up_four_tokens_for_each_one_decoded_beside_it():
+    assert [shares(Demand(NORMAL, 1000, waited=ticks), decoding())[0] for ticks in range(8)] == [0] * 7 + [32]
+    assert [shares(Demand(NORMAL, 1000), *[decoding()] * count)[0] for count in (8, 16, 64)] == [32, 64, 192]
+    assert shares(Demand(NORMAL, 1000, waited=7), decoding(), budget=1024)[0] == 1000
+    assert shares(Demand(NORMAL, 5000, waited=7), decoding(), budget=1024)[0] == 128
+
+
+def test_a_prefill_stays_long_until_it_is_nearly_done():
+    assert [shares(Demand(NORMAL, left, computed=900), decoding())[0] for left in (200, 65, 64)] == [0, 0, 64]
 
 
 def test_long_prefills_take_turns():

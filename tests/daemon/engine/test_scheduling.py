@@ -12,6 +12,7 @@ from engine_rig import KINDS_OF_STATE, PATIENCE, Rig, bits, decode, generate, no
 from tiny_models import VOCAB, write_tiny_model
 
 from tokend.daemon.decoding.constraints import constraint
+from tokend.daemon.engine.scheduling.scheduler import Scheduler
 from tokend.daemon.protocol.commands import Decode, Generate, Logits, Score, Tokenize
 from tokend.daemon.protocol.limits import RUNNING_COMMANDS
 from tokend.models.sandbox.pool import Worker
@@ -68,7 +69,7 @@ def test_a_cancel_stops_a_prefill_in_mid_step_and_keeps_the_work(tiny_model, fam
 
 @pytest.mark.parametrize("family", KINDS_OF_STATE)
 def test_a_cancelled_decode_keeps_what_it_sent_and_the_step_goes_on_for_the_others(tiny_model, family):
-    rig, prompt, long = Rig(tiny_model(family)), noise(1, 40), noise(2, 500)
+    rig, prompt, long = Rig(tiny_model(family)), noise(1, 40), noise(2, 250)
     call = rig.send(generate(prompt, 999))
     rig.until(lambda: len(call.tokens) > 3)
     other = rig.send(prefill(long), "other")
@@ -121,6 +122,38 @@ def test_background_prefill_creeps_on_beside_a_long_interactive_decode(rig):
     assert not urgent.endings
     assert np.diff([0, *(done for done, _ in background.progressed)]).max() == 16
     rig.assert_exact("index", long)
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_a_short_request_overtakes_a_long_prefill_of_its_own_priority(tiny_model, family):
+    rig, long, question = Rig(tiny_model(family)), noise(1, 900), noise(2, 100)
+    reading = rig.send(prefill(long), "long")
+    command = Generate(text=bytes(65 + token % 26 for token in question).decode(), max_tokens=30, ignore_eos=True)
+    rig.executor.holding = True
+    short = rig.send(command, speculate=False)
+    mid_step(rig, lambda: (setattr(rig.executor, "holding", False), rig.executor.release()))
+    rig.until(lambda: len(short.tokens) == 30)
+    assert not reading.endings and lengths(rig)[0] == [256]
+    assert max(map(sum, lengths(rig)[2:])) == 33 and sum(map(sum, lengths(rig)[2:])) <= 5 * 30
+    rig.wait(reading, short)
+    assert rig.assert_exact("long", long) == 0
+
+
+def test_a_long_prefill_does_not_make_way_for_a_decode_that_has_no_memory(tiny_model):
+    rig = Rig(tiny_model(), room=1300)
+    reading = rig.send(prefill(noise(1, 900)), "long")
+    rig.engine.step()
+    with pytest.MonkeyPatch.context() as patch:
+        short = rig.send(generate([1], 9, speculate=False))
+        rig.until(lambda: short.tokens)
+        fit = Scheduler._fit
+        patch.setattr(
+            Scheduler,
+            "_fit",
+            lambda self, each, *rest: (0, True) if each.decoding and not reading.endings else fit(self, each, *rest),
+        )
+        rig.wait(reading)
+    assert len(rig.wait(short).tokens) == 9
 
 
 def test_work_that_an_urgent_request_waits_for_becomes_urgent(rig):
