@@ -2,3 +2,4 @@
 
 IDLE_SECONDS = 600
 MAX_TOKENS = 1024
+CHAT_MAX_TOKENS = 4096  # a chat lets the model think, and Ctrl-C can stop it

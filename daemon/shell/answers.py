@@ -7,37 +7,40 @@ from tokend.daemon.shell import console
 class Printer:
     """Streams the answer, unless it is wanted `whole`. An older daemon sends no pieces, so its answers come whole."""
 
-    def __init__(self, whole: bool) -> None:
-        self._whole = whole
+    def __init__(self, whole: bool, raw: bool = False) -> None:
+        self._whole, self._raw = whole, raw
         self._num_printed = 0
 
-    @property
-    def has_printed(self) -> bool:
-        return self._num_printed > 0
-
     def add(self, token: Token) -> None:
-        if token.content and not self._whole:
-            console.write(token.content)
-            self._num_printed += len(token.content)
+        if (piece := token.text if self._raw else token.content) and not self._whole:
+            self._num_printed += len(piece)
+            console.write(piece)
 
     def finish(self, done: Done) -> None:
-        answer = answer_in(done)
+        answer = answer_in(done, self._raw)
         if rest := answer[self._num_printed :] + ("" if answer.endswith("\n") else "\n"):
             console.write(rest)
 
 
-def answer_in(done: Done) -> str:
-    return done.content or ""
+def answer_in(done: Done, raw: bool = False) -> str:
+    return (done.text if raw else done.content) or ""
 
 
-def shortfall(done: Done) -> str | None:
+def is_broken(done: Done, is_constrained: bool) -> bool:
+    """Whether the answer ended before it had met its constraint."""
+    return is_constrained and done.finish != "eos"
+
+
+def shortfall(done: Done, is_constrained: bool = False) -> str | None:
     """What to tell the user if the answer, or what the model saw of the question, is not whole."""
     unseen = f"the model's chat template leaves out {', '.join(done.omitted)}" if done.omitted else None
-    return "; ".join(filter(None, [unseen, _why_cut_short(done)])) or None
+    return "; ".join(filter(None, [unseen, _why_cut_short(done, is_constrained)])) or None
 
 
-def _why_cut_short(done: Done) -> str | None:
+def _why_cut_short(done: Done, is_constrained: bool) -> str | None:
     match done.finish:
+        case "stop" if is_constrained:
+            return "the answer was cut short by --stop"
         case "eos" | "stop":
             return None
         case "length":

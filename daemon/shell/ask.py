@@ -4,42 +4,106 @@ import argparse
 import contextlib
 import sys
 
-from tokend.daemon.background import daemon_lost, open_connection
-from tokend.daemon.client import Client, Disconnected
+from tokend.daemon.background import daemon_lost
+from tokend.daemon.client import Disconnected
 from tokend.daemon.flags import daemon_options
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell import console
-from tokend.daemon.shell.answers import Printer, answer_in, shortfall
-from tokend.daemon.shell.questions import Question
-from tokend.kernels.errors import BadRequest, ShuttingDown
+from tokend.daemon.shell.advice import reworded
+from tokend.daemon.shell.answers import Printer, answer_in, is_broken, shortfall
+from tokend.daemon.shell.channel import Channel
+from tokend.daemon.shell.inputs import STDIN, Document, files_named_in, read_documents, stdin_is_piped
+from tokend.daemon.shell.questions import Question, prompt
+from tokend.kernels.errors import BadRequest, TokendError
 
-_RETRIES = 3  # with a new daemon, when the last one left before it had begun to answer
+# Each option, and those that it cannot go with.
+_CONFLICTS = {"raw": ("system", "session", "reasoning_budget", "in_parts"), "lines": ("in_parts",)}
+_MOST_HINTS = 3
 
 
 def ask(arguments: argparse.Namespace) -> int:
     try:
-        return _ask(arguments)
+        with Channel(arguments.model, daemon_options(arguments)) as channel:
+            return _ask(arguments, channel)
     except Disconnected:
         raise daemon_lost() from None
+    except TokendError as error:
+        raise reworded(error, arguments.flags, _if_too_long(arguments)) from None
 
 
-def _ask(arguments: argparse.Namespace) -> int:
+def _ask(arguments: argparse.Namespace, channel: Channel) -> int:
+    _check_combination(arguments)
     question = Question(arguments)
+    _hint_at_slips(arguments)
+    paths: list[str] = arguments.file
     if arguments.lines:
         from tokend.daemon.shell.lines import answer_lines
 
-        with Client(open_connection(arguments.model, daemon_options(arguments))) as client:
-            return answer_lines(client, question)
+        files = read_documents(paths)
+        return answer_lines(channel.client, question, files, arguments.flags)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
-    text = console.read_text()
-    if not (text + question.words).strip():
+    documents = read_documents([*paths, STDIN] if stdin_is_piped() and STDIN not in paths else paths)
+    if not prompt(documents, question.words).strip():
         raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
     with _history(arguments.session) as messages:
-        messages[:] = question.messages(text, messages)
-        answer = _print_answer(arguments, question, messages)
-        messages.append({"role": "assistant", "content": answer})
+        return _answer(arguments, channel, question, documents, messages)
+
+
+def _answer(
+    arguments: argparse.Namespace,
+    channel: Channel,
+    question: Question,
+    documents: list[Document],
+    messages: list[JsonObject],
+) -> int:
+    """Adds the question and its answer to `messages`, unless it fails."""
+    if arguments.in_parts:
+        from tokend.daemon.shell.parts import condense
+
+        content = condense(channel, question, documents, messages)
+    else:
+        content = prompt(documents, question.words)
+    # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
+    whole = question.is_constrained and not sys.stdout.isatty()
+    printer = Printer(whole, question.raw)
+    done = channel.stream(question.command(content, channel.ready, messages), printer.add, resumes=whole)
+    printer.finish(done)
+    if problem := shortfall(done, question.is_constrained):
+        console.remark(problem)
+    if is_broken(done, question.is_constrained):
+        return 1
+    messages[:] = [*question.messages(content, messages), {"role": "assistant", "content": answer_in(done)}]
     return 0
+
+
+def _check_combination(arguments: argparse.Namespace) -> None:
+    for name, others in _CONFLICTS.items():
+        for other in others if getattr(arguments, name) else ():
+            if (value := getattr(arguments, other)) is not None and value is not False:
+                raise BadRequest(f"--{name} and --{other.replace('_', '-')} cannot be used together; give only one")
+    if arguments.special and not arguments.raw:
+        raise BadRequest("--special applies only with --raw; leave it out")
+    if arguments.lines and STDIN in arguments.file:
+        raise BadRequest("with --lines, stdin holds the lines, so `-f -` cannot read it too")
+
+
+def _hint_at_slips(arguments: argparse.Namespace) -> None:
+    for name in files_named_in(arguments.question, arguments.file)[:_MOST_HINTS]:
+        import shlex
+
+        # A shell would not expand a tilde within quotes.
+        home, path = ("~/", name[2:]) if name.startswith("~/") else ("", name)
+        console.remark(f"the model sees only the name of {name}; to send its text, add: -f {home}{shlex.quote(path)}")
+    if arguments.temperature is None and (arguments.top_k, arguments.top_p, arguments.min_p) != (None, None, None):
+        console.remark("--top-k, --top-p and --min-p change nothing without --temperature")
+
+
+def _if_too_long(arguments: argparse.Namespace) -> str:
+    if arguments.raw or arguments.in_parts:
+        return "send less text"
+    session = "" if arguments.session is None else "begin another --session, "
+    return f"send less text, {session}or add --in-parts to have it read a part at a time"
 
 
 def _history(session: str | None) -> contextlib.AbstractContextManager[list[JsonObject]]:
@@ -48,23 +112,3 @@ def _history(session: str | None) -> contextlib.AbstractContextManager[list[Json
     from tokend.daemon.shell.conversations import conversation
 
     return conversation(session)
-
-
-def _print_answer(arguments: argparse.Namespace, question: Question, messages: list[JsonObject]) -> str:
-    # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
-    whole = bool(arguments.choices or arguments.schema) and not sys.stdout.isatty()
-    for retries_left in range(_RETRIES, -1, -1):
-        with Client(open_connection(arguments.model, daemon_options(arguments))) as client:
-            printer = Printer(whole)
-            try:
-                for token in (reply := client.submit(question.command(messages, client.ready))):
-                    printer.add(token)
-                done = reply.result()
-                break
-            except (ShuttingDown, Disconnected):
-                if printer.has_printed or not retries_left:
-                    raise
-    printer.finish(done)
-    if problem := shortfall(done):
-        console.remark(problem)
-    return answer_in(done)

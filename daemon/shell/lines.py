@@ -1,37 +1,40 @@
 """`tokend ask --lines`: one answer for each line of input, computed in batches and printed in order."""
 
 import queue
-import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from tokend.daemon.client import Client, Reply
 from tokend.daemon.shell import console
-from tokend.daemon.shell.answers import answer_in, shortfall
-from tokend.daemon.shell.questions import Question
+from tokend.daemon.shell.advice import reworded
+from tokend.daemon.shell.answers import answer_in, is_broken, shortfall
+from tokend.daemon.shell.inputs import Document, read_lines
+from tokend.daemon.shell.questions import Question, prompt
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
 _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batch full behind one slow answer
 _FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
 
 
-def answer_lines(client: Client, question: Question) -> int:
-    """A line that is blank, or too long to answer, gets an empty line, so that the output stays in step."""
+def answer_lines(client: Client, question: Question, files: Sequence[Document], flags: Collection[str]) -> int:
+    """A line that is blank, or has no usable answer, gets an empty line, so that the output stays in step."""
     status = 0
     progress = _Counter()
     try:
-        for number, reply in enumerate(_send_lines(client, question), 1):
+        for number, reply in enumerate(_send_lines(client, question, files), 1):
             answer, problem = "", None
             if reply is not None:
                 try:
                     done = reply.result()
-                    answer, problem = answer_in(done), shortfall(done)
+                    answer, problem = answer_in(done, question.raw), shortfall(done, question.is_constrained)
+                    if is_broken(done, question.is_constrained):
+                        answer, status = "", 1
                 except _FAULTS_OF_ONE_LINE as error:
-                    problem, status = error.message, 1
+                    problem, status = reworded(error, flags).message, 1
             progress.erase()
-            console.write(re.sub(r"\s*[\r\n]\s*", " ", answer.strip()) + "\n")
+            console.write(" ".join(filter(None, map(str.strip, answer.splitlines()))) + "\n")
             if problem:
                 console.remark(f"line {number}: {problem}")
             progress.show(number)
@@ -40,14 +43,14 @@ def answer_lines(client: Client, question: Question) -> int:
     return status
 
 
-def _send_lines(client: Client, question: Question) -> Iterator[Reply | None]:
+def _send_lines(client: Client, question: Question, files: Sequence[Document]) -> Iterator[Reply | None]:
     """Each line's reply; None if it is blank. A thread reads ahead, so slow input holds no finished answer back."""
     sent: queue.Queue[Reply | Exception | None] = queue.Queue(_AHEAD)
 
     def send_all() -> None:
         try:
-            for line in console.read_lines():
-                command = question.command(question.messages(line), client.ready)
+            for line in read_lines():
+                command = question.command(prompt([*files, Document(line)], question.words), client.ready)
                 sent.put(client.submit(command) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:

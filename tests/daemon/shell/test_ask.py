@@ -13,12 +13,16 @@ import subprocess
 import pytest
 from terminal import Shell
 from tiny_models import write_tiny_model
-from wire import PATIENCE, Daemon
+from wire import PATIENCE, TOKEND, Daemon
 
+from tokend.daemon.cli import _parser
 from tokend.daemon.protocol.events import Done, Token
+from tokend.daemon.shell.advice import reworded
 from tokend.daemon.shell.answers import Printer
+from tokend.kernels.errors import OutOfMemory
 
 CONTEXT = 4096
+FLAGS = _parser().parse_args(["ask"]).flags
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def printed(text):
 
 
 def one_line(text):
-    return re.sub(r"\s*[\r\n]\s*", " ", text.strip()) + "\n"
+    return re.sub(r"\s*[\n-\r\x1c-\x1e\x85\u2028\u2029]\s*", " ", text.strip()) + "\n"
 
 
 def test_the_text_goes_before_the_question(shell, ask, answer):
@@ -69,6 +73,42 @@ def test_sampling_options_reach_the_daemon(shell, ask, answer):
     assert shell.output(*ask, "--temperature", 1.5, "--seed", 7, "Why?") == printed(expected)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 3},
+        {"top_p": 0.2},
+        {"min_p": 0.9},
+        {"repeat_penalty": 0.01, "penalty_window": 3},
+        {"presence_penalty": -9},
+        {"frequency_penalty": -9},
+    ],
+    ids="+".join,
+)
+def test_each_sampling_field_has_an_option(shell, ask, answer, fields):
+    base = {"temperature": 5, "seed": 7}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in (base | fields).items()]
+    expected = answer(user("Why?"), **base, **fields)
+    assert expected != answer(user("Why?"), **base) and shell.output(*ask, *options, "Why?") == printed(expected)
+
+
+def test_stops_and_biases_may_be_repeated(shell, ask):
+    abc = [f"--logit-bias={ord(letter)}={bias}" for letter, bias in zip("abc", (900, 800, 700), strict=True)]
+    options = [*abc, "--presence-penalty", 300, "--penalty-window", 2, "Why?"]
+    assert shell.output(*ask, *options) == "abc" * 4 + "\n"
+    assert shell.run(*ask, "--stop", "zz", "--stop", "ca", *options) == (0, "ab\n", "")
+
+
+def test_a_filter_with_no_temperature_is_pointed_out(shell, ask):
+    assert "without --temperature" in shell.run(*ask, "--top-k", 3, "Why?")[2]
+
+
+def test_a_regex_or_a_grammar_shapes_the_answer(shell, ask):
+    (shell.folder / "one.gbnf").write_text('root ::= "one"\r\n')
+    assert shell.output(*ask, "--grammar", "one.gbnf", "Why?") == "one\n"
+    assert re.fullmatch(r"[0-9]{3}\n", shell.output(*ask, "--regex", "[0-9]{3}", "Why?"))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le"])
 def test_windows_text_gives_the_same_answer(shell, ask, answer, encoding):
     data = "Café\r\n日本 🙂\r\n".encode(encoding)
@@ -79,12 +119,25 @@ def test_windows_text_gives_the_same_answer(shell, ask, answer, encoding):
     ("arguments", "stdin", "named"),
     [
         (["Why?"], b"fine\ncaf\xe9\n", "line 2 of stdin is not UTF-8 text (byte 0xE9)"),
-        (["Why?"], b"%PDF-1.4\0\1", "(byte 0x00)"),
+        (["Why?"], b"PK\3\4\0\1", "(byte 0x00)"),
         (["Why?"], "hello".encode("utf-16")[:-1], "UTF-16"),
-        (["Why?"], b"a " * CONTEXT, "context"),
+        (["Why?"], b"a " * CONTEXT, "context holds 4096; send less text, or add --in-parts"),
         (["caf\udce9"], b"", "UTF-8"),
         ([], b" \n", "nothing to answer"),
-        (["Why?", "--max-tokens", -1], b"", "max_tokens"),
+        (["Why?", "--max-tokens", -1], b"", "--max-tokens: expected"),
+        (["Why?", "--temperature", 1, "--top-p", 2], b"", "--top-p: expected"),
+        (["Why?", "--temperature", "nan"], b"", "--temperature is nan"),
+        (["Why?", "--seed", 2**64], b"", "--seed must"),
+        (["Why?", "--stop", ""], b"", "--stop is empty"),
+        (["Why?", "--logit-bias", "a=1"], b"", "--logit-bias takes"),
+        (["Why?", "--logit-bias", "99999=1"], b"", "--logit-bias holds"),
+        (["Why?", "--schema", '{"type": "nut"}'], b"", "--schema cannot be enforced"),
+        (["Why?", "--raw", "--system", ""], b"", "--raw and --system"),
+        (["Why?", "--raw", "--reasoning-budget", 0], b"", "--raw and --reasoning-budget"),
+        (["Why?", "--lines", "--in-parts"], b"", "--lines and --in-parts"),
+        (["Why?", "--special"], b"", "only with --raw"),
+        (["Why?", "-f", "gone.txt"], b"", "no file 'gone.txt'"),
+        (["Why?", "-f", "bin"], b"", "bin is a folder"),
         (["Why?", "--schema", "{oops"], b"", "--schema is not valid JSON"),
         (["Why?", "--schema", "gone.json"], b"", "gone.json"),
         (["Why?", "--choices", "a,,b"], b"", "empty label"),
@@ -95,6 +148,14 @@ def test_windows_text_gives_the_same_answer(shell, ask, answer, encoding):
 def test_bad_input_is_refused_in_one_line(shell, ask, arguments, stdin, named):
     status, stdout, stderr = shell.run(*ask, *arguments, stdin=stdin)
     assert (status, stdout) == (2, "") and named in stderr and stderr.count("\n") == 1
+    assert set(re.findall(r"--[a-z][a-z-]+", stderr)) <= set(FLAGS)
+
+
+def test_advice_names_only_what_the_command_has():
+    error = OutOfMemory("9 tokens need more; raise --cache-bytes, or lower --ctx", needed=9)
+    assert reworded(error, FLAGS).message == (
+        "9 tokens need more; raise `cache-bytes` in the configuration file, or lower --ctx"
+    )
 
 
 def test_an_empty_file_is_pointed_out(shell, ask):
@@ -103,11 +164,27 @@ def test_an_empty_file_is_pointed_out(shell, ask):
 
 
 def test_only_an_answer_that_was_cut_short_says_so(shell, ask):
-    status, _, stderr = shell.run(*ask, "Why?", "--choices", "a label of many tokens", "--max-tokens", 3)
+    status, _, stderr = shell.run(*ask, "Why?", "--ignore-eos", "--max-tokens", 3)
     assert status == 0 and "cut short at 3 tokens" in stderr
     status, stdout, stderr = shell.run(*ask, "--choices", "yes, no", "Why?")
     assert (status, stderr) == (0, "") and stdout in ("yes\n", "no\n")
     assert shell.output(*ask, "--choices", "a,b", "--choices", "c,d", "Why?") in ("a,b\n", "c,d\n")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--choices", "a label of many tokens", "--max-tokens", 3],
+        ["--schema", '{"const": "a long string"}', "--max-tokens", 3],
+        ["--regex", "one two", "--stop", "two"],
+    ],
+    ids=lambda options: options[0],
+)
+def test_a_constrained_answer_that_is_cut_short_is_a_failure(shell, ask, options):
+    status, _, stderr = shell.run(*ask, "Why?", *options, "--session", "broken")
+    assert status == 1 and "cut short" in stderr and not list(shell.folder.rglob("broken.json"))
+    status, stdout, stderr = shell.run(*ask, "--lines", *options, stdin=b"a\nb\n")
+    assert (status, stdout) == (1, "\n\n") and "line 2: the answer was cut short" in stderr
 
 
 @pytest.mark.parametrize("label", ["<think>Hm.</think>So.", "<thin", '<tool_call>{"name": "f"}</tool_call>'])
@@ -164,10 +241,59 @@ def test_a_warm_ask_imports_nothing_heavy(shell, ask):
     }
 
 
-def test_a_model_with_no_chat_template_says_so(shell, tmp_path):
-    write_tiny_model(tmp_path / "base.gguf", "llama", metadata={"tokenizer.chat_template": None})
-    status, _, stderr = shell.run("tokend", "ask", "--model", tmp_path / "base.gguf", "Why?")
-    assert status == 2 and "chat template" in stderr
+def test_a_model_with_no_chat_template_is_asked_raw(shell, tmp_path):
+    base = write_tiny_model(tmp_path / "base.gguf", "llama", metadata={"tokenizer.chat_template": None})
+    ask, text = ["tokend", "ask", "--model", base, "--threads", 1, "--max-tokens", 9], "Once <|im_start|> upon"
+    status, _, stderr = shell.run(*ask, text)
+    assert status == 2 and "no chat template. Add --raw" in stderr and "`" not in stderr
+    with Daemon(base) as oracle:
+        plain, special = (oracle.call("generate", text=text, special=s, max_tokens=9)["text"] for s in (False, True))
+    assert plain != special and shell.output(*ask, "--raw", text) == printed(plain)
+    assert shell.output(*ask, "--raw", "--special", text) == printed(special)
+    assert shell.output(*ask, "--raw", "--lines", stdin=text.encode()) == one_line(plain)
+    status, _, stderr = shell.run("tokend", "chat", "--model", base, stdin=b"Hi\n")
+    assert status == 2 and "Choose a chat model" in stderr
+
+
+def test_control_characters_are_shown_on_a_terminal_and_kept_in_a_pipe(shell, ask):
+    label = "a\x1b]0;title\x07\x9b2J\rb"
+    words = [*ask, "--max-tokens", 40, "--choices", label, "Why?"]
+    assert shell.output(*words) == label + "\n"
+    with shell.terminal(*words) as terminal:
+        assert (terminal.wait(), terminal.raw) == (0, b"a^[]0;title^GM-^[2J^Mb\r\n")
+
+
+def test_a_long_input_has_a_bar_on_a_terminal_which_is_gone_before_the_answer(shell, ask):
+    """With no delay before the bar, since a tiny model reads anything quickly."""
+    (shell.folder / "long.txt").write_text("x y " * 500)
+    script = "import tokend.daemon.shell.channel as c, tokend.daemon.cli as cli; c.BAR_DELAY_SECONDS = 0; cli.main()"
+    with shell.terminal(*TOKEND[:2], "-c", script, *ask[1:], "-f", "long.txt", "--choices", "fine", "Why?") as terminal:
+        assert terminal.wait() == 0 and b"reading" in terminal.raw and terminal.lines == ["fine"]
+
+
+class TestFiles:
+    def test_they_are_named_and_go_in_order_before_stdin(self, shell, ask):
+        (shell.folder / "a b.txt").write_text("One\n")
+        (shell.folder / "c.txt").write_text("Två\r\n", encoding="utf-16")
+        a, c = '<file name="a b.txt">\nOne\n</file>', '<file name="c.txt">\nTvå\n</file>'
+        shell.output(*ask, "--session", "files", "-f", "a b.txt", "--file", "c.txt", "Why?", stdin=b"Three")
+        shell.output(*ask, "--session", "files", "-f", "-", "-f", "c.txt", stdin=b"Three")
+        [path] = shell.folder.rglob("files.json")
+        asked = [message["content"] for message in json.loads(path.read_text())["messages"][::2]]
+        assert asked == [f"{a}\n\n{c}\n\nThree\n\nWhy?", f"Three\n\n{c}"]
+
+    def test_each_line_is_asked_after_them(self, shell, ask, answer):
+        (shell.folder / "rules.txt").write_text("Rules\n")
+        expected = answer(user('<file name="rules.txt">\nRules\n</file>\n\nline\n\nWhy?'))
+        assert shell.output(*ask, "--lines", "-f", "rules.txt", "Why?", stdin=b"line\n") == one_line(expected)
+
+    def test_one_that_is_only_named_gets_a_hint(self, shell, ask):
+        (shell.folder / "my notes.txt").write_text("One\n")
+        words = [*ask, "--choices", "x", "Summarize", "my notes.txt"]
+        status, stdout, stderr = shell.run(*words)
+        assert (status, stdout) == (0, "x\n") and stderr.endswith("add: -f 'my notes.txt'\n")
+        assert shell.run(*words, "-f", "./my notes.txt")[2] == ""
+        assert shell.run("sh", "-c", '"$@" < "my notes.txt"', "sh", *words)[2] == ""
 
 
 class TestLines:
@@ -180,6 +306,10 @@ class TestLines:
         assert shell.output(*ask, "--lines", "Why?", stdin="\r\n".join(lines).encode("utf-16")) == "".join(
             map(expected.get, lines)
         )
+
+    def test_only_a_line_feed_ends_a_line(self, shell, ask):
+        stdin = "a\rb\r\nc\fd\u2028e\x85f\n\r\ng\r".encode()
+        assert shell.output(*ask, "--lines", "--choices", "x\ry\u2028z", stdin=stdin) == "x y z\nx y z\n\nx y z\n"
 
     def test_a_line_that_is_too_long_keeps_its_place(self, shell, ask):
         stdin = b"one\n" + b"a " * CONTEXT + b"\nthree\n"

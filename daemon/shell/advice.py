@@ -1,0 +1,40 @@
+"""The daemon's errors, in the words of the command that the user ran.
+
+The daemon speaks of the protocol's fields and of `serve`'s flags, and advice to change those is no use to someone who
+has only `ask` or `chat`.
+"""
+
+import re
+from collections.abc import Collection
+
+from tokend.daemon.shell.console import harmless
+from tokend.kernels.errors import ContextOverflow, TokendError, Unsupported
+
+_FLAG_OF_FIELD = {"json_schema": "--schema"}
+_SERVE_FLAGS = r"(?<![\w/-])--(cache-bytes|cache-dir-bytes|cache-dir|draft-model|split|no-peer-copy|trace)\b"
+_SEND_TEXT = r"Send `text`.*"  # ends what is said of a chat template that is missing or broken
+
+
+def no_template() -> Unsupported:
+    return Unsupported("This model has no chat template. Send `text` instead.")
+
+
+def reworded(error: TokendError, flags: Collection[str], too_long: str = "send less text") -> TokendError:
+    """`flags` are the command's own, and `too_long` is its advice for an input that the context cannot hold."""
+
+    def as_flag(field: re.Match[str]) -> str:
+        flag = _FLAG_OF_FIELD.get(field[1], f"--{field[1].replace('_', '-')}")
+        return flag if flag in flags else "messages" if field[1] == "messages" else field[0]
+
+    def as_setting(flag: re.Match[str]) -> str:
+        return flag[0] if flag[0] in flags else f"`{flag[1]}` in the configuration file"
+
+    if isinstance(error, ContextOverflow) and {"needed", "available"} <= error.details.keys():
+        needed, available = error.details["needed"], error.details["available"]
+        message = f"the input takes at least {needed} tokens, and the model's context holds {available}; {too_long}"
+    else:
+        raw = "Add --raw to have it continue your text, or choose" if "--raw" in flags else "Choose"
+        message = re.sub(_SEND_TEXT, f"{raw} a chat model with --model.", error.message)
+        message = re.sub(r"`([a-z_]+)(?:\[[^`]*\])?`(?=:| cannot| must| holds| applies)", as_flag, message)
+        message = re.sub(_SERVE_FLAGS, as_setting, message)
+    return type(error)(harmless(message), **error.details)

@@ -1,0 +1,105 @@
+"""A way to a model's background daemon that outlasts the daemon."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from tokend.daemon.client import Client, Disconnected
+from tokend.daemon.protocol.commands import Command, Generate
+from tokend.daemon.protocol.events import Done, Progress, Ready, Token
+from tokend.kernels.errors import ShuttingDown
+
+BAR_DELAY_SECONDS = 0.5
+
+_RETRIES = 3  # with a new daemon, when the last one left
+_LONG_CHARS = 500  # no shorter input fills more than a few batches, so a bar for it would show nothing
+
+
+class Channel:
+    """Connects when it is first used, and again whenever the daemon has left."""
+
+    def __init__(self, model: str | None, options: Sequence[str]) -> None:
+        self.model, self.options = model, options
+        self._client: Client | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hang_up()
+
+    @property
+    def client(self) -> Client:
+        if self._client is None:
+            self._client = Client.attach(self.model, self.options)
+        return self._client
+
+    @property
+    def ready(self) -> Ready:
+        return self.client.ready
+
+    def hang_up(self) -> None:
+        """The daemon cancels whatever is unfinished."""
+        client, self._client = self._client, None
+        if client is not None:
+            client.close(wait=False)
+
+    def take_over(self, other: "Channel") -> None:
+        """Goes on with the other's model and connection."""
+        self.model, self._client, other._client = other.model, other._client, self._client
+
+    def call(self, command: Command, on_progress: Callable[[Progress], None] = lambda _: None) -> Done:
+        return self._run(command, lambda event: on_progress(event) if isinstance(event, Progress) else None)
+
+    def stream(self, command: Generate, on_token: Callable[[Token], None], *, resumes: bool) -> Done:
+        """Shows a bar on a terminal while a long input is read."""
+        length = len(command.text or "") + sum(len(str(each.get("content"))) for each in command.messages or ())
+        if length < _LONG_CHARS or not sys.stderr.isatty():
+            return self._run(command, lambda event: on_token(event) if isinstance(event, Token) else None, resumes)
+        from tokend.models.progress import progress
+
+        with progress("reading", length, unit="token", delay=BAR_DELAY_SECONDS) as bar:
+
+            def show(event: Token | Progress) -> None:
+                if isinstance(event, Progress):
+                    bar.reach(event.done, event.total)
+                else:
+                    bar.close()
+                    on_token(event)
+
+            return self._run(replace(command, progress=True), show, resumes)
+
+    def _run(self, command: Command, on_event: Callable[[Token | Progress], None], resumes: bool = True) -> Done:
+        """If the daemon leaves, a new one gets the command: even in the middle of the reply, if it `resumes`."""
+        if isinstance(command, Generate) and command.seed is None:
+            command = replace(command, seed=int.from_bytes(os.urandom(6)))  # so that another daemon draws the same
+        seen: list[int] = []
+        for _ in range(1 + _RETRIES):
+            try:
+                reply = self.client.submit(command)
+                if _pass_on(reply.events(), seen, on_event):
+                    return reply.result()
+                break
+            except (ShuttingDown, Disconnected):
+                self.hang_up()
+                if seen and not resumes:
+                    break
+        self.hang_up()
+        raise Disconnected("the daemon went away before it had answered")
+
+
+def _pass_on(events: Iterable[Token | Progress], seen: list[int], on_event: Callable[[Token | Progress], None]) -> bool:
+    """Skips the tokens that were `seen` before. False if others come in their place, as from another device."""
+    repeats = seen[::-1]
+    for event in events:
+        if isinstance(event, Progress):
+            on_event(event)
+        elif not repeats:
+            seen.append(event.token)
+            on_event(event)
+        elif event.token != repeats.pop():
+            return False
+    return True

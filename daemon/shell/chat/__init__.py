@@ -1,0 +1,1 @@
+"""`tokend chat`: a conversation, at a terminal or from a pipe."""

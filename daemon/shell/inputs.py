@@ -1,0 +1,165 @@
+"""Text from stdin and from files, however it was saved."""
+
+import codecs
+import contextlib
+import io
+import json
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from tokend.daemon.protocol.limits import LINE_BYTES, MIB
+from tokend.daemon.shell.console import remark
+from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TooLarge
+
+STDIN = "-"  # in place of a file's name
+
+_CHUNK_BYTES = 1 << 16
+_CONVERT = "UTF-8 and UTF-16 are read; convert other encodings first, as with `iconv -f WINDOWS-1252 -t UTF-8`"
+_IMAGE = rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(avif|hei[cx]|mif1)"
+_PDF = rb"%PDF-\d"
+
+
+class Document(Struct, frozen=True):
+    text: str
+    name: str | None = None  # stdin has none
+
+
+def read_documents(paths: Sequence[str], earlier: Iterable[Document] = ()) -> list[Document]:
+    """Each with LF line ends, and without its last ones. With the `earlier` ones, they are held to one limit."""
+    documents, length = [], sum(len(document.text) for document in earlier)
+    for path in paths:
+        text = io.StringIO()
+        with _opened(path) as descriptor:
+            what = _named(path)
+            for chunk in _decoded_chunks(descriptor, what, translate=True):
+                length += text.write(chunk)
+                _check_length(length, f"with {what}, the text")
+            # Unlike an empty pipe on stdin, a file was surely meant to hold text.
+            if not text.tell() and (path != STDIN or stat.S_ISREG(os.fstat(descriptor).st_mode)):
+                remark("the file on stdin is empty" if path == STDIN else f"{path} is empty")
+        name = None if path == STDIN else os.fsencode(path).decode(errors="replace")
+        documents.append(Document(text.getvalue().rstrip("\n"), name))
+    return documents
+
+
+def stdin_is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def read_lines() -> Iterator[str]:
+    """Each line of stdin as soon as it is whole. As for `wc` and `paste`, only LF ends one."""
+    partial = ""
+    for chunk in _decoded_chunks(0, _named(STDIN), translate=False):
+        *lines, partial = (partial + chunk).split("\n")
+        yield from (line.removesuffix("\r") for line in lines)
+        _check_length(len(partial), "a line on stdin")
+    if partial:
+        yield partial.removesuffix("\r")
+
+
+def files_named_in(phrases: Iterable[str], given: Iterable[str]) -> list[str]:
+    """The files that a question names, and whose text a model would have to invent since they are not `given`."""
+    candidates: list[str] = []
+    for phrase in phrases:
+        quoted = re.findall(r"""(?<!\w)["'`](.+?)["'`](?!\w)""", phrase) if len(phrase) < 4096 else []
+        for word in [phrase, *quoted, *phrase.split()]:
+            bare = word.lstrip("\"'`“‘([<@").rstrip("\"'`”’)]>.,;:!?")
+            candidates += word, bare.removesuffix("'s").partition(":")[0]
+    known_names = {os.path.basename(path) for path in given}
+    known = {_identity(0), *(_identity(path) for path in given), None}
+    found = []
+    for word in dict.fromkeys(candidates):
+        if word not in known_names and (identity := _identity(word)) not in known:
+            known.add(identity)
+            found.append(word)
+    return found
+
+
+def _identity(file: str | int) -> tuple[int, int] | None:
+    """None for what is not a regular file."""
+    try:
+        status = os.stat(os.path.expanduser(file) if isinstance(file, str) else file)
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _named(path: str) -> str:
+    return "stdin" if path == STDIN else path
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    try:
+        file = open(0 if path == STDIN else path, "rb", buffering=0, closefd=path != STDIN)  # noqa: SIM115
+    except IsADirectoryError:
+        raise BadRequest(f"{_named(path)} is a folder; name the files in it, one by one") from None
+    except (FileNotFoundError, ValueError):
+        raise NotFound(f"there is no file {path!r}") from None
+    except OSError as error:
+        raise IOFailure(f"cannot read {_named(path)}: {error.strerror}") from None
+    with file:
+        yield file.fileno()
+
+
+def _check_length(length: int, what: str) -> None:
+    if length > LINE_BYTES:
+        raise TooLarge(f"{what} is over {LINE_BYTES // MIB} MiB, far more than a model can read; send a part of it")
+
+
+def _decoded_chunks(descriptor: int, what: str, *, translate: bool) -> Iterator[str]:
+    """If asked to `translate`, every kind of line end becomes LF. What comes before a fault is given first."""
+    data = b""
+    while len(data) < 4 and not data.endswith(b"\n") and (more := _read(descriptor, what)):
+        data += more
+    head = data
+    encoding = json.detect_encoding(data)  # by the byte-order mark or the place of zero bytes, so it suits any text
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding.startswith("utf-8") else "strict")
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=translate)
+    line = 1
+    while True:
+        try:
+            text = newlines.decode(data, final=not data)
+        except UnicodeError:
+            fault = f"{what} begins as {encoding.upper()} but is not valid as that"
+            raise _not_text(what, head, fault, is_binary=encoding.endswith(("-le", "-be"))) from None
+        good = text[: _first_fault(text)]
+        yield good
+        line += good.count("\n")
+        if good != text:
+            fault = f"line {line} of {what} is not UTF-8 text (byte 0x{ord(text[len(good)]) & 0xFF:02X})"
+            raise _not_text(what, head, fault, is_binary="\0" in text)
+        if not data:
+            return
+        data = _read(descriptor, what)
+
+
+def _not_text(what: str, head: bytes, fault: str, *, is_binary: bool) -> BadRequest:
+    if re.match(_IMAGE, head):
+        return BadRequest(f"{what} is an image, and tokend reads only text so far")
+    if re.match(_PDF, head):
+        return BadRequest(f"{what} is a PDF; take its text out first, as with `pdftotext FILE -`")
+    return BadRequest(f"{fault}; {'it is a binary file, so take its text out first' if is_binary else _CONVERT}")
+
+
+def _first_fault(text: str) -> int:
+    """Where the first NUL or escaped byte is, or the text's length."""
+    before_nul = text.partition("\0")[0]
+    try:
+        before_nul.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return len(before_nul)
+
+
+def _read(descriptor: int, what: str) -> bytes:
+    """Unbuffered, so that a thread left waiting here holds no lock when the interpreter exits."""
+    try:
+        return os.read(descriptor, _CHUNK_BYTES)
+    except OSError as error:
+        raise IOFailure(f"cannot read {what}: {error.strerror}") from None
