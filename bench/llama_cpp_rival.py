@@ -1,12 +1,14 @@
 """llama.cpp as a racer, through the C interface of PyPI's llama-cpp-python, which pip builds for this CPU."""
 
 import sys
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 
+from tokend.daemon.engine.memory.tree import common_prefix
 from tokend.kernels.weights import Floats
 
 _IGNORE_LOG = llama_cpp.llama_log_callback(lambda *_: None)
@@ -47,7 +49,7 @@ class LlamaCpp:
     def prepare(self, contexts: Sequence[list[int]]) -> None:
         memory = llama_cpp.llama_get_memory(self._context)
         for stream, (context, held) in enumerate(zip(contexts, self._held, strict=True)):
-            kept = len(context) if held[: len(context)] == context else 0
+            kept = common_prefix(array("i", held), array("i", context))
             if not llama_cpp.llama_memory_seq_rm(memory, stream, kept, -1):  # recurrent state cannot go back
                 kept = 0
                 llama_cpp.llama_memory_seq_rm(memory, stream, 0, -1)
