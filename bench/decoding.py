@@ -1,14 +1,12 @@
-"""Speculation on and off, what a schema costs, sampling's share of a step, and what holding tool calls costs.
+"""Speculation on and off, what a schema costs, and sampling's share of a step.
 
-usage: bin/bench decoding [--model M] [--draft-model M] [--tool-model M] [--tokens N] [--turns N] [--threads N]
-                          [--only-calls]
+usage: bin/bench decoding [--model M] [--draft-model M] [--tokens N] [--turns N] [--threads N]
 
 Variants take turns in one run, and each figure is its best turn unless it says otherwise. Prefills are not timed.
 """
 
 import argparse
 import inspect
-import statistics
 import time
 from collections.abc import Sequence
 from http.cookies import Morsel
@@ -18,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tokend.daemon.client import Client
-from tokend.daemon.protocol.commands import Generate, Tokenize
+from tokend.daemon.protocol.commands import Generate
 from tokend.daemon.protocol.events import Done
 from tokend.kernels.cpu.sampler import HostLogits
 from tokend.kernels.sampling import Draw, Sampling
@@ -102,58 +100,6 @@ def compare_schema(client: Client, common: Fields, turns: int) -> float:
     return 1 / rate(plain)
 
 
-def fifty_tools() -> list[Fields]:
-    properties = {
-        "title": {"type": "string"},
-        "details": {"type": "string"},
-        "priority": {"type": "string", "enum": ["low", "normal", "high"]},
-        "days": {"type": "integer", "minimum": 1},
-    }
-    things = ["ticket", "invoice", "meeting", "order", "report", "reminder", "contract", "survey", "trip", "budget"]
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": f"{verb}_{thing}",
-                "description": f"{verb.title()} a {thing}.",
-                "parameters": {
-                    "type": "object",
-                    "properties": properties | {f"{thing}_{verb}_code": {"type": "string"}},  # so no two are alike
-                    "required": list(properties),
-                },
-            },
-        }
-        for thing in things
-        for verb in ("create", "update", "review", "copy", "archive")
-    ]
-
-
-def compare_calls(client: Client, turns: int) -> None:
-    """The same prompt as bare tokens is no conversation, so its reply is neither parsed nor held."""
-    held = asking(
-        "Create a ticket titled 'Printer jam', with high priority, due in 3 days, and these details: 'The printer on "
-        "the second floor jams on every duplex job, and the tray sensor reports that it is empty when it is full.'",
-        tools=fifty_tools(),
-    )
-    free: Fields = {"tokens": client.call(Tokenize(**held)).tokens}
-    client.call(Generate(**free, max_tokens=1))
-    first = client.call(Generate(**held, speculate=False))
-    if not first.tool_calls or first.unenforced_tools:
-        raise SystemExit(f"the model made no call that could be held: {first.text!r}")
-    print(f"A call of {len(first.tokens or ())} tokens with 50 tools offered, as medians of {turns} pairs:")
-    print(f"{'':34} {'free':>9} {'held':>9} {'cost':>7}")
-    for name, speculate in ("plain", False), ("speculating", True):
-        pairs = [[client.call(Generate(**each, speculate=speculate)) for each in (free, held)] for _ in range(turns)]
-        if any(done.tokens != first.tokens for pair in pairs for done in pair):
-            raise SystemExit("holding the call changed its tokens, so the times cannot be compared")
-        free_rate, held_rate = (statistics.median(map(rate, dones)) for dones in zip(*pairs, strict=True))
-        cost = statistics.median(rate(one) / rate(other) - 1 for one, other in pairs)
-        print(f"{name + ', tokens/s':34} {free_rate:9.1f} {held_rate:9.1f} {cost:7.1%}", flush=True)
-        if not speculate:
-            extra = (len(first.tokens or ()) - 1) * (1 / rate(first) - 1 / held_rate)
-    print(f"A daemon's first call adds {extra * 1000:.0f} ms, to index the vocabulary and compile the tools.")
-
-
 def seconds_for(client: Client, fields: Fields) -> float:
     """Once the prompt is in the cache."""
     client.call(Generate(messages=fields["messages"], max_tokens=1))
@@ -181,23 +127,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tool-model", default="ibm-granite/granite-4.0-350m")
-    parser.add_argument("--only-calls", action="store_true")
     parser.add_argument("--tokens", type=int, default=192)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--threads")
     args = parser.parse_args()
     flags = ["--threads", args.threads] if args.threads else []
-    with Client.spawn(args.tool_model, flags) as client:
-        compare_calls(client, 3 * args.turns)
-    if args.only_calls:
-        return
     common = {"max_tokens": args.tokens, "ignore_eos": True}
     with (
         Client.spawn(args.model, flags) as alone,
         Client.spawn(args.model, [*flags, "--draft-model", args.draft_model]) as helped,
     ):
-        print(f"\n{'':34} {'tokens/s':>9} {'ratio':>6} {'accepted/drafted':>16}")
+        print(f"{'':34} {'tokens/s':>9} {'ratio':>6} {'accepted/drafted':>16}")
         compare_speculation(alone, helped, common, args.turns)
         step_seconds = compare_schema(alone, common, args.turns)
     time_sampler(step_seconds)
