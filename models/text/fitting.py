@@ -17,6 +17,7 @@ Render = Callable[[list[Message], Tools], str]
 
 _TOOLS_MARKER = "zqxtoolsxqz"
 _MARKER = re.compile(rf"{_TOOLS_MARKER}|zqx\d+c\d+xqz")  # with the places of a message and of a call in it
+_CLOSING_TAG = "</think>"
 _NEAREST_ROLES = {"developer": "system", "ipython": "tool"}
 
 
@@ -94,8 +95,20 @@ def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> F
         if not (simpler := next((each for each in trials if each.refusal is None and each.lost <= best.lost), None)):
             break
         best = simpler
-    omitted = [] if best.refusal is not None else sorted({_field(marker) for marker in best.lost})
-    return Fitted(*best.form.apply(messages, tools), omitted)
+    lost = set() if best.refusal is not None else best.lost
+    # Thinking models' templates take all before a closing tag for reasoning, and drop it in any form.
+    if tagged := [index for index, message in enumerate(messages) if _mentions_closing_tag(message)]:
+        for index in tagged:
+            probe[index] = probe[index] | {"content": probe[index]["content"] + _CLOSING_TAG}
+        lost |= trial.lost if (trial := attempt(best.form)).refusal is None else set()
+    return Fitted(*best.form.apply(messages, tools), sorted(set(map(_field, lost))))
+
+
+def _mentions_closing_tag(message: Message) -> bool:
+    """Whether an answer speaks of the tag. In a raw reply, it has an opening tag or a line of its own."""
+    before = message["content"].rpartition(_CLOSING_TAG)[0]
+    raw = not before.strip() or before.endswith("\n") or before.lstrip().startswith("<think>")
+    return message["role"] == "assistant" and "tool_calls" not in message and not raw
 
 
 def _marked(message: Message, index: int) -> Message:

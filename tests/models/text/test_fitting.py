@@ -149,3 +149,13 @@ def test_what_no_form_shows_is_named():
     assert rendered("shows no calls", messages, [{"name": "f"}]) == ("<user>A<assistant>B<user>C", ["tools"])
     last_only = render("{{ messages[-1].content }}", {"messages": messages, "tools": None})
     assert last_only == ("C", ["messages[0]", "messages[1]"])
+
+
+@pytest.mark.parametrize(
+    ("content", "omitted"),
+    [("Write </think> to end it.", ["messages[1]"]), ("<think>Hm.</think>B", []), ("Hm.\n</think>\n\nB", [])],
+)
+def test_an_answer_that_is_taken_for_reasoning_is_named(content, omitted):
+    messages = [said("user", "A"), said("assistant", content), said("user", "C")]
+    assert render(each("{{ m.content.split('</think>')[-1] }}"), {"messages": messages, "tools": None})[1] == omitted
+    assert rendered("takes anything", messages)[1] == []
