@@ -1,5 +1,6 @@
 """Messages and tools in the OpenAI shape, checked and put in the shape that chat templates expect."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ MAX_ARGUMENT_VALUES = 1 << 21
 # A closed set, because some templates spell a control token from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# A model may write a number that no float holds. The template then shows it as a string.
+_decode_arguments = msgspec.json.Decoder(
+    float_hook=lambda text: text if math.isinf(float(text)) else float(text)
+).decode
 
 
 def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
@@ -108,7 +113,7 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments)
+            arguments = _decode_arguments(arguments)
         except (msgspec.DecodeError, RecursionError) as error:
             raise BadRequest(f"`{where}.function.arguments` is not JSON ({error}). Give a JSON object.") from None
     if not isinstance(arguments, dict):

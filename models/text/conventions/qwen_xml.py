@@ -14,7 +14,7 @@ from functools import partial
 
 from tokend.models.text.conventions.base.calls import read_name
 from tokend.models.text.conventions.base.convention import Convention
-from tokend.models.text.conventions.base.grammar import SPACE, Grammar, literal
+from tokend.models.text.conventions.base.grammar import GAP, SPACE, Grammar, literal
 from tokend.models.text.conventions.base.parameters import Parameters, write_value
 from tokend.models.text.conventions.base.scanner import NotACall, Reading, Scanner, Sink
 from tokend.models.text.conventions.base.schemas import Schema
@@ -85,7 +85,7 @@ def _read_value(scanner: Scanner, sink: Sink) -> Reading[None]:
     while closing := (yield from scanner.until(["\n" + _PARAMETER_END, _PARAMETER_END], sink)):
         yield from scanner.take(closing)
         space = yield from scanner.space()
-        if (yield from scanner.peek(_PARAMETER, _FUNCTION_END)):
+        if re.fullmatch(GAP, space) and (yield from scanner.peek(_PARAMETER, _FUNCTION_END)):
             return
         # The last line break may begin the next closing tag, which `until` then finds without it.
         sink(closing + (space.removesuffix("\n") if (yield from scanner.peek(_PARAMETER_END)) else space))

@@ -1,15 +1,18 @@
+import math
 import random
+import re
 from functools import cache
 
 import jsonschema
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
-from reply_cases import HELD, TOOLS, own_call
+from reply_cases import GLM, HELD, TOOLS, XML, own_call
 from speakers import END, MARKER_KINDS, SPEAKERS, Listener, Speakers, tool
 
 from tokend.daemon.decoding.constraints.schemas import enforceable_schema
-from tokend.daemon.decoding.constraints.worker import _TokenSource
+from tokend.daemon.decoding.constraints.worker import _LIMITS, _TokenSource
+from tokend.models.text.messages import prepare_messages
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}}}
 SMALL = {"type": "integer", "minimum": -3, "maximum": 40}
@@ -71,7 +74,7 @@ def _llguidance_tokens(tokenizer):
 
 def compiled(convention, tools, schema_of=enforceable_schema, **options):
     lark, _ = convention.grammar(tools, schema_of, **options)
-    matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), lark)
+    matcher = LLMatcher(_llguidance_tokens(convention.tokenizer), lark, limits=_LIMITS)
     assert not matcher.get_error() and not matcher.get_grammar_warnings()
     return matcher
 
@@ -201,6 +204,48 @@ def test_many_generous_length_limits_are_within_llguidances_means(speakers, spea
         if held.matcher:
             held.matcher.compute_bitmask()
             assert not held.matcher.is_error()
+
+
+@pytest.mark.parametrize(("speaker", "closing"), [("qwen-xml", "</parameter><"), ("glm", "</arg_value>")])
+def test_a_string_between_tags_has_just_the_lengths_of_its_schema(speakers, speaker, closing):
+    convention = speakers.get(speaker, "text")
+    tools = [tool("weather", properties={"zip": {"type": "string", "minLength": 20, "maxLength": 80}})]
+    start, own = compiled(convention, tools), {"qwen-xml": XML, "glm": GLM}[speaker]
+    for length in 19, 20, 80, 81:
+        held, text = Held(convention, tools, start), "<</b>".ljust(length, "x")
+        assert held.write(own.replace("é", text)) == (20 <= length <= 80)
+        assert length in (19, 81) or held.finish()[2] == [("weather", {"zip": text})]
+    assert not Held(convention, tools, start).write(own.partition("é")[0] + "x" + closing)
+
+
+@pytest.mark.parametrize("gap", [" " * 17, "\x1c", "\u2003"])
+def test_the_reader_and_the_grammar_agree_on_where_a_string_ends(speakers, gap):
+    convention, text = speakers.get("qwen-xml"), f"a</parameter>{gap}<parameter=days>b"
+    held = Held(convention, TOOLS, compiled(convention, TOOLS))
+    assert held.write(XML.replace("é", text)) and held.finish()[2] == [("weather", {"zip": text})]
+
+
+@pytest.mark.parametrize("speaker", SPEAKERS)
+def test_a_number_that_no_float_holds_is_still_an_argument(speakers, speaker):
+    convention = speakers.get(speaker)
+    tools = [tool("f", properties={"n": {"type": "number"}}, required=["n"])]
+    held = Held(convention, tools, compiled(convention, tools, parallel=False), "required")
+    number, rng = held.tokenizer.encode("1e999", True), random.Random(0)
+    digits = {token for token, piece in enumerate(held.tokenizer.pieces) if re.search(rb"\d", piece)}
+
+    def choose(allowed):
+        is_value = held.matcher.validate_tokens(number) == len(number) and not held.allows(
+            held.tokenizer.encode("x")[0]
+        )
+        if is_value and not written:
+            written.append(number)
+            return number
+        return [rng.choice([token for token in allowed if token not in digits] or allowed)]
+
+    written = []
+    assert held.walk(choose) == ("", None, [("f", {"n": math.inf})])
+    [call] = prepare_messages([held.parser.reply().message()])[0]["tool_calls"]
+    assert call["function"]["arguments"] == {"n": "1e999"}
 
 
 @pytest.mark.parametrize("speaker", SPEAKERS)

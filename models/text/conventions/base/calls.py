@@ -1,11 +1,10 @@
 """Readers of the forms of call that several conventions have."""
 
-import json
 import re
 
 from tokend.models.text.conventions.base.literals import PYTHON_QUOTES, quoted, read_string, read_value, read_whole
 from tokend.models.text.conventions.base.scanner import NotACall, Reading
-from tokend.models.text.conventions.base.writer import JSON_CALL, ReplyWriter, parse_json
+from tokend.models.text.conventions.base.writer import JSON_CALL, ReplyWriter, compact_json, parse_json
 
 NAME = re.compile(r"[^\s<>\[\](){}\"'=,\ud800-\udfff]*")
 _KEYWORD = re.compile(r"[^=,()\n\ud800-\udfff]*")
@@ -100,4 +99,4 @@ def read_json_calls(out: ReplyWriter, tagged: bool = True) -> Reading[None]:
 
 def _as_arguments(value: object) -> str:
     value = parse_json(value) if isinstance(value, str) and value.strip() else value or {}
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return compact_json(value)

@@ -14,10 +14,11 @@ Member = Callable[[str | None, str, Schema], str]  # from its key (None if any),
 ANY_OBJECT: Schema = {"type": "object", "additionalProperties": True}
 # A model that may write any whitespace can go on doing so for good.
 SPACE = r"/[ \n]{1,4}/?"
+GAP = r"[ \t\r\n]{0,16}"  # between a closing marker and the next, or else the first is part of a string
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _KEY_WORD = r"[^\s\x00-\x1f\x22\x27\\<>{}\[\](),:=]+"  # which no convention would have to quote or escape
 _ANY_KEY = f"/{_KEY_WORD}(?: {_KEY_WORD})*/"
-_SHORT = 32  # characters, up to which a string's length is held exactly
+_SHORT = 32  # characters between a string's least and greatest length
 _MAX_KEYS = 64  # the bits in a rule's parameter
 
 
@@ -26,8 +27,9 @@ class Grammar:
 
     def __init__(self, markers: Markers, tools: Mapping[str, Schema | None], parallel: bool) -> None:
         self.markers = markers
-        self.unenforced = {name for name, schema in tools.items() if schema is None}  # held to the syntax alone
         self._tools = {name: _of_an_object(schema) for name, schema in tools.items()}
+        # Those that are held to the syntax alone.
+        self.unenforced = {name for name, schema in self._tools.items() if schema is ANY_OBJECT}
         self._parallel = parallel
         self._names: dict[object, str] = {}  # by definition, so that tools share what they have in common
         self._lines: list[str] = []
@@ -125,18 +127,18 @@ class Grammar:
         """
         if closing in self.markers.controls:
             return f"{self.terminal(strings.terminal())} {self.text(closing)}"
-        end = escape(closing) + (rf"\s{{0,16}}{escape(then)}" if then else "")
-        least, most = strings.min_length and strings.min_length + own_line, strings.max_length
-        if strings.regexes or (most is not None and most < 2 * least + _SHORT):
+        end = escape(closing) + (GAP + escape(then) if then else "")
+        if strings.regexes or (strings.max_length is not None and strings.max_length < strings.min_length + _SHORT):
             tidy_end = escape("\n" * own_line + closing + "\n" * bool(then) + then)
             # ~"" is any bytes at all. With `.+` llguidance would try every length to find that none fits.
             return self.terminal(f'(({strings.terminal()}) /{tidy_end}/) & ~(/{ANY}{end}/ ~"")')
-        # A long count inside `&` exhausts llguidance. So a lazy lexeme ends at the first marker, and the shortest
-        # string is counted in units of one or two characters, none of which can begin the marker.
-        first, second = map(escape, closing[:2])
-        shortest = f"(?:[^{first}]|{first}[^{first}{second}]){{{least}}}" if least else ""
-        regex = shortest + any_characters(0, most and most - 2 * least) + r"\n?" * own_line + end
-        return self.named(("lazy", regex), lambda _: f"/{regex}/", head="[lazy]")
+        # That is slow to compile with a long count. So a lazy lexeme ends at the first marker, and only a marker that
+        # comes too soon has to be barred. The count may include the line break, which is no part of the string.
+        least = strings.min_length and strings.min_length + own_line
+        lexeme = "/" + any_characters(least, strings.max_length) + r"\n?" * own_line + end + "/"
+        if least:
+            lexeme = self.terminal(f'{lexeme} & ~(/{any_characters(0, least - 1)}{end}/ ~"")')
+        return self.named(("lazy", lexeme), lambda _: lexeme, head="[lazy]")
 
     def _one_tool(self, call: Callable[[str, Schema], str], name: str, schema: Schema) -> str:
         names, num_lines = dict(self._names), len(self._lines)

@@ -4,7 +4,6 @@ Only the tool's schema can tell the string "42" from the number. Where it allows
 unless it is null, an array or an object and the schema allows that too. The reader and the grammar both keep to this.
 """
 
-import json
 from collections.abc import Callable, Sequence
 
 from tokend.models.text.conventions.base.grammar import Grammar, literal
@@ -12,7 +11,7 @@ from tokend.models.text.conventions.base.literals import CONSTANTS, PYTHON_QUOTE
 from tokend.models.text.conventions.base.scanner import NotACall, Reading, Sink
 from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only
 from tokend.models.text.conventions.base.strings import ANY, Strings, escape, strings_of
-from tokend.models.text.conventions.base.writer import ReplyWriter, parse_json
+from tokend.models.text.conventions.base.writer import ReplyWriter, compact_json, parse_json
 
 _BRACKETS = {"array": "[", "object": "{"}
 
@@ -41,7 +40,7 @@ class Parameters:
         else:
             parts: list[str] = []
             yield from read_text(parts.append)
-            add(json.dumps(_typed("".join(parts), options), ensure_ascii=False, separators=(",", ":")))
+            add(compact_json(_typed("".join(parts), options)))
 
     def end(self) -> None:
         self._out.add_arguments("}")

@@ -14,6 +14,8 @@ Place = Literal["start", "thought", "answer", "call"]  # "start": a thought or t
 # The first character that the grammar takes. See `Grammar.lark`.
 NATIVE, JSON_CALL, JSON_ARGUMENTS = "n", "c", "a"
 
+_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+
 
 class Text:
     """Holds back whitespace until more text follows it."""
@@ -150,7 +152,12 @@ class ReplyWriter:
 
 
 def parse_json(text: str) -> Any:
+    """A fraction stays as it was written, for `compact_json`: as a float it might be rounded, or overflow."""
     try:
-        return msgspec.json.decode(text)
+        return _decode(text)
     except (msgspec.DecodeError, RecursionError):
         raise NotACall from None
+
+
+def compact_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
