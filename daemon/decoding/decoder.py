@@ -11,7 +11,8 @@ The engine drives it so:
             continue
         draft = decoder.draft(room, beside)
         # Run a lane of the newest token and the draft, with logits for every row.
-        advance = decoder.accept(logits.sample(decoder.draws(first_row, draft)))
+        if draws := decoder.draws(first_row, draft):    # if not, it is blocked, and draws from this row afterwards
+            advance = decoder.accept(logits.sample(draws))
     decoder.report(done)
 
 `open` and `unblock` may be slow, so they run off the engine's thread. `finish` may be set from the start (no room, or
@@ -94,12 +95,17 @@ class Decoder:
         They fit `max_tokens` and the context limit. The engine may run only a leading part of them, or none.
         """
         room = min(room, self.max_length - len(self._processor.context) - 1)  # the last row gives one token more
-        if self._drafter is None or room <= 0 or self._processor.missing:
+        if self._drafter is None or room <= 0 or self._processor.missing or not self._has_mask():
             return ()
         return self._drafter.draft(room, beside)
 
     def draws(self, row: int, draft: Sequence[int] = ()) -> list[Draw]:
-        """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless."""
+        """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless.
+
+        There are none if it proves to be `blocked`, in which case it has given no draft.
+        """
+        if not self._has_mask():
+            return []
         self._draft = draft
         alternatives = self._command.logprobs
         self._draws = [self._processor.draw(row + at, draft[:at], alternatives) for at in range(len(draft) + 1)]
@@ -146,6 +152,11 @@ class Decoder:
             self._steering.close()
         if self._drafter is not None:
             self._drafter.close()
+
+    def _has_mask(self) -> bool:
+        if self._steering is not None:
+            self._steering.collect()
+        return not self.blocked
 
     def _advance(self, tokens: list[int]) -> Advance:
         if self.finish == "eos":

@@ -13,7 +13,7 @@ from tokend.daemon.decoding.masks import Mask, allows, mask_of, mask_without
 from tokend.daemon.decoding.replies import ReplySetting
 from tokend.daemon.decoding.text import split_characters
 from tokend.daemon.protocol.commands import SamplingCommand
-from tokend.daemon.protocol.rules import forces_call
+from tokend.daemon.protocol.rules import allows_several_calls, forces_call
 from tokend.models.text.conventions import Opening
 
 _NO_TOKEN = -1  # for the parser, with text that is only a part of a token's
@@ -122,6 +122,10 @@ class ReplyGuide:
         else:
             self._follow(_NO_TOKEN, text)
 
+    def collect(self) -> None:
+        if (active := self._active) is not None:
+            active.collect()
+
     def wait(self) -> None:
         assert self._active is not None
         self._active.wait()
@@ -202,7 +206,7 @@ class ReplyGuide:
         return self._parser.opening is not None or self._parser.num_calls > 0
 
     def _free_mask(self) -> Mask | None:
-        if self._calls is not None and self._parser.num_calls and not self._command.parallel_tool_calls:
+        if self._calls is not None and self._parser.num_calls and not allows_several_calls(self._command):
             return self._workers.ends
         owes_answer = self._constraint is not None or (self._must_call and not self._has_call)
         ban = owes_answer, bool(self._setting.tools) and self._calls is None

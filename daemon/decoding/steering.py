@@ -17,6 +17,9 @@ class Steering(Protocol):
     def complete(self) -> bool:
         """Whether nothing may follow."""
 
+    def collect(self) -> None:
+        """Call it before the methods below. A mask may have been left to be found meanwhile, and now be `pending`."""
+
     def mask(self, draft: Sequence[int] = ()) -> Mask | None:
         """What may follow the tokens taken and a draft that passed `look_ahead`. It is never changed in place."""
 

@@ -29,6 +29,10 @@ def forces_call(command: commands.SamplingCommand) -> bool:
     return command.tool_choice not in ("auto", "none")
 
 
+def allows_several_calls(command: commands.SamplingCommand) -> bool:
+    return command.parallel_tool_calls and not isinstance(command.tool_choice, commands.NamedToolChoice)
+
+
 def listing(names: Sequence[str], conjunction: str) -> str:
     *most, last = (f"`{name}`" for name in names)
     return f"{', '.join(most)} {conjunction} {last}" if most else last

@@ -91,12 +91,12 @@ class WorkerPool:
         self._server: subprocess.Popen[bytes] | None = None
         self._control: socket.socket
 
-    def take(self, key: Hashable = None) -> Worker:
+    def take(self, key: Hashable = None, *, reuse: bool = True) -> Worker:
         """An idle worker that was taken with this key before, or a new one. It may wait, and can be cancelled."""
         began = time.monotonic()
         while True:
             with self._changed:
-                if worker := self._pop_idle(key):
+                if reuse and (worker := self._pop_idle(key)):
                     self._num_lent += 1
                     return worker
             if self._may_fork(began) and (worker := self._try_fork(key)):

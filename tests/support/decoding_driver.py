@@ -68,6 +68,8 @@ class Run:
         """`keep` cuts the draft short, as an engine may that is low on memory."""
         draft = self.decoder.draft(room, beside)[:keep] if self.ticks else ()
         rows = np.array([self._model([*self.context, *draft[:depth]]) for depth in range(len(draft) + 1)])
+        if not self.decoder.draws(0, draft):
+            self._note(self.decoder.unblock())
         advance = self.decoder.accept(HostLogits(rows).sample(self.decoder.draws(0, draft)))
         self.ticks.append((list(draft), list(advance.tokens)))
         texts = self._note(advance)

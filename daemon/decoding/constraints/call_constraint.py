@@ -10,6 +10,7 @@ from tokend.daemon.decoding.constraints.messages import CALLS_FIELD, Answer, Cal
 from tokend.daemon.decoding.masks import Mask
 from tokend.daemon.decoding.replies import ReplySetting
 from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.daemon.protocol.rules import allows_several_calls
 from tokend.kernels.errors import BadRequest
 from tokend.models.text.conventions.base.schemas import parameters_by_name
 
@@ -41,9 +42,14 @@ class CallConstraint:
         elif self._constraint is None or self._constraint.complete:
             self.close()
         elif isinstance(written, int):
-            self._constraint.take(written)
+            # No end token will be drawn under `ignore_eos`, so there the mask decides whether the decode has finished.
+            self._constraint.take(written, defer=not self._command.ignore_eos)
         else:
             self._constraint.take_bytes(written)
+
+    def collect(self) -> None:
+        if self._constraint is not None:
+            self._constraint.collect()
 
     def mask(self, draft: Sequence[int]) -> Mask | None:
         assert self._constraint is not None
@@ -85,7 +91,7 @@ class CallConstraint:
     @cached_property
     def _calls(self) -> Calls:
         tools = parameters_by_name(self._setting.tools)
-        return Calls(self._setting.convention.template, tools, self._command.parallel_tool_calls)
+        return Calls(self._setting.convention.template, tools, allows_several_calls(self._command))
 
     def _begin(self, calls: Calls, tokens: Sequence[int]) -> Answer:
         self.close()

@@ -90,12 +90,13 @@ class Constraint:
         self._num_sent = 0  # of those, that the worker has been told of
         self._draft: list[int] = []  # tokens beyond those, whose masks are known too
         self._masks: list[Mask | None] = []  # after none of the draft, after one token, and so on; None once complete
+        self._deferred = False  # the next mask has been asked for, and nobody has needed it yet
         self._refused = False
         self._may_look_ahead = True
 
     @property
     def pending(self) -> bool:
-        return not self._masks
+        return not self._masks and not self._deferred
 
     @property
     def complete(self) -> bool:
@@ -116,11 +117,19 @@ class Constraint:
                 f"`{self._field}`; give the position at which the constrained text began"
             )
 
-    def try_begin(self, tokens: Sequence[int]) -> Answer:
+    def try_begin(self, tokens: Sequence[int], *, reuse: bool = True) -> Answer:
         """It has begun only if the answer counts all the tokens as consumed."""
-        self._worker = self._pool.take((self._field, xxhash.xxh3_128_digest(self._source)))
-        with self._workers.compiling(self._priority) if self._worker.is_new else nullcontext():
-            answer = self._call(Begin(self._field, self._source, list(tokens)))
+        self._worker = self._pool.take((self._field, xxhash.xxh3_128_digest(self._source)), reuse=reuse)
+        try:
+            with self._workers.compiling(self._priority) if self._worker.is_new else nullcontext():
+                answer = self._call(Begin(self._field, self._source, list(tokens)))
+        except BadRequest:
+            if self._worker.is_new:
+                raise
+            # Its lexer holds the states of earlier decodes, which count against the limits. They must not decide.
+            self.close()
+            self._refused = False
+            return self.try_begin(tokens, reuse=False)
         self._taken = list(tokens[: answer.num_consumed])
         self._num_sent = len(self._taken)
         if answer.num_consumed == len(tokens):
@@ -132,16 +141,22 @@ class Constraint:
         valid = self._call(Validate(runs)).valid
         return [fits and len(run) == len(text) for fits, run, text in zip(valid, runs, texts, strict=True)]
 
-    def take(self, token: int) -> None:
+    def take(self, token: int, *, defer: bool = False) -> None:
+        """With `defer`, the worker finds the next mask while the engine goes on. `collect` must then come first."""
         if self._draft[:1] == [token]:
             del self._draft[0], self._masks[0]
             self._taken.append(token)
         else:
-            self._take_undrafted([token])
+            self._take_undrafted([token], defer)
 
     def take_bytes(self, text: bytes) -> None:
         if text:
             self._take_undrafted(self._workers.spell(text))
+
+    def collect(self) -> None:
+        self._deferred = False
+        if not self._masks and (answer := self._poll()):
+            self._masks = [self._mask_in(answer)]
 
     def look_ahead(self, draft: Sequence[int], token: int) -> bool:
         """A fault or a delay on the way only ends the draft: the decode might never go there."""
@@ -150,8 +165,8 @@ class Constraint:
             if mask is None or not allows(mask, token) or not self._may_look_ahead or self._is_behind:
                 return False
             del self._draft[depth:], self._masks[depth + 1 :]
-            answer = self._ask([*draft, token])
-            if answer is None:
+            self._ask([*draft, token])
+            if (answer := self._poll()) is None:
                 return False
             self._draft.append(token)
             self._masks.append(self._mask_in(answer))
@@ -168,6 +183,8 @@ class Constraint:
             self.begin(self._taken)
 
     def close(self) -> None:
+        if self._deferred:
+            self.collect()  # or the worker would be still at work, and so be killed
         if self._worker:
             self._pool.give_back(self._worker, keep=not self._refused)  # it may have grown large, for nothing
             self._worker = None
@@ -177,17 +194,21 @@ class Constraint:
         """Whether the worker is still on a draft that was given up."""
         return self._worker is None or self._worker.num_unanswered > 0
 
-    def _take_undrafted(self, tokens: list[int]) -> None:
+    def _take_undrafted(self, tokens: list[int], defer: bool = False) -> None:
         self._taken += tokens
-        self._draft, self._masks = [], []
-        if answer := self._ask([]):
-            self._masks = [self._mask_in(answer)]
+        self._draft, self._masks, self._deferred = [], [], defer
+        self._ask([])
+        if not defer:
+            self.collect()
 
-    def _ask(self, draft: list[int]) -> Answer | None:
-        """None if the worker is slow, or dead."""
+    def _ask(self, draft: list[int]) -> None:
         assert self._worker
         self._worker.send(_encode(Consume(self._taken[self._num_sent :], draft)))
         self._num_sent = len(self._taken)
+
+    def _poll(self) -> Answer | None:
+        """None if the worker is slow, or dead."""
+        assert self._worker
         answer = self._workers.wait_briefly(self._worker)
         return None if answer is None else _decode(answer)
 
@@ -199,7 +220,9 @@ class Constraint:
         except WorkerDied:
             raise self._refusal(_TOO_COSTLY) from None
         if answer.error:
-            raise self._refusal(answer.error.removesuffix("<non-verbose/>").strip()[:_REASON_CHARS])
+            raise self._refusal(
+                answer.error.removesuffix("<non-verbose/>").partition("<backtrace>")[0].strip()[:_REASON_CHARS]
+            )
         return answer
 
     def _mask_in(self, answer: Answer) -> Mask | None:

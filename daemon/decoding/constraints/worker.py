@@ -16,7 +16,15 @@ from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.conventions import choose_convention
 from tokend.models.text.tokenizer import Tokenizer
 
-_MAX_ITEMS_IN_ROW = 20_000  # llguidance's own 2,000 fails large real schemas in mid-decode
+_LIMITS = LLParserLimits(
+    verbose_errors=False,
+    max_items_in_row=20_000,  # llguidance's own 2,000 fails large real schemas in mid-decode
+    initial_lexer_fuel=10_000_000,  # and its million, a few dozen tools whose strings have a long `minLength`
+    # This fuel is spent only on states that are new, so running out would depend on earlier decodes and on drafts.
+    # The worker's limits on time and memory stand in for it.
+    step_lexer_fuel=2**60,
+)
+_decode = msgspec.msgpack.Decoder(Begin | Consume | Validate).decode
 _SPECIAL = b"\xff"  # begins a token that llguidance must not take for text
 
 
@@ -68,7 +76,7 @@ class Matchers:
 
     def handle(self, message: bytes) -> bytes:
         limit_time(len(message))
-        match request := msgspec.msgpack.decode(message, type=Begin | Consume | Validate):
+        match request := _decode(message):
             case Begin():
                 answer = msgspec.structs.replace(self._begin(request), unenforced=self._unenforced)
             case Consume():
@@ -94,8 +102,7 @@ class Matchers:
                 )
             except Exception as error:  # a malformed schema can raise more than ValueError
                 return Answer(error=str(error) or type(error).__name__)
-            limits = LLParserLimits(verbose_errors=False, max_items_in_row=_MAX_ITEMS_IN_ROW)
-            self._compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+            self._compiled = LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
             # Some faults show only in the first mask, and the lexer states that it builds serve every copy.
             self._compiled.compute_bitmask()
         if fault := self._compiled.get_error() or "; ".join(self._compiled.get_grammar_warnings()):

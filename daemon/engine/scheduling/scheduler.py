@@ -37,7 +37,8 @@ class Scheduler:
         draws: dict[DecodeSequence, Draw] = {}
         for sequence in ready:
             try:
-                (draws[sequence],) = sequence.decoder.draws(len(draws))
+                for draw in sequence.decoder.draws(len(draws)):  # one, unless it is blocked
+                    draws[sequence] = draw
             except Exception as error:
                 self.queues.end(sequence, error)
         try:

@@ -213,7 +213,7 @@ class DecodeSequence(Sequence):
         return self.decoder.draws(row, lane.tokens[1:]) if lane.logits else ()
 
     def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
-        if not lane.logits:
+        if not picks:  # a prompt's lane, or one whose mask is late: the draw is then made from the hidden row
             super().absorb(lane, hidden, logits, row, picks)
             return
         num_accepted = self.accept(picks)

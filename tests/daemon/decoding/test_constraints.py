@@ -10,7 +10,7 @@ from tiny_models import CONTROL, VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.kernels.errors import BadRequest
-from tokend.models.sandbox.pool import SPARE_WORKERS, WorkerPool
+from tokend.models.sandbox.pool import SPARE_WORKERS, Worker, WorkerPool
 
 END = CONTROL["<|im_end|>"]
 SCHEMA = {
@@ -174,9 +174,12 @@ def test_a_grammar_that_counts_tokens_takes_drafts(start):
 
 
 def test_a_constraint_that_fails_midway_spoils_no_other(start):
-    intricate = "/[ab]/ /[0-9]/ /[.,]" + "a?" * 5000 + "/"  # for llguidance's lexer, once it gets there
-    constraint = {"grammar": f'start: /[x-z]/ /[x-z]/ ("a" /[x-z]/ /[x-z]/ | "c" {intricate})'}
-    with pytest.raises(BadRequest, match="`grammar` cannot be enforced"):
+    # Each of many characters opens many ways to go on: too many for one of llguidance's masks, once it gets there.
+    characters = " | ".join(f'"\\u{code:04x}"' for code in range(1, 128))
+    ways = " | ".join(f'"{way};" way?' for way in range(600))
+    first = f'start: /[x-z]/ /[x-z]/ ("a" /[x-z]/ /[x-z]/ | "c" /[ab]/ /[0-9]/ ({characters}) way)'
+    constraint = {"grammar": f"{first}\nway: {ways}"}
+    with pytest.raises(BadRequest, match=r"`grammar` cannot be enforced.*items"):
         start(constraint, model=reciting(list(b">xxcb1."), VOCAB)).finish()
     run = start(constraint, model=reciting(list(b">xxayy"), VOCAB), prediction=list(b"xxcb1."))
     assert run.finish().text == "xxayy"
@@ -209,3 +212,12 @@ def test_a_worker_that_is_killed_is_replaced(start, speculate):
         run.tick()
     os.kill(run.decoder._steering._worker.pid, signal.SIGKILL)
     assert run.finish().tokens == plain.tokens
+
+
+def test_only_a_new_worker_may_refuse_a_constraint(start, monkeypatch):
+    run = start({"regex": "q[a-c]{5}"})
+    pid = run.decoder._steering._worker.pid
+    tokens = run.finish().tokens
+    os.kill(pid, signal.SIGKILL)  # as if what it had kept of that decode took it past a limit in the next
+    monkeypatch.setattr(Worker, "is_reusable", True)
+    assert start({"regex": "q[a-c]{5}"}).finish().tokens == tokens

@@ -10,6 +10,8 @@ from decoding_driver import Run, babbling, decoders_of, tokenizer_of
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.replies import ReplySetting
+from tokend.daemon.protocol.commands import FunctionName, NamedToolChoice
+from tokend.models.sandbox.pool import WorkerPool
 from tokend.models.text.conventions import choose_convention
 
 TEMPLATE = "{{ tools }} <tool_call> <think>\n\n</think>\n\n"  # enough to show Qwen's convention
@@ -102,6 +104,27 @@ def test_without_parallel_calls_the_reply_ends_after_one(smol):
         assert (calls_in(done), done.content, done.finish) == ([("tide", {"port": "Brest"})], "", "eos")
 
 
+def test_a_named_tool_is_called_once(smol):
+    choice = NamedToolChoice(type="function", function=FunctionName(name="tide"))
+    done = Chat(smol, f"{TIDE}\n{TIDE}{END}", tools=TOOLS[:1]).reply(tool_choice=choice)
+    assert (calls_in(done), done.finish) == ([("tide", {"port": "Brest"})], "eos")
+
+
+def test_a_decode_that_ends_inside_a_call_keeps_its_worker(smol, monkeypatch):
+    forks, fork = [], WorkerPool._fork
+    monkeypatch.setattr(WorkerPool, "_fork", lambda pool, key: forks.append(key) or fork(pool, key))
+    done = Chat(smol, TIDE + END, tools=[*TOOLS, tool("unseen")]).reply(cuts=[3] * 20, speculate=False)
+    assert len(calls_in(done)) == 1 and len(forks) == 1
+
+
+def test_a_mask_that_takes_many_new_lexer_states_is_not_refused(smol):
+    text = "the printer jams on every duplex job"
+    wish = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>{END}"
+    tools = [tool("f", x={"type": "string", "pattern": r"\S|\S\s{3}$", "maxLength": 2000})]
+    done = Chat(smol, wish, tools=tools, template=TEMPLATE + "<function= <parameter=").reply()
+    assert (calls_in(done), done.unenforced_tools) == ([("f", {"x": text})], None)
+
+
 def test_with_no_call_allowed_one_stays_text(smol):
     done = Chat(smol, TIDE + END).reply(tool_choice="none")
     assert (done.content, done.tool_calls) == (TIDE, None)
@@ -182,6 +205,12 @@ def test_one_odd_tool_spoils_nothing(smol, odd):
     assert (calls_in(done), done.unenforced_tools) == ([("odd", {"y": 1})], ["odd"])
     done = Chat(smol, call("tide", port="Paris"), tools=tools).reply(parallel_tool_calls=False)
     assert calls_in(done)[0][1]["port"] in ("Brest", "Cork")
+
+
+def test_parameters_that_are_not_an_object_are_reported(smol):
+    odd = {"type": "function", "function": {"name": "odd", "parameters": {"type": "string"}}}
+    done = Chat(smol, call("odd", y=1) + END, tools=[odd, *TOOLS]).reply()
+    assert (calls_in(done), done.unenforced_tools) == ([("odd", {"y": 1})], ["odd"])
 
 
 def test_a_schema_that_only_json_could_hold_is_reported(smol):

@@ -255,6 +255,19 @@ def test_a_decode_waits_aside_for_a_slow_mask(tiny_model, family, monkeypatch):
     rig.assert_exact("s", noise(1, 30) + call.tokens)
 
 
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_a_call_whose_masks_come_after_their_steps_is_the_same(tiny_model, family, monkeypatch):
+    tool = {"name": "f", "parameters": {"properties": {"x": {"pattern": "^[a-z]{9}$"}}, "required": ["x"]}}
+    fields = {"tool_choice": "required", "max_tokens": 40, "temperature": 1.0, "seed": 1}
+    command = Generate(messages=[{"role": "user", "content": "Hi"}], tools=[tool], **fields)
+    quick = Rig(tiny_model(family)).call(command)
+    monkeypatch.setattr(constraint.ConstraintWorkers, "wait_briefly", lambda *_: None)
+    rig = Rig(tiny_model(family))
+    call = rig.wait(rig.send(command))
+    assert (call.tokens, call.done.replayed) == (quick.tokens, 0) and len(call.tokens) > 20
+    rig.assert_exact("s", call.context)
+
+
 @pytest.mark.parametrize("fate", ["done", "error", "cancelled while queued", "cancelled while running"])
 def test_nothing_of_a_finished_command_stays_in_memory(rig, fate):
     """Without the garbage collector, and with a far deadline that the engine has to remember."""
