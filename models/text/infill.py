@@ -33,12 +33,16 @@ def encode_infill(
     markers = tokenizer.vocabulary.infill
     opening = list(_lay_out_files(tokenizer, files, name))
     num_chars = len(prefix) + len(typed) + sum(len(part) for part in opening if isinstance(part, str))
+    # The last blank of an indentation belongs to the next word's token. If it were merged with the others, no word
+    # could follow as the model has seen words follow, and it would indent further or end the line.
+    typed, blank = (typed[:-1], typed[-1]) if typed.endswith(("  ", "\t\t", "\t ")) else (typed, "")
+    loose = tokenizer.encode(blank, continuation=True)
     if markers.prefix is None or markers.suffix is None or markers.middle is None:
         tokens = tokenizer.encode_parts([*opening, prefix + typed], False, limit, num_chars)
-        return InfillPrompt(tokens, prefix_only=True)
+        return InfillPrompt(tokens + loose, prefix_only=True)
     before = tokenizer.encode_parts([*opening, markers.prefix, prefix], False, limit, num_chars)
     after, begun = (tokenizer.encode(text, continuation=True, limit=limit) for text in (suffix, typed))
-    return InfillPrompt([*before, markers.suffix, *after, markers.middle, *begun], False, len(begun))
+    return InfillPrompt([*before, markers.suffix, *after, markers.middle, *begun, *loose], False, len(begun + loose))
 
 
 def _lay_out_files(tokenizer: Tokenizer, files: Sequence[tuple[str, str]], current: str | None) -> Iterator[str | int]:

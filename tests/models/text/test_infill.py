@@ -73,6 +73,15 @@ def test_what_was_typed_begins_the_answer_and_stays_text(with_markers):
     assert shown(tokenizer, prompt.tokens[-prompt.num_typed_tokens :]) == "e <|fim_middle|>"
 
 
+@pytest.mark.parametrize("markers", [QWEN, QWEN[:2]])
+def test_the_last_blank_of_a_typed_indentation_is_left_for_the_next_word(with_markers, markers):
+    tokenizer = with_markers(markers)
+    tokens = encode_infill(tokenizer, "", "", typed="    ").tokens
+    assert len(tokenizer.encode("    ")) < len(tokenizer.encode("   ")) + 1
+    assert tokens[:-1] == encode_infill(tokenizer, "", "", typed="  ").tokens[:-2] + tokenizer.encode("   ")
+    assert shown(tokenizer, tokens[-1:]) == " "
+
+
 @pytest.mark.parametrize(
     ("markers", "files", "opening"),
     [
