@@ -13,7 +13,7 @@ from tokend.daemon.lsp import extensions
 from tokend.daemon.lsp.connection import Connection
 from tokend.daemon.lsp.document import Document, Point, Selection, Span
 from tokend.daemon.lsp.editor import Editor, range_of, span_of
-from tokend.daemon.lsp.rewriting import MOST_CHARS, Passage, rewrite
+from tokend.daemon.lsp.rewriting import CONTEXT_CHARS, MOST_CHARS, Passage, rewrite
 from tokend.daemon.lsp.suggester import Suggester
 from tokend.kernels.errors import TokendError
 
@@ -28,7 +28,8 @@ _TITLE_CHARS = 80
 class _Job(NamedTuple):
     document: Document
     selection: Selection
-    line_before: str
+    before: str
+    after: str
     instruction: str
 
 
@@ -128,7 +129,7 @@ class Actions:
         return types.WorkspaceEdit(document_changes=[types.TextDocumentEdit(versioned, [edit])])
 
     async def _rewrite(self, job: _Job, show: Callable[[str], None] | None) -> str:
-        passage, task = Passage(job.selection.text, job.line_before), asyncio.current_task()
+        passage, task = Passage(job.selection.text, job.before, job.after), asyncio.current_task()
         assert task is not None
         with self._suggester.hold_warming(), self._editor.progress("Rewriting", cancel=task.cancel):
             try:
@@ -163,7 +164,8 @@ def add_actions(editor: Editor, actions: Actions) -> None:
 
 
 def _job(document: Document, span: Span, instruction: str) -> _Job:
-    return _Job(document, document.select(span), document.line(span.start.row)[: span.start.column], instruction)
+    before = document.before(span.start, min(span.start.column, MOST_CHARS) + CONTEXT_CHARS + 1)
+    return _Job(document, document.select(span), before, document.after(span.end, CONTEXT_CHARS + 1), instruction)
 
 
 def _whole_lines(document: Document, span: Span) -> Span:

@@ -11,8 +11,22 @@ from tokend.daemon.protocol.commands import Generate
 from tokend.kernels.errors import BadRequest, TooLarge, Unsupported
 
 MOST_CHARS = 65_536
+CONTEXT_CHARS = 600  # on either side: enough to show the names in use, and that a function is a method
 
-_PROMPT = """{fence}{language}
+_WITH_CONTEXT = """Here is part of a file:
+{opening}
+{context}
+{fence}
+
+Rewrite only this part of it:
+{opening}
+{text}
+{fence}
+
+{instruction}
+Answer with the rewritten part alone."""
+
+_ALONE = """{opening}
 {text}
 {fence}
 
@@ -23,30 +37,47 @@ Answer with the rewritten text alone."""
 class Passage:
     """A selection without its indentation and the space around it, which models do not keep."""
 
-    def __init__(self, selected: str, line_before: str = "") -> None:
-        """`line_before` is what comes before the selection on its first line."""
+    def __init__(self, selected: str, before: str = "", after: str = "") -> None:
+        """`before` and `after` are its surroundings, of which whole lines within CONTEXT_CHARS are shown."""
         if len(selected) > MOST_CHARS:
             raise TooLarge(f"a rewrite takes at most {MOST_CHARS:,} characters, and this has {len(selected):,}")
         if not selected.strip():
             raise BadRequest("there is nothing to rewrite; select some text")
         self._selected = selected
         self._head, self._tail = selected[: len(selected) - len(selected.lstrip())], selected[len(selected.rstrip()) :]
-        self._first_indent = indentation((line_before + self._head).rpartition("\n")[2])
+        self._first_indent = indentation((before + self._head).rpartition("\n")[2])
         self._lines = (self._first_indent + selected.strip()).split("\n")
         self._margin = min((indentation(line) for line in self._lines if line.strip()), key=len)
         self.text = "\n".join(line.removeprefix(self._margin) for line in self._lines)
         # Lines further out than the first, such as those of a string at column 0, stay where they are.
         outer = (line for line in self._lines if len(indentation(line)) < len(self._first_indent))
         self._outer = {line.removeprefix(self._margin) for line in outer}
+        self._before = before[-CONTEXT_CHARS:].partition("\n")[2] if len(before) > CONTEXT_CHARS else before
+        self._after = after[:CONTEXT_CHARS].rpartition("\n")[0] if len(after) > CONTEXT_CHARS else after
+
+    @property
+    def context(self) -> str | None:
+        """The selection in its surroundings. A long one speaks for itself, and is not worth computing twice."""
+        if len(self.text) > 2 * CONTEXT_CHARS or not (self._before + self._after).strip():
+            return None
+        return (self._before + self._selected + self._after).strip("\n")
 
     def restore(self, answer: str) -> str:
         """The text that replaces the selection."""
         lines = re.sub(r"\A\s*\n", "", answer.replace("\r", "")).rstrip().split("\n")
         if "\n".join(lines) == self.text:
             return self._selected
-        # Models move code as a whole, so the first line tells how far.
+        # A small model may copy out some of the surroundings too.
+        above = (self._before + self._head).split("\n")[::-1]
+        lines = _without_copy(lines[::-1], above, self._lines[::-1], str.strip)[::-1]
+        lines = _without_copy(self._place(lines), (self._tail + self._after).split("\n"), self._lines, str.rstrip)
+        return self._head + self._within_its_lines("\n".join(lines).lstrip(" \t")) + self._tail
+
+    def _place(self, lines: list[str]) -> list[str]:
+        """At the selection's depth, with its kind of indentation. The first line tells how far the model moved them."""
         moved = indentation(lines[0])
-        step, their_step = _step(self._lines) or ("\t" if "\t" in self._margin else None), _step(lines)
+        step = _step(self._lines) or _step((self.context or "").split("\n")) or "\t" * ("\t" in self._margin)
+        their_step = _step(lines)
 
         def place(line: str) -> str:
             depth, words = indentation(line), line.lstrip(" \t")
@@ -61,7 +92,15 @@ class Passage:
                 deeper = deeper.replace(their_step, step)
             return self._first_indent + deeper + words
 
-        return self._head + "\n".join(map(place, lines)).lstrip(" \t") + self._tail
+        return list(map(place, lines))
+
+    def _within_its_lines(self, text: str) -> str:
+        """For a part of a line, a model may give the whole line."""
+        left = (self._before + self._head).rpartition("\n")[2].lstrip()
+        right = (self._tail + self._after).partition("\n")[0].rstrip()
+        if left and text.startswith(left) and not self.text.lstrip().startswith(left):
+            return text.removeprefix(left).removesuffix(right)
+        return text
 
 
 async def rewrite(
@@ -70,8 +109,11 @@ async def rewrite(
     """The old text goes along as the prediction, so what stays the same comes several tokens a step."""
     if "chat" not in client.ready.features:
         raise Unsupported(f"{client.ready.model.name} has no chat template; name one that has with --rewrite-model")
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", passage.text))])
-    question = _PROMPT.format(fence=fence, language=language, text=passage.text, instruction=instruction)
+    # Surroundings must not be why a selection does not fit. Text has well over a character to a token.
+    context = passage.context if len(passage.context or "") < client.ready.model.context else None
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", context or passage.text))])
+    parts = {"opening": fence + language, "fence": fence, "text": passage.text, "instruction": instruction}
+    question = _WITH_CONTEXT.format(context=context, **parts) if context else _ALONE.format(**parts)
     command = Generate(
         priority="interactive",
         # The answer is begun for the model, which could otherwise talk first, or only talk.
@@ -82,10 +124,11 @@ async def rewrite(
         prediction=f"\n{passage.text}\n{fence}",
         max_tokens=len(passage.text) + 256,  # a token for each character leaves room to grow severalfold
     )
-    answer = ""
+    written = answer = ""
     async with client.submit(command) as reply:
         async for token in reply:
-            answer += token.text
+            written += token.text
+            answer = written.partition("\n")[2]  # the model may first go on with the language's name
             if show is not None and token.text and answer.strip():
                 show(passage.restore(answer))
         finish = (await reply).finish
@@ -94,6 +137,16 @@ async def rewrite(
     if not answer.strip():
         raise BadRequest("the model wrote nothing, so nothing was changed")
     return passage.restore(answer)
+
+
+def _without_copy(lines: list[str], beyond: list[str], selected: list[str], key: Callable[[str], str]) -> list[str]:
+    """Without the last of `lines` if they are the first of those `beyond`, unless the selection ended so as well."""
+    rows = [row for row, line in enumerate(lines) if line.strip()]
+    written, following, own = ([key(line) for line in each if line.strip()] for each in (lines, beyond, selected))
+    for count in range(min(len(written) - 1, len(following)), 0, -1):
+        if written[-count:] == following[:count] != own[-count:]:
+            return lines[: rows[-count - 1] + 1]
+    return lines
 
 
 def _step(lines: list[str]) -> str | None:

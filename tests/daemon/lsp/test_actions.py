@@ -112,11 +112,11 @@ def test_a_plugin_gets_the_text_for_any_instruction_as_it_is_written(staged):
     assert "cut short" in editor.response(asked)["error"]["message"] and editor.heard("workspace/applyEdit") == []
 
 
-def test_text_with_a_fence_gets_a_longer_one(staged):
+def test_text_with_a_fence_gets_a_longer_one_whose_language_is_not_part_of_the_answer(staged):
     editor, daemon = staged()
-    editor.open("```sh\nls\n```\n", "README.md", "markdown")
+    editor.open("```sh\nls\n```\n", "README", language="")
     asked = editor.send("tokend/rewrite", textDocument=editor.document, range=span(0, 0, 3, 0), instruction="pwd")
-    assert daemon.answer("\n```sh\npwd\n```")["stop"] == "\n````"
+    assert daemon.answer("markdown\n```sh\npwd\n```")["stop"] == "\n````"
     assert editor.result(asked)["text"] == "```sh\npwd\n```\n"
 
 

@@ -1,5 +1,7 @@
 """A rewrite goes back where its selection was, however the model indents it."""
 
+import re
+
 import pytest
 
 from tokend.daemon.lsp.rewriting import MOST_CHARS, Passage
@@ -42,6 +44,29 @@ def test_the_answer_takes_the_selections_indentation_and_surrounding_space(selec
 def test_an_answer_that_changes_nothing_gives_the_selection_back(selected):
     passage = Passage(selected)
     assert passage.restore(passage.text) == selected
+
+
+@pytest.mark.parametrize(
+    ("document", "answer", "text"),
+    [
+        ("«def f(x)»\n    a()\n\n    b()\n", "def f(x):\n    a()\n    b()", "def f(x):"),
+        ("def f():\n    a = 1\n«    retrun a\n»", "def f():\n    a = 1\n\n    return a", "    return a\n"),
+        ("{\n«  b()\n»}\n", "if (a) {\n  b()\n}", "  if (a) {\n    b()\n  }\n"),
+        ("«a()\nb()\n»b()\n", "c()\nb()", "c()\nb()\n"),
+        ("    x = f(«a + a», 2)\n", "x = f(2 * a, 2)", "2 * a"),
+        ("    x = f(«a + a»)\n", "double(a)", "double(a)"),
+        ("if a:\n\tb()\n«c()\n»", "if d:\n    c()", "if d:\n\tc()\n"),
+    ],
+)
+def test_surroundings_that_the_model_copies_out_are_not_doubled(document, answer, text):
+    before, selected, after = re.split("[«»]", document)
+    assert Passage(selected, before, after).restore(answer) == text
+
+
+def test_a_short_selection_is_shown_among_whole_lines():
+    lines = "some = text\n" * 200
+    assert re.fullmatch(r"(some = text\n){49}x = 1(\nsome = text){50}", Passage("x = 1\n", lines, lines).context)
+    assert Passage(lines, lines, lines).context is None
 
 
 def test_nothing_and_too_much_are_refused():
