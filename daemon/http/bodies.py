@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -22,7 +23,10 @@ _SHOWN_CHARS = 60
 
 
 class Body(Struct, kw_only=True, dict=True):
-    """A field of a request is declared, and so honoured; or IGNORED; or REFUSED; or unknown, which is a warning."""
+    """A field of a request is declared, and so honoured; or IGNORED; or REFUSED; or unknown, which is a warning.
+
+    One that only another route declares is refused too, as it is known to change an answer.
+    """
 
     IGNORED: ClassVar[frozenset[str]] = frozenset()  # they cannot change the answer
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {}  # they would, unless they have one of these values
@@ -43,14 +47,15 @@ class Body(Struct, kw_only=True, dict=True):
 async def read_body(request: Request, kind: type[BodyKind]) -> BodyKind:
     data = await _read_bytes(request)
     fields = _decode(data)
+    refused = _refused_fields(kind)
     for name in fields:
-        if name in kind.REFUSED and fields[name] not in kind.REFUSED[name]:
-            raise unsupported(name)
+        if name in refused and fields[name] not in refused[name]:
+            raise unsupported(name, "leave it out of requests to this route")
     body = convert(fields, kind)
     if len(data) * body.num_copies > limits.COPIED_BYTES:
         most = limits.COPIED_BYTES // limits.MIB
         raise Refusal(f"the body's size times the number of choices passes {most} MiB; ask for fewer at once", 413)
-    if unknown := sorted(fields.keys() - {*kind.__struct_fields__, *kind.IGNORED, *kind.REFUSED}):
+    if unknown := sorted(fields.keys() - {*kind.__struct_fields__, *kind.IGNORED, *refused}):
         body.warnings.append(f"unknown fields were ignored: {', '.join(map(quoted, unknown[:_MOST_NAMED]))}")
     return body
 
@@ -72,6 +77,19 @@ def convert(value: object, kind: type[Kind], where: str = "") -> Kind:
 def quoted(name: object) -> str:
     """Something of the client's, short enough for a message."""
     return f"`{str(name)[:_SHOWN_CHARS]}`"
+
+
+@cache
+def _refused_fields(kind: type[Body]) -> dict[str, tuple[object, ...]]:
+    """Each with the values at which it changes nothing."""
+    refused: dict[str, tuple[object, ...]] = {}
+    kinds: list[type[Body]] = [Body]
+    for other in kinds:
+        kinds += other.__subclasses__()
+        refused |= {field.name: (field.default, [], {}, "") for field in msgspec.structs.fields(other)}
+    for other in (*kinds, kind):
+        refused |= other.REFUSED
+    return {name: values for name, values in refused.items() if name not in {*kind.__struct_fields__, *kind.IGNORED}}
 
 
 async def _read_bytes(request: Request) -> bytearray:

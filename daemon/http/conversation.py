@@ -18,6 +18,7 @@ _EFFORTS: dict[str, tuple[str, int | None]] = {
     "low": ("low", 2048),
     "medium": ("medium", 8192),
 }
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _SEALED = "tokend:"
 
 
@@ -78,14 +79,7 @@ def part_texts(content: Content, where: str) -> list[str]:
         return [content]
     texts = []
     for index, part in enumerate(content):
-        if (kind := part.get("type")) not in (
-            "text",
-            "input_text",
-            "output_text",
-            "summary_text",
-            "reasoning_text",
-            "refusal",
-        ):
+        if (kind := part.get("type")) not in _TEXT_PARTS:
             raise not_text(f"{where}[{index}]", kind)
         field = "refusal" if kind == "refusal" else "text"
         texts.append(convert(part.get(field), str, f"{where}[{index}].{field}"))

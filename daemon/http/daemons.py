@@ -18,6 +18,7 @@ class Daemon:
     """One model's daemon. All requests share one connection, which is made, or made again, when one needs it."""
 
     def __init__(self, path: str, options: Sequence[str]) -> None:
+        self.context: int | None = None  # as it was when last attached
         self._path, self._options = path, options
         self._attaching: asyncio.Task[AsyncClient] | None = None
         self._num_users = 0
@@ -49,6 +50,7 @@ class Daemon:
         if "announce" not in client.ready.features:
             await client.close()
             raise Refusal("the model's daemon is of an older version; `tokend stop` lets it start anew", 503)
+        self.context = client.ready.model.context
         return client
 
     async def _detach_later(self) -> None:

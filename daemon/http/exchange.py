@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import lru_cache
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,9 +16,9 @@ from tokend.daemon.http.answers import COMMENT, Answer, Choice, data_event, name
 from tokend.daemon.http.bodies import Body
 from tokend.daemon.http.daemons import Daemon
 from tokend.daemon.http.errors import ErrorShape, Refusal, refusal_for
+from tokend.daemon.http.submission import choose_calls_or_formats, submit
 from tokend.daemon.link import Disconnected
-from tokend.daemon.protocol.events import Progress, Token, encode_line
-from tokend.daemon.protocol.rules import forces_call
+from tokend.daemon.protocol.events import Progress, encode_line
 from tokend.kernels.errors import TokendError
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         work, disconnect = asyncio.create_task(self._work()), asyncio.ensure_future(receive())
-        ends: list[asyncio.Future[object]] = [work, disconnect, self._stopping]  # type: ignore[list-item]
+        ends: list[asyncio.Future[Any]] = [work, disconnect, self._stopping]
         try:
             while not any(end.done() for end in ends):
                 quiet = time.monotonic() - self._last_write
@@ -85,13 +86,10 @@ class Exchange(Response):
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(self._daemon.attached())
             answer = self._answer = await self._translate(client)
-            try:
-                replies = [await stack.enter_async_context(client.submit(each.command)) for each in answer.choices]
-            except RecursionError:
-                raise Refusal("the body nests too deeply; flatten it", 413) from None
-            for choice, reply in zip(answer.choices, replies, strict=True):
-                _accept(answer, choice, await anext(reply.events()))
-            self._accepted, self._held = True, answer.opening()
+            await choose_calls_or_formats(answer, client, self._note_acceptance)
+            replies = await submit(answer, answer.choices, client, stack)
+            self._note_acceptance()
+            self._held = answer.opening()
             relays = [
                 asyncio.create_task(self._relay(answer, *pair)) for pair in zip(answer.choices, replies, strict=True)
             ]
@@ -100,23 +98,30 @@ class Exchange(Response):
             await asyncio.gather(*relays)
         return answer
 
+    def _note_acceptance(self) -> None:
+        self._accepted = True
+
     async def _relay(self, answer: Answer, choice: Choice, reply: AsyncReply) -> None:
         async for event in reply.events():
             if isinstance(event, Progress):
-                choice.num_cached_tokens = event.cached or 0
+                choice.admit(event)
                 self._held += answer.admitted(choice)
             elif not choice.wants_no_more:
-                choice.add(event)
+                calls = choice.add(event)
                 events = answer.piece(choice, event)
+                for piece in calls:
+                    events += answer.call_piece(choice, piece)
                 if self._stream and (events or not self._started):
                     await self._write(events)
                 if choice.wants_no_more:
                     await reply.cancel()
         choice.done = await reply.result()
         if tools := choice.done.unenforced_tools:
-            _warn(answer, f"the schemas of these tools could not be enforced: {', '.join(tools)}")
-        unsent = choice.unsent()
-        events = (answer.piece(choice, unsent) if unsent.content or unsent.reasoning else b"") + answer.ending(choice)
+            answer.warn(f"the schemas of these tools could not be enforced: {', '.join(tools)}")
+        events = b"".join(answer.call_piece(choice, piece) for piece in choice.unsent_calls())
+        if (unsent := choice.unsent_text()).content or unsent.reasoning:
+            events += answer.piece(choice, unsent)
+        events += answer.ending(choice)
         if self._stream:
             await self._write(events)
 
@@ -166,29 +171,6 @@ class Exchange(Response):
             headers = _STREAM_HEADERS if self._stream else _JSON_HEADERS
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
-
-
-def _accept(answer: Answer, choice: Choice, announcement: Token | Progress) -> None:
-    """Refuses a conversation that the model would see only in part."""
-    assert isinstance(announcement, Progress)
-    choice.num_prompt_tokens = announcement.total
-    for name in announcement.omitted or ():
-        if name != "tools":
-            raise Refusal(
-                f"this model's chat template cannot show `{name}` in any form; use another model", code="unsupported"
-            )
-        if choice.command.tool_choice == "auto":
-            raise Refusal(
-                "this model's chat template cannot show `tools`; leave them out, or use a model that calls tools",
-                code="unsupported",
-            )
-        if forces_call(choice.command):
-            _warn(answer, "this model's chat template cannot show `tools`, so the call was only held to their schemas")
-
-
-def _warn(answer: Answer, warning: str) -> None:
-    if warning not in answer.warnings:
-        answer.warnings.append(warning)
 
 
 @lru_cache(maxsize=64)

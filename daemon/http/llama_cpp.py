@@ -95,20 +95,22 @@ class InfillAnswer(Answer):
             "tokens_cached": choice.num_prompt_tokens + choice.num_tokens,
             "has_new_line": any("\n" in text for text in self._texts[choice.index]),
             "truncated": done.finish == "context",
-            "stop_type": "limit"
-            if choice.wants_no_more
-            else "word"
-            if done.stop
-            else "eos"
-            if done.finish == "eos"
-            else "limit",
-            "stopping_word": "" if choice.wants_no_more else done.stop or "",
+            "stop_type": _stop_type(choice),
+            "stopping_word": done.stop if _stop_type(choice) == "word" else "",
             "timings": timings,
         }
         if paths := self._body.response_fields:
             by_path = result | {f"timings/{name}": value for name, value in timings.items()}
             result = {path: by_path[path] for path in paths if path in by_path}
         return result | self.remarks()
+
+
+def _stop_type(choice: Choice) -> str:
+    if choice.wants_no_more:
+        return "limit"
+    if choice.done.stop is not None:
+        return "word"
+    return "eos" if choice.done.finish == "eos" else "limit"
 
 
 def _speed(stage: str, count: int, ms: float) -> JsonObject:

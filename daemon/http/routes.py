@@ -16,6 +16,7 @@ from tokend.daemon.http.answers import Answer
 from tokend.daemon.http.anthropic.answer import MessageAnswer
 from tokend.daemon.http.anthropic.request import MessagesBody
 from tokend.daemon.http.bodies import BodyKind, quoted, read_body
+from tokend.daemon.http.counting import count_tokens
 from tokend.daemon.http.daemons import Models
 from tokend.daemon.http.errors import Refusal, error_shape, refusal_for
 from tokend.daemon.http.exchange import Exchange
@@ -23,8 +24,8 @@ from tokend.daemon.http.openai import chat, completions
 from tokend.daemon.http.openai.responses_answer import ResponseAnswer
 from tokend.daemon.http.openai.responses_request import ResponsesBody
 from tokend.daemon.http.openai.store import ResponseStore
-from tokend.daemon.protocol.commands import Generate, JsonObject, Tokenize
-from tokend.daemon.protocol.events import Ready, encode_line
+from tokend.daemon.protocol.commands import JsonObject
+from tokend.daemon.protocol.events import encode_line
 from tokend.daemon.selection import Available
 from tokend.kernels.errors import TokendError
 
@@ -36,23 +37,27 @@ class Routes:
         self._models, self._stopping = models, stopping
         self._store = ResponseStore()
         openai: list[tuple[str, str, Endpoint]] = [
-            ("POST", "/chat/completions", self._generating(chat.ChatBody, chat.translate)),
-            ("POST", "/completions", self._generating(completions.CompletionsBody, completions.translate)),
-            ("POST", "/responses", self._generating(ResponsesBody, self._translate_response)),
-            ("POST", "/responses/input_tokens", self._count_response_tokens),
+            ("POST", "/chat/completions", self._exchanging(chat.ChatBody, chat.translate)),
+            ("POST", "/completions", self._exchanging(completions.CompletionsBody, completions.translate)),
+            ("POST", "/responses", self._exchanging(ResponsesBody, self._translate_response)),
+            (
+                "POST",
+                "/responses/input_tokens",
+                self._exchanging(ResponsesBody, self._count_response_tokens, streams=False),
+            ),
             ("GET", "/responses/{id}", self._get_response),
             ("DELETE", "/responses/{id}", self._delete_response),
             ("GET", "/models", self._list_models),
             ("GET", "/models/{name:path}", self._get_model),
             ("GET", "/health", _health),
-            ("POST", "/embeddings", _not_yet),
-            ("POST", "/rerank", _not_yet),
+            ("POST", "/embeddings", _unsupported),
+            ("POST", "/rerank", _unsupported),
         ]
         routes = [
             *((method, f"/v1{path}", endpoint) for method, path, endpoint in openai),
-            ("POST", "/v1/messages", self._generating(MessagesBody, _translate_message)),
-            ("POST", "/v1/messages/count_tokens", self._count_message_tokens),
-            ("POST", "/infill", self._generating(llama_cpp.InfillBody, llama_cpp.translate)),
+            ("POST", "/v1/messages", self._exchanging(MessagesBody, _translate_message)),
+            ("POST", "/v1/messages/count_tokens", self._exchanging(MessagesBody, _count_message_tokens, streams=False)),
+            ("POST", "/infill", self._exchanging(llama_cpp.InfillBody, llama_cpp.translate)),
             *openai,  # for a base URL that lacks the /v1
         ]
         self.app = Starlette(
@@ -60,11 +65,15 @@ class Routes:
             exception_handlers=dict.fromkeys((Refusal, TokendError, HTTPException, ClientDisconnect, 500), _refuse),
         )
 
-    def _generating(
-        self, kind: type[BodyKind], translate: Callable[[BodyKind, str, AsyncClient], Awaitable[Answer]]
+    def _exchanging(
+        self,
+        kind: type[BodyKind],
+        translate: Callable[[BodyKind, str, AsyncClient], Awaitable[Answer]],
+        streams: bool = True,
     ) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, kind)
+            body.stream &= streams
             model = await self._models.find(body.model)
             shape = error_shape(request.scope["path"], request.headers)
             daemon = self._models.daemon(model)
@@ -75,44 +84,32 @@ class Routes:
     async def _translate_response(self, body: ResponsesBody, model: str, client: AsyncClient) -> Answer:
         return ResponseAnswer(body, model, client.ready, self._store)
 
-    async def _count_response_tokens(self, request: Request) -> Response:
-        body = await read_body(request, ResponsesBody)
-        count = await self._count(body.model, lambda ready: body.command(ready, body.items(self._store)))
-        return _json({"object": "response.input_tokens", "input_tokens": count})
-
-    async def _count_message_tokens(self, request: Request) -> Response:
-        body = await read_body(request, MessagesBody)
-        return _json({"input_tokens": await self._count(body.model, body.command)})
-
-    async def _count(self, name: str | None, translate: Callable[[Ready], Generate]) -> int:
-        async with self._models.daemon(await self._models.find(name)).attached() as client:
-            command = translate(client.ready)
-            given = {name: getattr(command, name) for name in ("messages", "tools", "template_args")}
-            return len((await client.call(Tokenize(session=completions.TEXT_SESSION, **given))).tokens or ())
+    async def _count_response_tokens(self, body: ResponsesBody, model: str, client: AsyncClient) -> Answer:
+        command = body.command(client.ready, body.items(self._store))
+        return await count_tokens(body, command, client, object="response.input_tokens")
 
     async def _get_response(self, request: Request) -> Response:
-        return _json(self._store.get(request.path_params["id"], status=404).response)
+        return Response(self._store.response(request.path_params["id"]), media_type="application/json")
 
     async def _delete_response(self, request: Request) -> Response:
         self._store.delete(request.path_params["id"])
         return _json({"id": request.path_params["id"], "object": "response.deleted", "deleted": True})
 
     async def _list_models(self, request: Request) -> Response:
-        models = [await self._describe(model) for model in await self._models.all()]
+        models = [self._describe(model) for model in await self._models.all()]
         first, last = (models[0]["id"], models[-1]["id"]) if models else (None, None)
         return _json({"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last})
 
     async def _get_model(self, request: Request) -> Response:
-        return _json(await self._describe(await self._models.find(request.path_params["name"])))
+        return _json(self._describe(await self._models.find(request.path_params["name"])))
 
-    async def _describe(self, model: Available) -> JsonObject:
-        """With both OpenAI's fields and Anthropic's. Only a loaded model's context is known."""
+    def _describe(self, model: Available) -> JsonObject:
+        """With both OpenAI's fields and Anthropic's. The context is known once the model has been loaded."""
         created = datetime.fromtimestamp(int(model.modified), UTC).isoformat()
         fields = {"id": model.name, "object": "model", "created": int(model.modified), "owned_by": "tokend"}
         fields |= {"type": "model", "display_name": model.name, "created_at": created, "lifecycle": "active"}
-        if self._models.only:
-            async with self._models.daemon(model).attached() as client:
-                fields |= dict.fromkeys(("max_model_len", "max_input_tokens"), client.ready.model.context)
+        if context := self._models.daemon(model).context:
+            fields |= dict.fromkeys(("max_model_len", "max_input_tokens"), context)
         return fields
 
 
@@ -120,13 +117,17 @@ async def _translate_message(body: MessagesBody, model: str, client: AsyncClient
     return MessageAnswer(body, model, client.ready)
 
 
+async def _count_message_tokens(body: MessagesBody, model: str, client: AsyncClient) -> Answer:
+    return await count_tokens(body, body.command(client.ready), client)
+
+
 async def _health(request: Request) -> Response:
     return _json({"status": "ok"})
 
 
-async def _not_yet(request: Request) -> Response:
+async def _unsupported(request: Request) -> Response:
     path = request.scope["path"]
-    raise Refusal(f"{path} is not supported: tokend does not yet run embedding or reranking models", code="unsupported")
+    raise Refusal(f"{path} is not supported: tokend runs only models that generate text", code="unsupported")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -24,6 +24,7 @@ class SamplingBody(Body, kw_only=True):
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {"cache_prompt", "cache_salt", "id_slot", "keep_alive", "min_keep", "n_cache_reuse", "n_discard", "n_keep"}
         | {"request_id", "return_progress", "sse_ping_interval", "t_max_prompt_ms", "timings_per_token", "verbose"}
+        | {"include", "metadata", "prediction", "response_fields", "return_tokens", "store", "stream_options", "user"}
         # These only tune samplers that are refused below.
         | {"adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"}
         | {"dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold"}
@@ -38,8 +39,10 @@ class SamplingBody(Body, kw_only=True):
         **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"), ()),
         **dict.fromkeys(("chat_template", "multimodal_data", "prompt_logprobs", "truncate_prompt_tokens"), ()),
         "skip_special_tokens": (True,),
+        **dict.fromkeys(("format", "num_predict", "options", "think"), ("", {})),  # ollama's
     }
 
+    max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
     n_predict: Limit | None = None
     temperature: float | None = None
@@ -61,8 +64,10 @@ class SamplingBody(Body, kw_only=True):
 
     def commands(self, ready: Ready, limit: int | None = None, **fields: Any) -> list[Generate]:
         """One for each choice. `fields` hold the input, and whatever else only the dialect knows."""
-        limit = first_given(limit, self.max_tokens, self.n_predict, -1)
+        limit = first_given(limit, self.max_completion_tokens, self.max_tokens, self.n_predict, -1)
         given = self._sampling(ready) | {name: value for name, value in fields.items() if value is not None}
+        if given.get("tool_choice", "auto") not in ("auto", "none"):
+            given.pop("json_schema", None)  # a format is for text, and the reply will be a call
         command = Generate(max_tokens=ready.model.context if limit == -1 else limit, announce=True, **given)
         if self.seed == _DRAWN_SEED or (self.seed is None and not command.temperature):
             return [command] * self.num_copies
@@ -99,6 +104,8 @@ class SamplingBody(Body, kw_only=True):
             fields = {
                 name: value for name, value in fields.items() if name not in stages or stages[name] in self.samplers
             }
+            if self.num_copies > 1:  # a lone answer is the likeliest one, but several have to be drawn
+                fields.setdefault("temperature", 1.0)
         return fields
 
 

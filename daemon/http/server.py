@@ -45,10 +45,6 @@ class _Server(uvicorn.Server):
 
 def serve(arguments: argparse.Namespace) -> NoReturn:
     log_to(sys.stderr)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # uvicorn takes these over while it serves, and raises them again once it has ended the answers. A normal exit
-        # would then wait for any thread that is still starting a daemon.
-        signal.signal(number, lambda number, _: os._exit(128 + number))
     key = _read_key(arguments.api_key_file)
     for origin in arguments.allow_origin:
         if not _ORIGIN.fullmatch(origin):
@@ -57,8 +53,12 @@ def serve(arguments: argparse.Namespace) -> NoReturn:
             )
     listener = _listen(arguments.host, arguments.port, has_key=key is not None)
     options = daemon_options(arguments)
-    only = None if arguments.model is None else _start(arguments.model, options)
-    asyncio.run(_run(listener, Models(only, options), key, arguments.allow_origin))
+    models = Models(None, options) if arguments.model is None else _start(arguments.model, options)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # uvicorn takes these over while it serves, and raises them again once it has ended the answers. A normal exit
+        # would then wait for any thread that is still starting a daemon.
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    asyncio.run(_run(listener, models, key, arguments.allow_origin))
     raise AssertionError("only a signal ends the server")
 
 
@@ -125,11 +125,14 @@ def _listen(host: str, port: int, has_key: bool) -> socket.socket:
     return listener
 
 
-def _start(model: str, options: list[str]) -> Available:
+def _start(model: str, options: list[str]) -> Models:
     """Fetches and loads the model now, so that its faults are told here, and no request ever starts a download."""
     from tokend.models.fetch import resolve_model
 
     name = full_name(model)
     path = resolve_model(name).absolute()
-    Client.attach(model, options).close()
-    return Available(os.path.basename(name) if os.path.exists(name) else name, str(path), int(path.stat().st_mtime))
+    only = Available(os.path.basename(name) if os.path.exists(name) else name, str(path), int(path.stat().st_mtime))
+    models = Models(only, options)
+    with Client.attach(model, options) as client:
+        models.daemon(only).context = client.ready.model.context
+    return models

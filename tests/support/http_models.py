@@ -2,7 +2,9 @@
 
 import json
 
-from tiny_models import CONTROL
+from blueprints import _tokenizer
+from gguf import TokenType
+from tiny_models import CONTROL, VOCAB, write_tiny_model
 
 # It renders a reply just as the model wrote it, so a conversation that is sent back whole is a prefix of the next.
 TEMPLATE = (
@@ -25,6 +27,16 @@ CALLING = "Let me look." + "".join(
 SNORING = {"logit_bias": {str(ord("z")): 100}}
 # Likewise, with tokens that have no text.
 SILENT = {"logit_bias": {str(CONTROL["<|im_start|>"]): 100}, "ignore_eos": True}
+# Likewise, with the token that opens a call.
+EAGER = {"logit_bias": {str(VOCAB): 100}, "parallel_tool_calls": False}
+
+
+def write_thinker(path):
+    """Its template has tools and thoughts."""
+    metadata = _tokenizer(VOCAB + 1) | {"tokenizer.chat_template": TEMPLATE}
+    metadata["tokenizer.ggml.tokens"][VOCAB] = "<tool_call>"
+    metadata["tokenizer.ggml.token_type"][VOCAB] = int(TokenType.USER_DEFINED)
+    return write_tiny_model(path, "llama", vocab=VOCAB + 1, metadata=metadata)
 
 
 def saying(text):

@@ -7,7 +7,7 @@ from tokend.daemon.http.anthropic.request import MessagesBody
 from tokend.daemon.http.conversation import seal_thought
 from tokend.daemon.http.errors import Refusal
 from tokend.daemon.protocol.commands import JsonObject
-from tokend.daemon.protocol.events import Ready, Token
+from tokend.daemon.protocol.events import Ready, Token, ToolCallPiece
 
 _STOP_REASONS = {"eos": "end_turn", "stop": "stop_sequence", "context": "model_context_window_exceeded"}
 
@@ -16,61 +16,73 @@ class MessageAnswer(Answer):
     def __init__(self, body: MessagesBody, model: str, ready: Ready) -> None:
         super().__init__(body, model, [body.command(ready)])
         self._hides_thoughts = body.thinking is not None and body.thinking.display == "omitted"
+        self._started = False
         self._blocks: list[JsonObject] = []  # those that are done
-        self._open: str | None = None  # the type of the block that is growing: "thinking" or "text"
+        self._open: JsonObject | None = None  # the block that is growing, as it began
         self._texts: list[str] = []  # of that block
 
     def admitted(self, choice: Choice) -> bytes:
+        self._started = True
         return named_event({"type": "message_start", "message": self._message(choice)})
 
     def heartbeat(self) -> bytes:
-        return named_event({"type": "ping"})
+        return named_event({"type": "ping"}) if self._started else super().heartbeat()
 
     def piece(self, choice: Choice, token: Token) -> bytes:
         events = self._add("thinking", token.reasoning) if token.reasoning else b""
         return events + self._add("text", token.content) if token.content else events
 
+    def call_piece(self, choice: Choice, piece: ToolCallPiece) -> bytes:
+        events = self._begin({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}}) if piece.id else b""
+        return events + self._event("delta", delta={"type": "input_json_delta", "partial_json": piece.arguments})
+
     def ending(self, choice: Choice) -> bytes:
-        events = b"" if self._open or choice.calls else self._begin("text")
-        events += self._end()
-        for call in choice.calls:
-            arguments = call["function"]["arguments"]
-            block = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": {}}
-            events += self._event("start", content_block=block)
-            events += self._event("delta", delta={"type": "input_json_delta", "partial_json": arguments})
-            events += self._event("stop")
-            self._blocks.append(block | {"input": msgspec.json.decode(arguments)})
+        events = b"" if self._open else self._begin({"type": "text", "text": ""})
         delta = {"type": "message_delta", "delta": _stop(choice), "usage": _usage(choice), **self.remarks()}
-        return events + named_event(delta) + named_event({"type": "message_stop"})
+        return events + self._end() + named_event(delta) + named_event({"type": "message_stop"})
 
     def whole(self) -> object:
-        return self._message(self.choices[0]) | _stop(self.choices[0]) | self.remarks()
+        [choice] = self.choices
+        inputs = {call["id"]: msgspec.json.decode(call["function"]["arguments"]) for call in choice.calls}
+        content: list[JsonObject] = []
+        for block in self._blocks:
+            if block["type"] == "tool_use":
+                content += [block | {"input": inputs[block["id"]]}] if block["id"] in inputs else []
+            elif block["type"] == "text" and content and content[-1]["type"] == "text":
+                content[-1]["text"] += block["text"]  # that of a call that was cut short
+            else:
+                content.append(block)
+        return self._message(choice) | {"content": content} | _stop(choice) | self.remarks()
 
     def failure(self, refusal: Refusal, error: JsonObject) -> bytes:
         return named_event(error)
 
     def _message(self, choice: Choice) -> JsonObject:
         message: JsonObject = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return message | {"content": self._blocks, "stop_reason": None, "stop_sequence": None, "usage": _usage(choice)}
+        return message | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(choice)}
 
     def _add(self, kind: str, text: str) -> bytes:
-        events = b"" if self._open == kind else self._end() + self._begin(kind)
+        """`kind` is "thinking" or "text"."""
+        events = b""
+        if self._open is None or self._open["type"] != kind:
+            events = self._begin({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
         self._texts.append(text)
         if kind == "thinking" and self._hides_thoughts:
             return events
         return events + self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
-    def _begin(self, kind: str) -> bytes:
-        self._open, self._texts = kind, []
-        signature = {"signature": ""} if kind == "thinking" else {}
-        return self._event("start", content_block={"type": kind, kind: "", **signature})
+    def _begin(self, block: JsonObject) -> bytes:
+        events = self._end()
+        self._open, self._texts = block, []
+        return events + self._event("start", content_block=block)
 
     def _end(self) -> bytes:
-        if (kind := self._open) is None:
+        if (block := self._open) is None:
             return b""
         events, text = b"", "".join(self._texts)
-        block = {"type": kind, kind: text}
-        if kind == "thinking":
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "thinking":
             shown, hidden = ("", text) if self._hides_thoughts else (text, "")
             block |= {"thinking": shown, "signature": seal_thought(hidden)}
             events = self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})

@@ -93,7 +93,7 @@ class MessagesBody(SamplingBody, kw_only=True):
     NAMES: ClassVar[Mapping[str, str]] = {"json_schema": "output_config.format", "stop": "stop_sequences"}
     IGNORED: ClassVar[frozenset[str]] = SamplingBody.IGNORED | {
         *("betas", "billing_policy", "cache_control", "diagnostics", "fallback_credit_token", "fallbacks"),
-        *("inference_geo", "metadata", "server_timeout_minutes", "service_tier", "speed", "user_profile_id"),
+        *("inference_geo", "server_timeout_minutes", "service_tier", "speed", "user_profile_id"),
         "workspace_id",
     }
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {

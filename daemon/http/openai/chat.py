@@ -22,7 +22,7 @@ from tokend.daemon.http.openai.common import (
 from tokend.daemon.http.sampling import Limit, first_given
 from tokend.daemon.protocol import limits as protocol_limits
 from tokend.daemon.protocol.commands import JsonObject
-from tokend.daemon.protocol.events import Token
+from tokend.daemon.protocol.events import Token, ToolCallPiece
 
 
 class Function(Struct):
@@ -71,23 +71,19 @@ class Thinking(Struct):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    IGNORED: ClassVar[frozenset[str]] = ChoicesBody.IGNORED | {"response_fields"}
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChoicesBody.REFUSED,
         "audio": (),
         "best_of": (1,),
-        "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
         "reasoning_format": ("auto", "deepseek"),
-        "t_max_predict_ms": (-1, 0),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=protocol_limits.LIST_ITEMS)]
-    max_completion_tokens: Limit | None = None
     tools: list[JsonObject] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -129,7 +125,6 @@ async def translate(body: ChatBody, model: str, client: AsyncClient) -> Answer:
         raise Refusal("`top_logprobs` applies only if `logprobs` is true")
     commands = body.commands(
         client.ready,
-        body.max_completion_tokens,
         messages=[_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)],
         json_schema=body.schema(),
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -174,10 +169,14 @@ class ChatAnswer(ChoicesAnswer):
             return self.chunk(choice, {"delta": delta, "logprobs": {"content": [token_logprob(token)]}})
         return self.chunk(choice, {"delta": delta}) if delta else b""
 
+    def call_piece(self, choice: Choice, piece: ToolCallPiece) -> bytes:
+        call: JsonObject = {"function": {"arguments": piece.arguments}}
+        if piece.name is not None:
+            call = function_call(piece.id, piece.name, piece.arguments)
+        return self.chunk(choice, {"delta": {"tool_calls": [{"index": piece.index, **call}]}})
+
     def ending(self, choice: Choice) -> bytes:
-        deltas = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(choice.calls)]
-        calls = b"".join(self.chunk(choice, {"delta": delta}) for delta in deltas)
-        return calls + self.chunk(choice, {"delta": {}}, _finish_reason(choice))
+        return self.chunk(choice, {"delta": {}}, _finish_reason(choice))
 
     def whole_choice(self, choice: Choice) -> JsonObject:
         done = choice.done

@@ -18,8 +18,7 @@ ToolChoice = Literal["auto", "none", "required", "any"] | JsonObject
 
 class OpenAIBody(SamplingBody, kw_only=True):
     IGNORED: ClassVar[frozenset[str]] = SamplingBody.IGNORED | {
-        *("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
-        *("service_tier", "store", "user"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier"),
     }
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {**SamplingBody.REFUSED, "moderation": ()}
 

@@ -6,15 +6,13 @@ from tokend.daemon.async_client import AsyncClient
 from tokend.daemon.http import limits
 from tokend.daemon.http.answers import Answer, Choice
 from tokend.daemon.http.bodies import NumAlternatives
+from tokend.daemon.http.counting import unused_session
 from tokend.daemon.http.errors import Refusal, unsupported
 from tokend.daemon.http.openai.common import ChoicesAnswer, ChoicesBody
 from tokend.daemon.protocol.commands import Detokenize, Generate, Infill, JsonObject
 from tokend.daemon.protocol.events import PromptToken, Token
 
 Prompt = str | list[int]
-
-# Commands that only read the vocabulary still queue behind their session's. Nothing is ever put in this one.
-TEXT_SESSION = "tokend http"
 
 
 class CompletionsBody(ChoicesBody, kw_only=True):
@@ -56,7 +54,7 @@ async def translate(body: CompletionsBody, model: str, client: AsyncClient) -> A
         elif isinstance(prompt, str):
             echo = prompt
         else:
-            echo = (await client.call(Detokenize(session=TEXT_SESSION, tokens=prompt))).text or ""
+            echo = (await client.call(Detokenize(session=unused_session(), tokens=prompt))).text or ""
         echoes += [echo] * body.n
     return CompletionAnswer(body, model, commands, echoes)
 

@@ -1,13 +1,15 @@
 """What `/v1/responses` sends back: output items, and the events that build them."""
 
+import msgspec
+
 from tokend.daemon.http.answers import Answer, Choice, named_event
 from tokend.daemon.http.conversation import seal_thought
 from tokend.daemon.http.errors import Overflow, Refusal
 from tokend.daemon.http.openai.common import qualified, token_logprob
 from tokend.daemon.http.openai.responses_request import ResponsesBody
-from tokend.daemon.http.openai.store import ResponseStore, Stored, item_id
+from tokend.daemon.http.openai.store import ResponseStore, item_id
 from tokend.daemon.protocol.commands import JsonObject
-from tokend.daemon.protocol.events import Ready, Token
+from tokend.daemon.protocol.events import Ready, Token, ToolCallPiece
 
 
 class ResponseAnswer(Answer):
@@ -19,7 +21,7 @@ class ResponseAnswer(Answer):
         self._summarizes = bool(body.reasoning and (body.reasoning.summary or body.reasoning.generate_summary))
         self._num_events = 0
         self._output: list[JsonObject] = []  # the items that are done
-        self._open: JsonObject | None = None  # the message or thought that is growing
+        self._open: JsonObject | None = None  # the item that is growing
         self._texts: list[str] = []  # of the open item
         self._logprobs: list[JsonObject] = []  # likewise
         self._final: JsonObject = {}
@@ -46,11 +48,20 @@ class ResponseAnswer(Answer):
             self._logprobs += logprobs
         return events
 
+    def call_piece(self, choice: Choice, piece: ToolCallPiece) -> bytes:
+        events = b""
+        if piece.id is not None:
+            item = {"type": "function_call", "call_id": piece.id, "name": piece.name, "arguments": ""}
+            for namespace, function in self._body.functions():
+                if namespace and qualified(namespace, function.name) == piece.name:
+                    item |= {"name": function.name, "namespace": namespace}
+            events = self._end("completed") + self._add_item("fc", item)
+        self._texts.append(piece.arguments)
+        return events + self._item_event("function_call_arguments.delta", delta=piece.arguments)
+
     def ending(self, choice: Choice) -> bytes:
         status = "incomplete" if choice.cut_short else "completed"
-        events = b"" if self._open or choice.calls else self._begin("message")
-        events += self._end("completed" if choice.calls else status)
-        events += b"".join(map(self._call, choice.calls))
+        events = (b"" if self._open else self._begin("message")) + self._end(status)
         usage = {
             "input_tokens": choice.num_prompt_tokens,
             "input_tokens_details": {"cached_tokens": choice.num_cached_tokens, "cache_write_tokens": 0},
@@ -61,7 +72,7 @@ class ResponseAnswer(Answer):
         why = {"reason": "max_output_tokens"} if choice.cut_short else None
         self._final = self._response(status) | {"usage": usage, "incomplete_details": why} | self.remarks()
         if self._body.store:
-            self._store.put(Stored([item for _, item in self._items], self._final))
+            self._store.put([item for _, item in self._items], self._final)
         return events + self._event(f"response.{status}", response=self._final)
 
     def whole(self) -> object:
@@ -108,6 +119,8 @@ class ResponseAnswer(Answer):
         if (item := self._open) is None:
             return b""
         text = "".join(self._texts)
+        if item["type"] == "function_call":
+            return self._end_call(item, text)
         if item["type"] == "message":
             events = self._item_event("output_text.done", content_index=0, text=text, logprobs=self._logprobs)
             item["content"] = [self._part(text)]
@@ -119,15 +132,13 @@ class ResponseAnswer(Answer):
                 item["encrypted_content"] = seal_thought(text)
         return events + self._part_event("done", text) + self._finish_item(status)
 
-    def _call(self, call: JsonObject) -> bytes:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        item = {"type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
-        for namespace, function in self._body.functions():
-            if namespace and qualified(namespace, function.name) == name:
-                item |= {"name": function.name, "namespace": namespace}
-        events = self._add_item("fc", item) + self._item_event("function_call_arguments.delta", delta=arguments)
-        events += self._item_event("function_call_arguments.done", name=item["name"], arguments=arguments)
+    def _end_call(self, item: JsonObject, arguments: str) -> bytes:
         item["arguments"] = arguments
+        events = self._item_event("function_call_arguments.done", name=item["name"], arguments=arguments)
+        try:
+            msgspec.json.decode(arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return events + self._finish_item("incomplete")
         return events + self._finish_item("completed")
 
     def _add_item(self, prefix: str, item: JsonObject) -> bytes:

@@ -3,10 +3,12 @@
 # ruff: noqa: RUF012 (a Body is a Struct, which gives each instance its own empty defaults)
 
 from collections.abc import Iterator, Mapping
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Meta, Struct
 
+from tokend.daemon.http import limits
 from tokend.daemon.http.bodies import NumAlternatives, convert
 from tokend.daemon.http.conversation import (
     Content,
@@ -22,6 +24,7 @@ from tokend.daemon.http.errors import Refusal, unsupported
 from tokend.daemon.http.openai.common import Format, OpenAIBody, ToolChoice, qualified, tool_fields
 from tokend.daemon.http.openai.store import ResponseStore
 from tokend.daemon.http.sampling import Limit
+from tokend.daemon.protocol import limits as protocol_limits
 from tokend.daemon.protocol.commands import Generate, JsonObject
 from tokend.daemon.protocol.events import Ready
 
@@ -75,7 +78,7 @@ class Text(Struct):
 class ResponsesBody(OpenAIBody, kw_only=True):
     NAMES: ClassVar[Mapping[str, str]] = {"json_schema": "text.format", "messages": "input"}
     IGNORED: ClassVar[frozenset[str]] = OpenAIBody.IGNORED | {
-        *("access_programs", "background_options", "client_metadata", "image", "storage_routing", "stream_options"),
+        *("access_programs", "background_options", "client_metadata", "image", "storage_routing"),
         "max_tool_calls",  # it counts only calls of built-in tools
     }
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -83,13 +86,10 @@ class ResponsesBody(OpenAIBody, kw_only=True):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
-        "n": (1,),
-        "prompt": (),
-        "response_format": (),
         "truncation": ("disabled",),
     }
 
-    input: str | list[JsonObject] = []
+    input: str | Annotated[list[JsonObject], Meta(max_length=protocol_limits.LIST_ITEMS)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -102,19 +102,24 @@ class ResponsesBody(OpenAIBody, kw_only=True):
     include: list[str] = []
     top_logprobs: NumAlternatives = 0
     metadata: JsonObject = {}
+    prompt_cache_options: JsonObject = {}
     chat_template_kwargs: JsonObject = {}
 
     def items(self, store: ResponseStore) -> list[tuple[str, JsonObject]]:
         """The whole conversation, each item with its path in the request."""
         items = []
         if self.previous_response_id is not None:
-            previous = store.get(self.previous_response_id, "`previous_response_id`")
-            items = [("previous_response_id", item) for item in previous.items + previous.response["output"]]
+            history = store.conversation(self.previous_response_id, "`previous_response_id`")
+            items = [("previous_response_id", item) for item in history]
+        room = limits.BODY_BYTES  # for the items that it only names
         given = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         for index, item in enumerate(given):
             where = f"input[{index}]"
             if (item.get("type") or ("message" if "role" in item else "item_reference")) == "item_reference":
-                item = store.item(convert(item.get("id"), str, f"{where}.id"), f"`{where}`")
+                stored = store.item(convert(item.get("id"), str, f"{where}.id"), f"`{where}`")
+                if (room := room - len(stored)) < 0:
+                    raise Refusal("the items that `input` refers to are larger than a body may be", 413)
+                item = msgspec.json.decode(stored)
             items.append((where, item))
         return items
 
@@ -146,7 +151,7 @@ class ResponsesBody(OpenAIBody, kw_only=True):
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         [command] = self.commands(
             ready,
-            self.max_output_tokens,
+            0 if self.prompt_cache_options.get("prewarm") else self.max_output_tokens,
             messages=messages,
             json_schema=text.format.constraint("text.format") if text.format else None,
             logprobs=self.top_logprobs if scored else None,
@@ -170,7 +175,9 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
         case "message":
             message = convert(item, MessageItem, where)
             texts = part_texts(message.content, f"{where}.content")
-            if message.role == "assistant":
+            if message.role == "assistant" and messages and "tool_calls" in messages[-1]:
+                messages[-1]["content"] += "".join(texts)  # it followed the calls, whose results must come next
+            elif message.role == "assistant":
                 _reply(messages, lacking="content")["content"] = "".join(texts)
             else:
                 messages.append({"role": message.role, "content": "\n".join(texts)})
@@ -180,6 +187,8 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
             summary = "\n\n".join(part_texts(reasoning.summary, f"{where}.summary"))
             if thought := given or unseal_thought(reasoning.encrypted_content) or summary:
                 _reply(messages, lacking="reasoning_content")["reasoning_content"] = thought
+        case "function_call" if item.get("status") == "incomplete":
+            pass  # it was cut short, and the message after it has its text
         case "function_call":
             call = convert(item, CallItem, where)
             calls = _reply(messages).setdefault("tool_calls", [])

@@ -1,14 +1,11 @@
 import pytest
-from http_models import CONTEXT, TEMPLATE
+from http_models import CONTEXT, write_thinker
 from http_server import HttpServer
-from tiny_models import write_tiny_model
 
 
 @pytest.fixture(scope="session")
 def thinker(tmp_path_factory):
-    """A tiny model whose template has tools and thoughts."""
-    path = tmp_path_factory.mktemp("model") / "thinker.gguf"
-    return write_tiny_model(path, "llama", metadata={"tokenizer.chat_template": TEMPLATE})
+    return write_thinker(tmp_path_factory.mktemp("model") / "thinker.gguf")
 
 
 @pytest.fixture(scope="session")

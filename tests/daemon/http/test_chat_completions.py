@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from http_models import CALLING, CALLS, CONTEXT, FUNCTIONS, PORT, SNORING, USER, saying
+from http_models import CALLING, CALLS, CONTEXT, EAGER, FUNCTIONS, PORT, SNORING, USER, saying
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
@@ -36,8 +36,15 @@ def ask(server):
             assert deltas[0]["role"] == "assistant"
             for field in ("content", "reasoning_content"):
                 assert "".join(delta.get(field, "") for delta in deltas) == (message.get(field) or "")
-            calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
-            assert calls == [{"index": index, **call} for index, call in enumerate(message.get("tool_calls", []))]
+            calls = {}
+            for piece in (piece for delta in deltas for piece in delta.get("tool_calls", [])):
+                if call := calls.get(index := piece.pop("index")):
+                    call["function"]["arguments"] += piece["function"]["arguments"]
+                else:
+                    calls[index] = piece
+            whole_calls = message.get("tool_calls", [])
+            assert list(calls.values())[: len(whole_calls)] == whole_calls
+            assert len(calls) <= len(whole_calls) + (choice["finish_reason"] == "length")
             scores = [score for part in parts if "logprobs" in part for score in part["logprobs"]["content"]]
             assert scores == (choice["logprobs"] or {"content": []})["content"]
             assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
@@ -144,11 +151,18 @@ def test_a_chosen_tool_is_called(ask, choice):
     assert call.function.name == "wind" and json.loads(call.function.arguments)["port"] in ("Brest", "Cork")
 
 
-def test_a_call_that_is_cut_short_is_never_given_as_one(ask):
+def test_a_call_that_is_cut_short_is_text_in_the_whole_answer(ask):
     whole = ask(tools=TOOLS, **saying(CALLING))
     [choice] = ask(tools=TOOLS, max_tokens=whole.usage.completion_tokens - 20, **saying(CALLING)).choices
     assert choice.finish_reason == "length" and [call.function.name for call in choice.message.tool_calls] == ["tide"]
     assert '"wind"' in choice.message.content
+
+
+def test_a_calls_arguments_stream_in_pieces(client):
+    fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    chunks = client.chat.completions.create(model="m", messages=USER, stream=True, **fields)
+    pieces = [piece for chunk in chunks for piece in chunk.choices[0].delta.tool_calls or ()]
+    assert len(pieces) > 5 and [piece.id is not None for piece in pieces] == [True] + [False] * (len(pieces) - 1)
 
 
 def test_a_tool_whose_schema_cannot_be_enforced_is_a_warning(ask):
@@ -164,6 +178,15 @@ def test_a_response_format_holds_the_answer(ask):
     [text] = texts(ask(response_format={"type": "json_schema", "json_schema": {"name": "p", "schema": PORT}}))
     assert json.loads(text)["port"] in ("Brest", "Cork")
     assert texts(ask(response_format={"type": "json_object"}, logit_bias={str(ord("}")): 100})) == ["{}"]
+
+
+def test_with_tools_and_a_format_the_model_chooses_between_them(ask):
+    fields = {"tools": TOOLS, "response_format": {"type": "json_schema", "json_schema": {"schema": PORT}}, **NO_THOUGHT}
+    calling = ask(messages=[{"role": "user", "content": "Unseen " * 9}], **fields, **EAGER)
+    assert (calling.choices[0].finish_reason, texts(calling)) == ("tool_calls", [None])
+    assert calling.usage.prompt_tokens_details.cached_tokens < calling.usage.prompt_tokens - 40
+    assert json.loads(texts(ask(**fields, **SNORING))[0])["port"] in ("Brest", "Cork")
+    assert ask(tool_choice="required", parallel_tool_calls=False, **fields).choices[0].finish_reason == "tool_calls"
 
 
 def test_log_probabilities_are_the_daemons_with_each_tokens_bytes(ask, daemon):
@@ -208,6 +231,9 @@ def test_fields_that_cannot_change_the_answer_are_ignored_and_unknown_ones_are_n
         ({"web_search_options": {}}, "web_search_options"),
         ({"functions": FUNCTIONS}, "functions"),
         ({"mirostat": 2}, "mirostat"),
+        ({"max_output_tokens": 5}, "max_output_tokens"),
+        ({"system": "Be brief."}, "system"),
+        ({"options": {"num_ctx": 5}}, "options"),
         ({"n": 129}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"temperature": -1}, "temperature"),

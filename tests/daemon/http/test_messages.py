@@ -116,6 +116,17 @@ def test_a_last_message_of_the_assistants_is_continued(ask):
     assert prompt_tokens(answer.usage) == prompt_tokens(ask(max_tokens=1).usage) + len("Soo")  # "on" is one token
 
 
+def test_a_call_that_is_cut_short_is_text_in_the_whole_answer(ask, client):
+    fields = {"tools": TOOLS, "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
+    fields |= {"model": "m", "messages": USER, "max_tokens": ask(**fields).usage.output_tokens - 17}
+    whole = client.messages.create(**fields)
+    with client.messages.stream(**fields) as stream:
+        streamed = stream.get_final_message()
+    assert [block.type for block in streamed.content] == ["tool_use", "text"]
+    assert [block.text for block in whole.content] == [streamed.content[1].text]
+    assert whole.stop_reason == streamed.stop_reason == "max_tokens"
+
+
 def test_a_tool_or_a_format_can_be_demanded(ask):
     [use] = ask(tools=TOOLS, tool_choice={"type": "tool", "name": "wind", "disable_parallel_tool_use": True}).content
     assert use.name == "wind" and use.input["port"] in ("Brest", "Cork")

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from tokend.daemon.http import limits
 from tokend.daemon.http.errors import Refusal
-from tokend.daemon.http.openai.store import ResponseStore, Stored
+from tokend.daemon.http.openai.store import ResponseStore
 
 TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 BRIEF = {"reasoning": {"effort": "minimal"}}
@@ -91,6 +91,17 @@ def test_calls_and_their_results_go_round_and_hit_the_cache(client, way):
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
 
 
+def test_text_after_a_call_goes_back_into_the_calls_own_turn(ask):
+    first = ask(tools=TOOLS, **saying(CALLING + "Wait."))
+    assert [item.type for item in first.output] == ["message", "function_call", "function_call", "message"]
+    before, *calls, after = (item.to_dict() for item in first.output)
+    joined = {"role": "assistant", "content": first.output_text}
+    one, other = (
+        ask(input=[*USER, *items], max_output_tokens=1) for items in ([before, *calls, after], [joined, *calls])
+    )
+    assert one.usage.input_tokens == other.usage.input_tokens == other.usage.input_tokens_details.cached_tokens
+
+
 def test_a_function_in_a_namespace_is_called_by_both_names(ask):
     tools = [{"type": "namespace", "name": "sea", "description": "", "tools": TOOLS}]
     first = ask(tools=tools, tool_choice="required", parallel_tool_calls=False)
@@ -99,6 +110,14 @@ def test_a_function_in_a_namespace_is_called_by_both_names(ask):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": [{"type": "input_text", "text": "4"}]}
     second = ask(tools=tools, input=[*USER, call.to_dict(), result], max_output_tokens=1)
     assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens
+
+
+def test_a_call_that_is_cut_short_is_incomplete_and_can_be_sent_back(ask):
+    fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    cut = ask(max_output_tokens=ask(**fields).usage.output_tokens - 17, **fields)
+    call, message = cut.output
+    assert (cut.status, call.status) == ("incomplete", "incomplete") and call.arguments in message.content[0].text
+    assert ask(previous_response_id=cut.id, input="Again.", **fields).status == "completed"
 
 
 def test_a_format_holds_the_answer_and_its_tokens_can_be_scored(ask):
@@ -123,22 +142,29 @@ def test_a_response_is_kept_unless_it_is_deleted_or_was_not_to_be_stored(client)
         assert (refusal.value.param, refusal.value.code) == ("previous_response_id", "previous_response_not_found")
 
 
+def test_references_cannot_make_a_body_larger_than_its_limit(server, client):
+    [item] = client.responses.create(model="m", input="x", max_output_tokens=999, extra_body=SNORING).output
+    assert server.fetch("/v1/responses", {"input": [{"id": item.id}] * 20_000})[0] == 413
+
+
 @pytest.mark.parametrize("limit", [{"STORED_RESPONSES": 3}, {"STORED_BYTES": 3500}])
 def test_the_store_forgets_the_least_recently_used(monkeypatch, limit):
     monkeypatch.setattr(limits, *limit.copy().popitem())
     store = ResponseStore()
     for id in "abcd":
-        store.put(Stored([{"content": "z" * 1000}], {"id": id}))
-        store.get("a")
+        store.put([{"content": "z" * 1000}], {"id": id, "output": []})
+        store.response("a")
     with pytest.raises(Refusal):
-        store.get("b")
-    assert [store.get(id).response["id"] for id in "acd"] == list("acd")
+        store.response("b")
+    assert [json.loads(store.response(id))["id"] for id in "acd"] == list("acd")
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"prompt": {"id": "p"}}, "prompt"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"truncation": "auto"}, "truncation"),

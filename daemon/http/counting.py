@@ -1,0 +1,31 @@
+"""Routes that read the model's vocabulary and generate nothing."""
+
+import os
+
+from tokend.daemon.async_client import AsyncClient
+from tokend.daemon.http.answers import Answer
+from tokend.daemon.http.bodies import Body
+from tokend.daemon.protocol.commands import Generate, JsonObject, Tokenize
+
+
+def unused_session() -> str:
+    """`tokenize` and `detokenize` create no session, but wait behind the other commands that name theirs."""
+    return f"http {os.urandom(8).hex()}"
+
+
+class CountAnswer(Answer):
+    def __init__(self, body: Body, fields: JsonObject) -> None:
+        super().__init__(body, "", [])
+        self._fields = fields
+
+    def whole(self) -> object:
+        return self._fields | self.remarks()
+
+
+async def count_tokens(body: Body, command: Generate, client: AsyncClient, **fields: object) -> Answer:
+    """The length of that command's prompt."""
+    given = {name: getattr(command, name) for name in ("messages", "tools", "template_args")}
+    done = await client.call(Tokenize(session=unused_session(), **given))
+    if done.omitted:
+        body.warnings.append(f"this model's chat template cannot show {', '.join(done.omitted)}")
+    return CountAnswer(body, fields | {"input_tokens": len(done.tokens or ())})

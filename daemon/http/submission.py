@@ -1,0 +1,67 @@
+"""Hands an answer's commands to the daemon, and refuses those that it would run only in part."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from msgspec.structs import replace
+
+from tokend.daemon.async_client import AsyncClient, AsyncReply
+from tokend.daemon.http.answers import Answer, Choice
+from tokend.daemon.http.errors import Refusal
+from tokend.daemon.protocol.events import Progress, Token
+from tokend.daemon.protocol.rules import forces_call
+
+
+async def submit(answer: Answer, choices: list[Choice], client: AsyncClient, stack: AsyncExitStack) -> list[AsyncReply]:
+    """Returns once the daemon has accepted all their commands. Leaving `stack` cancels them."""
+    try:
+        replies = [await stack.enter_async_context(client.submit(choice.command)) for choice in choices]
+    except RecursionError:
+        raise Refusal("the body nests too deeply; flatten it", 413) from None
+    for choice, reply in zip(choices, replies, strict=True):
+        _accept(answer, choice, await anext(reply.events()))
+    return replies
+
+
+def _accept(answer: Answer, choice: Choice, announcement: Token | Progress) -> None:
+    """Refuses a conversation that the model would see only in part."""
+    assert isinstance(announcement, Progress)
+    choice.num_prompt_tokens = announcement.total
+    for name in announcement.omitted or ():
+        if name != "tools":
+            raise Refusal(
+                f"this model's chat template cannot show `{name}` in any form; use another model", code="unsupported"
+            )
+        if choice.command.tool_choice == "auto":
+            raise Refusal(
+                "this model's chat template cannot show `tools`; leave them out, or use a model that calls tools",
+                code="unsupported",
+            )
+        if forces_call(choice.command):
+            answer.warn("this model's chat template cannot show `tools`, so the call was only held to their schemas")
+
+
+async def choose_calls_or_formats(answer: Answer, client: AsyncClient, on_acceptance: Callable[[], None]) -> None:
+    """With both tools and a format, the APIs let the model choose, while the daemon's constraint would bar a call.
+
+    So such a reply is first run with no format, as far as its first piece of text or of a call. If that is a call,
+    the format is left out, and the same command then gives the same call.
+    """
+    undecided = {
+        choice: command
+        for choice in answer.choices
+        if (command := choice.command).json_schema is not None and command.tools and command.tool_choice == "auto"
+    }
+    for choice, command in undecided.items():
+        choice.command = replace(command, json_schema=None)
+        async with AsyncExitStack() as stack:
+            [reply] = await submit(answer, [choice], client, stack)
+            on_acceptance()
+            async for event in reply.events():
+                if isinstance(event, Progress):
+                    choice.admit(event)
+                elif event.content or event.tool_call:
+                    choice.command = command if event.content else choice.command
+                    break
+            else:
+                choice.command = command
