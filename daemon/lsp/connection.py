@@ -41,6 +41,7 @@ class Connection:
         self._starting: asyncio.Task[None] | None = None
         self._starts: deque[float] = deque(maxlen=_STARTS_A_MINUTE)
         self._pause, self._paused_until = _FIRST_PAUSE_SECONDS, 0.0
+        self._closed = False
 
     @property
     def state(self) -> Literal["stopped", "starting", "ready", "failed"]:
@@ -59,6 +60,8 @@ class Connection:
 
     async def client(self, *, insist: bool = False) -> AsyncClient:
         """After a failure, keystrokes do not try again for a while. What the user asks for can `insist`."""
+        if self._closed:
+            raise Unavailable("the language server is ending")
         if self.state in ("stopped", "failed") and (insist or time.monotonic() >= self._paused_until):
             self._starting = self._editor.start(self._start())
         return await self.started()
@@ -72,6 +75,7 @@ class Connection:
         return self._client
 
     async def close(self) -> None:
+        self._closed = True
         if self._starting is not None:
             self._starting.cancel()
             await asyncio.wait([self._starting])
@@ -96,8 +100,6 @@ class Connection:
         else:
             self._starts.append(time.monotonic())
             self.error, self._pause = None, _FIRST_PAUSE_SECONDS
-            if "infill" not in self._client.ready.features:
-                self._editor.log(f"{self.name} has no fill-in-the-middle tokens: it sees only text before the cursor")
 
     async def _attach(self, report: Report) -> AsyncClient:
         loop, told = asyncio.get_running_loop(), bool(self._editor.can("window.work_done_progress"))
@@ -107,10 +109,11 @@ class Connection:
             report(step.label, min(100, int(100 * step.done / step.total)) if step.total else None)
             if not told:
                 told = True
-                self._editor.say(f"fetching {self.name}; suggestions begin when that is done", MessageType.Info)
+                self._editor.say(f"fetching {self.name}; this happens once", MessageType.Info)
 
         def observe(step: Step) -> None:
-            loop.call_soon_threadsafe(show, step)
+            if not step.finished:  # all that is told of a step too short to be worth showing
+                loop.call_soon_threadsafe(show, step)
 
         self.name = full_name(self._model, DEFAULT_MODEL)
         with observing(observe):

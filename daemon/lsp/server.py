@@ -36,6 +36,13 @@ _TAKEN_OVER = (
 )
 
 
+class _Messages(StdinAsyncReader):
+    """Neovim sends a buffer's bytes even if they are not UTF-8. To refuse such an edit would lose track of the text."""
+
+    async def readexactly(self, n: int) -> bytes:
+        return (await super().readexactly(n)).decode(errors="replace").encode()
+
+
 class Server(LanguageServer):
     def __init__(
         self, model: str | None, rewrite_model: str | None, options: Sequence[str], command: Sequence[str]
@@ -68,7 +75,7 @@ class Server(LanguageServer):
     async def _serve(self) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._leaving.set)
-        messages = StdinAsyncReader(sys.stdin.buffer)
+        messages = _Messages(sys.stdin.buffer)
         reading = run_async(threading.Event(), messages, self.protocol, error_handler=self.report_server_error)
         self._editor.start(reading).add_done_callback(lambda _: self._leaving.set())
         await self._leaving.wait()

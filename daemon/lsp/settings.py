@@ -9,10 +9,10 @@ from tokend.daemon.lsp.window import Limits
 from tokend.kernels.errors import BadRequest
 
 REWRITES = {
-    "Fix mistakes": "Fix any mistakes.",
-    "Simplify": "Make it simpler, without changing what it does.",
     "Add documentation": "Add a short documentation comment, and change nothing else.",
     "Add types": "Add type annotations, and change nothing else.",
+    "Fix mistakes": "Fix any mistakes.",
+    "Simplify": "Make it simpler, without changing what it does.",
     "Do as its comment says": "Do what its comment asks for, and remove that comment.",
 }
 

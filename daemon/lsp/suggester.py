@@ -215,6 +215,8 @@ class Suggester:
         buffer, limits = self._buffers[document], self._editor.settings.limits(client.ready.model.context)
         if buffer.window is None or buffer.window.limits != limits:
             buffer.window = Window(limits)
+            if "infill" not in client.ready.features:
+                self._editor.log("the model has no fill-in-the-middle tokens, so it sees nothing after the cursor")
         return buffer, buffer.window
 
     def _files(self, cursor: Cursor) -> list[InfillFile]:

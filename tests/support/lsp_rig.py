@@ -69,7 +69,7 @@ class Editor:
         self._inbox.put(header)
 
     def _write(self, **message):
-        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        body = json.dumps({"jsonrpc": "2.0", **message}, ensure_ascii=False).encode(errors="surrogateescape")
         self.process.stdin.write(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
         self.process.stdin.flush()
 

@@ -142,9 +142,9 @@ def test_positions_are_in_the_agreed_encoding_and_lines_end_as_the_documents_do(
     assert texts == ["a\fb\u2028c\n", "é = '😀' + ", "\nend\n"]
 
 
-def test_a_file_of_many_megabytes_gets_a_small_prompt(staged):
+def test_a_file_of_many_megabytes_that_is_not_all_utf8_gets_a_small_prompt(staged):
     editor, daemon = staged()
-    editor.open(LONG * 1500)
+    editor.open(b"# Latin-1: \xe9\n".decode(errors="surrogateescape") + LONG[12:] + LONG * 1499)
     for column, letter in enumerate("a_new_name = "):
         editor.insert(300_000, column, letter)
     asked, infill = editor.ask(300_000, 13), daemon.answer("1")["infill"]
