@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 
 from tokend.kernels.errors import IOFailure
@@ -82,7 +82,7 @@ class WorkerPool:
     With `most_lent`, workers are for short jobs, so a caller waits a little for one to come back.
     """
 
-    def __init__(self, module: str, setup: bytes = b"", most_lent: int | None = None) -> None:
+    def __init__(self, module: str, setup: Callable[[], bytes] = bytes, most_lent: int | None = None) -> None:
         self._module, self._setup, self._most_lent = module, setup, most_lent
         self._idle: list[Worker] = []  # the longest idle first
         self._num_lent = 0
@@ -193,7 +193,7 @@ class WorkerPool:
                 start_new_session=True,  # so that a terminal's Ctrl-C reaches only the daemon
             )
         weakref.finalize(self, _end, self._server)
-        send_message(self._control, self._setup)
+        send_message(self._control, self._setup())  # made while the server imports
 
 
 def _end(server: subprocess.Popen[bytes]) -> None:

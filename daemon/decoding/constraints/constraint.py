@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import get_args
 
 import msgspec
@@ -14,7 +15,6 @@ import xxhash
 
 from tokend.daemon.decoding.constraints.messages import Answer, Begin, Consume, Validate
 from tokend.daemon.decoding.masks import Mask, allows, mask_of
-from tokend.daemon.decoding.text import text_pieces
 from tokend.daemon.lazy import shared_property
 from tokend.daemon.protocol.commands import Priority, SamplingCommand
 from tokend.kernels.errors import BadRequest
@@ -45,7 +45,7 @@ class ConstraintWorkers:
 
     @shared_property
     def pool(self) -> WorkerPool:
-        return WorkerPool("tokend.daemon.decoding.constraints.worker", pickle.dumps(self._tokenizer))
+        return WorkerPool("tokend.daemon.decoding.constraints.worker", partial(pickle.dumps, self._tokenizer))
 
     @contextmanager
     def compiling(self, priority: Priority) -> Iterator[None]:
@@ -74,7 +74,10 @@ class ConstraintWorkers:
 
     @shared_property
     def _byte_tokens(self) -> dict[int, int]:
-        return {piece[0]: token for token, piece in enumerate(text_pieces(self._tokenizer)) if len(piece) == 1}
+        tokenizer, spellings = self._tokenizer, enumerate(self._tokenizer.vocabulary.spellings)
+        short = (token for token, spelling in spellings if len(spelling) == 1 or spelling.startswith("<0x"))
+        pieces = ((tokenizer.piece(token), token) for token in short if token not in tokenizer.end_tokens)
+        return {piece[0]: token for piece, token in pieces if len(piece) == 1}
 
 
 class Constraint:
