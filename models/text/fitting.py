@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-from tokend.models.text.history import REWRITES, Message, Rewrite, plain_turns, rename_roles, results_in_order
+from tokend.models.text.history import (
+    REWRITES,
+    Message,
+    Rewrite,
+    names_in_ids,
+    plain_turns,
+    rename_roles,
+    results_in_order,
+)
 
 Tools = list[dict[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
@@ -18,6 +26,7 @@ Render = Callable[[list[Message], Tools], str]
 _TOOLS_MARKER = "zqxtoolsxqz"
 _MARKER = re.compile(rf"{_TOOLS_MARKER}|zqx\d+c\d+xqz")  # with the places of a message and of a call in it
 _CLOSING_TAG = "</think>"
+_NAMES_CALLS_BY_ID = "<|tool_call_argument_begin|>"  # in Kimi's templates
 _NEAREST_ROLES = {"developer": "system", "ipython": "tool"}
 
 
@@ -67,6 +76,8 @@ def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> F
     messages = rename_roles(messages, {role: nearest for role, nearest in _NEAREST_ROLES.items() if role not in source})
     messages = results_in_order(messages)  # most templates show no ids, so only its place ties a result to its call
     probe = [_marked(message, index) for index, message in enumerate(messages)]
+    if _NAMES_CALLS_BY_ID in source:
+        messages, probe = names_in_ids(messages), names_in_ids(probe)
     probe_tools = tools and [_marked_tool(tools[0]), *tools[1:]]
     markers = {call["function"]["name"] for message in probe for call in message.get("tool_calls", ())}
     markers.update(message["content"] for message in probe if message["content"] and "tool_calls" not in message)

@@ -1,8 +1,9 @@
 """Rewrites of a conversation that say the same in a plainer form, for templates that cannot take the original.
 
-Each returns new messages, and depends only on their roles, their ids and which fields they have.
+Each returns new messages, and depends only on their roles, their calls' ids and names, and which fields they have.
 """
 
+import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterator
@@ -47,6 +48,19 @@ def label_calls(messages: list[Message]) -> list[Message]:
             results += [{"name": call["function"]["name"]} | result | {"tool_call_id": id}] if result else []
         labelled += [message | {"tool_calls": calls} if calls else message, *results, *strays]
     return labelled
+
+
+def names_in_ids(messages: list[Message]) -> list[Message]:
+    """Ids like `functions.tide:0`. Kimi's template shows a call only by its id, and so does the model."""
+    named: list[Message] = []
+    numbers = itertools.count()
+    for message, pairs, strays in _exchanges(messages):
+        calls = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call, _ in pairs]
+        results = [
+            result | {"tool_call_id": call["id"]} for call, (_, result) in zip(calls, pairs, strict=True) if result
+        ]
+        named += [message | {"tool_calls": calls} if calls else message, *results, *strays]
+    return named
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:

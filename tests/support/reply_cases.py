@@ -1,6 +1,9 @@
 """Replies by convention: the text, then its content, reasoning and calls."""
 
-from speakers import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEP, tool
+import json
+import re
+
+from speakers import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, DSML, KIMI, SEP, tool
 
 PROPERTIES = {
     "zip": {"type": "string"},
@@ -30,6 +33,23 @@ def calls(text, *made):
 
 def answer(text):
     return text, text, None, []
+
+
+def dsml(*invokes, block="function_calls"):
+    return re.sub("</?", rf"\g<0>{DSML}", "\n".join([f"<{block}>", *invokes, f"</{block}>"]))
+
+
+def invoke(name, **values):
+    lines = [
+        f'<parameter name="{key}" string="{json.dumps(type(value) is str)}">'
+        f"{value if type(value) is str else json.dumps(value)}</parameter>"
+        for key, value in values.items()
+    ]
+    return "\n".join([f'<invoke name="{name}">', *lines, "</invoke>"])
+
+
+def kimi(name, number, arguments):
+    return f"{KIMI[1]}functions.{name}:{number}{KIMI[2]}{arguments}{KIMI[3]}"
 
 
 _THINKING = {
@@ -177,6 +197,31 @@ HELD = {
         "misspelt": calls(
             f"<｜tool_calls_begin｜>{CALL_BEGIN}function{SEP}weather\n```json\n{ARGUMENTS}\n```{CALL_END}"
         ),
+    },
+    "dsml": {
+        "two calls": (
+            f"<think>hm</think>Wait.\n\n{dsml(invoke('weather', zip='é'), invoke('weather', zip='é'))}",
+            *("Wait.", "hm", [WEATHER] * 2),
+        ),
+        "no arguments": calls(dsml(invoke("weather.now")), NOW),
+        "types": calls(
+            dsml(invoke("weather", days=3, zip="3\n", note=None, more=MORE)),
+            ("weather", {"days": 3, "zip": "3\n", "note": None, "more": MORE}),
+        ),
+        "a tag in a string": calls(
+            dsml(invoke("weather", zip="é")).replace("é", "</parameter></"), ("weather", {"zip": "</parameter></"})
+        ),
+        "in an unclosed thought": (f"<think>hm{dsml(invoke('weather', zip='é'))}", "", "hm", [WEATHER]),
+    },
+    "dsml4": {"a call": calls(dsml(invoke("weather", zip="é"), block="tool_calls"))},
+    "kimi": {
+        "two calls": (
+            f"<think>hm</think>Wait.{KIMI[0]}{kimi('weather', 0, ARGUMENTS)}{kimi('weather', 11, ARGUMENTS)}{KIMI[4]}",
+            *("Wait.", "hm", [WEATHER] * 2),
+        ),
+        "a dotted name": calls(KIMI[0] + kimi("weather.now", 0, "{}"), NOW),
+        "no section": calls(kimi("weather", 0, ARGUMENTS)),
+        "in an unclosed thought": (f"<think>hm{KIMI[0]}{kimi('weather', 0, ARGUMENTS)}{KIMI[4]}", "", "hm", [WEATHER]),
     },
     "lfm": {
         "a call": (f"<think>hm</think>Wait.{LFM}", "Wait.", "hm", [WEATHER]),

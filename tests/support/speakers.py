@@ -14,6 +14,11 @@ TAGS = [*THINK, "<tool_call>", "</tool_call>"]
 CALLS_BEGIN, CALL_BEGIN, SEP, CALL_END, CALLS_END = DEEPSEEK = [
     f"<｜tool▁{words}｜>" for words in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 ]
+KIMI = [
+    f"<|tool_{words}|>"
+    for words in ["calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end"]
+]
+DSML = "｜DSML｜"
 # What a template has that tells its convention, and its markers.
 SPEAKERS = {
     "qwen-json": ("<think>\\n</think><tool_call>", TAGS),
@@ -29,6 +34,9 @@ SPEAKERS = {
     "mistral-list": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
     "deepseek": (f"<think>{SEP}", [*THINK, *DEEPSEEK]),
     "deepseek r1": (f"<think>\\n{SEP}```json", [*THINK, *DEEPSEEK]),
+    "dsml": (f"<think>{DSML}function_calls>", [*THINK, DSML]),
+    "dsml4": (f"<think>{DSML}tool_calls>", [*THINK, DSML]),
+    "kimi": ("<think>" + "".join(KIMI), [*THINK, *KIMI]),
     "lfm": ("<think><|tool_call_start|>", [*THINK, "<|tool_call_start|>", "<|tool_call_end|>"]),
     "granite3": ("<|tool_call|>", ["<|tool_call|>"]),
     "nemotron": ("<TOOLCALL>", ["<TOOLCALL>", "</TOOLCALL>"]),

@@ -4,10 +4,12 @@ from tokend.models.text.conventions.base.convention import Convention
 from tokend.models.text.conventions.base.parser import ReplyParser
 from tokend.models.text.conventions.base.reply import CallPiece, Delta, Opening, Reply
 from tokend.models.text.conventions.deepseek import DeepSeek
+from tokend.models.text.conventions.dsml import Dsml, Dsml4
 from tokend.models.text.conventions.gemma4 import Gemma4
 from tokend.models.text.conventions.glm import Glm
 from tokend.models.text.conventions.gpt_oss import GptOss
 from tokend.models.text.conventions.granite3 import Granite3
+from tokend.models.text.conventions.kimi import Kimi
 from tokend.models.text.conventions.lfm import Lfm
 from tokend.models.text.conventions.llama3 import Llama3
 from tokend.models.text.conventions.mistral import Mistral, MistralList
@@ -21,6 +23,9 @@ __all__ = ["CallPiece", "Convention", "Delta", "Opening", "Reply", "ReplyParser"
 
 # The first that fits is chosen.
 CONVENTIONS: tuple[type[Convention], ...] = (
+    Dsml,
+    Dsml4,
+    Kimi,
     Gemma4,
     Glm,
     QwenXml,

@@ -55,6 +55,8 @@ ENDINGS = [
     "\n</parameter>\n<",
     "</parameter><",
     "</arg_value>",
+    "</｜DSML｜parameter>",
+    '" string="false">',
     '<|"|>',
     "/function>",
     ":",

@@ -144,6 +144,15 @@ def test_a_tool_is_completed_only_for_a_template_that_needs_it():
     assert rendered("wants descriptions", messages, tools) == ("f<user>U", [])
 
 
+def test_kimis_calls_are_named_in_their_ids():
+    calls = "{% for c in m.tool_calls or [] %}{{ c.id }}<|tool_call_argument_begin|>"
+    calls += "{{ c.function.arguments.of }};{% endfor %}"
+    variables = {"messages": prepare_messages([calling("f", "g"), *RESULTS]), "tools": None}
+    text, omitted = render(each(calls + "{{ m.tool_call_id }}{{ m.content }}"), variables)
+    shown = "functions.f:0 f-arg;functions.g:1 g-arg;functions.f:0Ffunctions.g:1G"
+    assert (text.replace("<|tool_call_argument_begin|>", " "), omitted) == (shown, [])
+
+
 def test_what_no_form_shows_is_named():
     messages = [said("user", "A"), said("assistant", "B"), said("user", "C")]
     assert rendered("shows no calls", messages, [{"name": "f"}]) == ("<user>A<assistant>B<user>C", ["tools"])

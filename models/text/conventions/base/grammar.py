@@ -125,8 +125,11 @@ class Grammar:
         Where the marker is text, they are one lexeme, because as two the first would swallow the second.
         `own_line` is for a marker after a line break that is not part of the string.
         """
-        if closing in self.markers.controls:
+        head, *rest = self.markers.split(closing)
+        if isinstance(head, int):
             return f"{self.terminal(strings.terminal())} {self.text(closing)}"
+        if rest:  # it has a control token, at which the lexeme ends
+            return f"{self.terminal(f'({strings.terminal()}) {literal(head)}')} {self.text(closing[len(head) :])}"
         end = escape(closing) + (GAP + escape(then) if then else "")
         if strings.regexes or (strings.max_length is not None and strings.max_length < strings.min_length + _SHORT):
             tidy_end = escape("\n" * own_line + closing + "\n" * bool(then) + then)

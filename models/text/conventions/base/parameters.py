@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tokend.models.text.conventions.base.grammar import Grammar, literal
 from tokend.models.text.conventions.base.literals import CONSTANTS, PYTHON_QUOTES, quoted, read_value
 from tokend.models.text.conventions.base.scanner import NotACall, Reading, Sink
-from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only
+from tokend.models.text.conventions.base.schemas import Schema, Unenforceable, branches, require_only, standing_alone
 from tokend.models.text.conventions.base.strings import ANY, Strings, escape, strings_of
 from tokend.models.text.conventions.base.writer import ReplyWriter, compact_json, parse_json
 
@@ -77,9 +77,8 @@ def write_value(grammar: Grammar, schema: Schema, root: Schema, text: Callable[[
             limits = [f"(?:[^{brackets}]{ANY})?"]
     texts = [strings_of(option, *limits) for option in strings]
     choices = [text(each) for each in ([Strings()] if Strings() in texts else [*texts, *words])]
-    shared = {key: root[key] for key in ("$defs", "x-guidance") if key in root}
     for option in others:
-        choices.append(f"{grammar.json({**option, **(shared if option['type'] in _BRACKETS else {})})} {end}")
+        choices.append(f"{grammar.json(standing_alone(option, root))} {end}")
         values = option.get("enum", {"boolean": [True, False], "null": [None]}.get(option["type"], []))
         choices += [f"{literal(str(value))} {end}" for value in values if str(value) in CONSTANTS]
     return grammar.either(choices)

@@ -45,6 +45,12 @@ def branches(schema: object, root: object) -> Iterator[Schema]:
         raise Unenforceable
 
 
+def standing_alone(branch: Schema, root: Schema) -> Schema:
+    """With what it needs of its root, to be given to llguidance."""
+    shared = ("$defs", "x-guidance") if branch.get("type") in ("array", "object") else ()
+    return {**branch, **{key: root[key] for key in shared if key in root}}
+
+
 def resolve(reference: str, root: Any) -> object:
     for step in reference.split("/")[1:]:
         root = root.get(step.replace("~1", "/").replace("~0", "~"), {}) if isinstance(root, dict) else {}
