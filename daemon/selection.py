@@ -24,7 +24,7 @@ class Selection:
         if named is None and (named := settings.model):
             self._origin = f"{settings.path}: model"
         self.typed = default if named is None else named
-        self.unaliased = self.typed if named is None else without_alias(named, settings)
+        self.unaliased = without_alias(self.typed, settings)
         if self.unaliased != self.typed:
             self._origin = f"{settings.path}: aliases.{split_quant(self.typed)[0]}"
 
@@ -43,13 +43,18 @@ class Selection:
 
     def flags(self, path: str | None) -> list[str]:
         """Those of the configuration file, as words for `serve`. `path` is the model's file, if that is here yet."""
-        words, tables = [*self.settings.flags], self.settings.models
-        if tables:
-            names = [self.full_name(), *filter(None, [path and stored_name(path)])]
-            for key in sorted(tables, key=lambda key: key == self.typed):  # the name in use has the last word
-                if _is_about(without_alias(key, self.settings), names, path):
-                    words += tables[key]
-        return list({word.partition("=")[0]: word for word in words}.values())
+        words = dict(self.settings.flags)
+        for key in self.tables(path):
+            words |= self.settings.models[key]
+        return [word for word in words.values() if word]
+
+    def tables(self, path: str | None) -> list[str]:
+        """The NAME of each [models.NAME] that applies. The name in use comes last, and so has the last word."""
+        if not self.settings.models:
+            return []
+        names = [self.full_name(), *filter(None, [path and stored_name(path)])]
+        keys = sorted(self.settings.models, key=lambda key: key.casefold() == self.typed.casefold())
+        return [key for key in keys if _is_about(without_alias(key, self.settings), names, path)]
 
 
 def full_name(named: str | None, default: str = DEFAULT_MODEL) -> str:
@@ -60,11 +65,11 @@ def without_alias(name: str, settings: Settings) -> str:
     """An alias may stand for another. A `:QUANT` after it replaces its own."""
     source, quant = split_quant(name)
     trail = []
-    while source in settings.aliases:
-        if source in trail:
-            raise BadRequest(f"{settings.path}: aliases.{source}: it leads back to itself")
-        trail.append(source)
-        source, own_quant = split_quant(settings.aliases[source])
+    while alias := settings.alias(source):
+        if alias in trail:
+            break  # it is also its model's short name, as in `gpt2 = "gpt2:F16"`
+        trail.append(alias)
+        source, own_quant = split_quant(settings.aliases[alias])
         quant = quant or own_quant
     return with_quant(source, quant) if trail else name
 
@@ -127,8 +132,8 @@ def find_available(name: str | None) -> Available:
     listed = available_models()
     if name is None:
         path = file_here(None)
-    elif exact := [model for model in listed if model.name == name]:
-        return exact[0]
+    elif exact := {model.name: model for model in listed}.get(Settings().alias(name) or name):
+        return exact
     else:
         path = model.path if (model := _stored_as(name)) else None
     for candidate in listed:

@@ -7,6 +7,7 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tokend.kernels.device_names import device_names
 from tokend.kernels.errors import BadRequest, IOFailure, TooLarge
 from tokend.models.cache import users_folder
 from tokend.models.stored import split_quant
@@ -16,13 +17,15 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 1 << 20
 
+Flags = dict[str, str | None]  # by name, the word for `serve`; None for a switch that is turned off
+
 _SECTIONS = ("model", "aliases", "flags", "models")
 # These say how one process is run, and the commands that start a background daemon choose them.
 _NOT_SETTINGS = ("model", "listen", "cache-dir", "fail-fast", "trace")
 
 
 class Settings:
-    """Empty if there is no file. Flags are kept as words for `serve`."""
+    """Empty if there is no file."""
 
     def __init__(self) -> None:
         self.path = os.path.join(users_folder("XDG_CONFIG_HOME", "~/.config"), "config.toml")
@@ -31,13 +34,18 @@ class Settings:
             if key not in _SECTIONS:
                 raise self._fault(key, "the file takes `model`, [aliases], [flags] and [models.NAME], and no other key")
         self.model = self._model("model", document["model"]) if "model" in document else None
-        aliases = self._table("aliases", document.get("aliases", {}))
-        self.aliases = {name: self._alias(name, target) for name, target in aliases.items()}
+        self.aliases: dict[str, str] = {}
+        for name, target in self._table("aliases", document.get("aliases", {})).items():
+            self.aliases[name] = self._alias(name, target)
         self.flags = self._flags("flags", document.get("flags", {}))
-        self.models: dict[str, list[str]] = {}
+        self.models: dict[str, Flags] = {}
         for name, flags in self._table("models", document.get("models", {})).items():
             key = f'models."{name}"'
-            self.models.setdefault(self._model(key, name), []).extend(self._flags(key, flags))
+            self.models.setdefault(self._model(key, name), {}).update(self._flags(key, flags))
+
+    def alias(self, name: str) -> str | None:
+        """As the file spells it. Like a model's name, it may be typed in any case."""
+        return next((alias for alias in self.aliases if alias.casefold() == name.casefold()), None)
 
     def _read(self) -> dict[str, object]:
         try:
@@ -82,17 +90,19 @@ class Settings:
             raise self._fault("aliases.model", "to set the default model, put this line above every [heading]")
         if not re.fullmatch(r"\w[\w.+-]*", name):
             raise self._fault(f'aliases."{name}"', "an alias is made of letters, digits and . _ - +")
+        if same := self.alias(name):
+            raise self._fault(f"aliases.{name}", f"it differs from {same} only in case")
         return self._model(f"aliases.{name}", target)
 
-    def _flags(self, table: str, value: object) -> list[str]:
-        words: dict[str, list[str]] = {}
+    def _flags(self, table: str, value: object) -> Flags:
+        words: Flags = {}
         for key, setting in self._table(table, value).items():
             if (name := key.replace("_", "-")) in words:
                 raise self._fault(f"{table}.{key}", f"{name} is set twice")
             words[name] = self._flag(f"{table}.{key}", name, setting)
-        return [word for flag in words.values() for word in flag]
+        return words
 
-    def _flag(self, key: str, name: str, value: object) -> list[str]:
+    def _flag(self, key: str, name: str, value: object) -> str | None:
         from argparse import ArgumentError
 
         from tokend.daemon.flags import option
@@ -108,13 +118,16 @@ class Settings:
             value = ",".join(map(str, value))
         word = f"--{name}" if isinstance(value, bool) else option(name, value)
         try:
-            _, unknown = self._serve.parse_known_args([word])
+            parsed, unknown = self._serve.parse_known_args([word])
+            device_names(parsed.device)
+        except BadRequest as error:
+            raise self._fault(key, error.message.removeprefix("--device: ")) from None
         except ArgumentError as error:
             cause = "expected a value, not true or false" if isinstance(value, bool) else error.message
             raise self._fault(key, "expected true or false" if "ignored explicit" in cause else cause) from None
         if unknown or not re.fullmatch("[a-z-]+", name):
             raise self._fault(key, "there is no such flag; `tokend serve --help` lists them")
-        return [] if value is False else [word]
+        return None if value is False else word
 
     @cached_property
     def _serve(self) -> argparse.ArgumentParser:

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -11,7 +10,8 @@ from typing import cast
 
 from tokend.kernels.backend import Backend, Shard
 from tokend.kernels.cpu.machine import available_memory
-from tokend.kernels.errors import BadRequest, Unsupported
+from tokend.kernels.device_names import device_names
+from tokend.kernels.errors import Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
 
@@ -49,16 +49,8 @@ def open_backend(
 
 def parse_devices(spec: str) -> list[str]:
     """The devices that `--device` names, with `auto` decided."""
-    if spec.strip() == "auto":
-        return [_choose_device()]
-    devices = [name.strip() for name in spec.split(",")]
-    for name in devices:
-        if not re.fullmatch(r"cpu|reference|cuda(:[0-9]{1,4})?", name):
-            raise BadRequest(
-                f"--device: {name!r} is not a device; use auto alone, or cpu, cuda, cuda:N or reference, "
-                "or a list of those such as cuda:0,cpu"
-            )
-    return devices
+    names = device_names(spec)
+    return [_choose_device()] if names == ["auto"] else names
 
 
 def open_shard(graph: Graph, layers: range, device: str, threads: int | None) -> Shard:

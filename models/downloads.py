@@ -63,8 +63,8 @@ class Downloads:
 
 def _entry(path: Path) -> str:
     """An unfinished file grows, but its name is never used again."""
-    status = path.stat()
-    version = None if path.name.endswith(UNFINISHED) else [status.st_size, status.st_mtime_ns]
+    status, leads_to = path.stat(), os.path.relpath(path.resolve(), path.parent.resolve())
+    version = None if path.name.endswith(UNFINISHED) else [leads_to, status.st_size, status.st_mtime_ns]
     return json.dumps({"path": str(path), "version": version}) + "\n"
 
 
@@ -81,7 +81,7 @@ def _delete(path: Path) -> int:
         if shared is not None:
             if shared in map(_linked_from, repository.parent.glob("*--*/blobs/*")):
                 size = 0
-            elif shared.is_relative_to(repository.parent.resolve() / "blobs"):
+            else:
                 shared.unlink()
                 shared.with_name(f"{shared.name}.refs").unlink(missing_ok=True)
     _remove_if_empty(repository)

@@ -13,7 +13,7 @@ from tokend.kernels.errors import BadModel, IOFailure, NotFound
 from tokend.models import stored
 from tokend.models.choice import choose_gguf
 from tokend.models.default import DEFAULT_MODEL
-from tokend.models.folders import file_for_folder
+from tokend.models.folders import file_for_folder, folder_home
 from tokend.models.hub import Repository
 from tokend.models.stored import DEFAULT_CONVERSION
 
@@ -40,15 +40,17 @@ def resolve_offline(spec: str) -> Path:
     with suppress(BadModel, NotFound):
         if parts := choose_gguf(source, sorted(cached), quant):
             return cached[parts[0]] / parts[0]
-    raise NotFound(f"{spec} is not on this machine. `tokend pull {spec}` fetches it.")
+    raise NotFound(f"There is no file {spec}, and no such model is on this machine. `tokend pull` fetches one.")
 
 
 def _from_folder(folder: str, quant: str | None) -> Path:
     target = Path(file_for_folder(folder, quant))
-    version = target.name.partition("-")[0]
-    with alone_in(target.parent):
-        (target.parent / stored.SOURCE_FILE).write_bytes(os.fsencode(os.path.realpath(folder)))
-        for old in map(Path, stored.conversions(str(target.parent))):
+    home, version = Path(folder_home(folder)), target.name.partition("-")[0]
+    if target.parent != home:  # the folder has gained a GGUF file since it was looked at
+        return target
+    with alone_in(home):
+        (home / stored.SOURCE_FILE).write_bytes(os.fsencode(os.path.realpath(folder)))
+        for old in map(Path, stored.conversions(str(home))):
             if not old.name.startswith(version):
                 old.unlink()
         _convert_once(folder, target, quant)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -78,6 +79,8 @@ class Bar:
             self._observer(Step(self._label, self.done, self._total, self._unit, self._closed))
 
     def _draw(self) -> None:
+        # Not tqdm's own measure, by which it draws nothing on a terminal that gives no size, as a container's may.
+        width = (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1
         if self._drawn is None:
             from tqdm import tqdm
 
@@ -88,12 +91,12 @@ class Bar:
                 unit_scale=self._unit == "B",
                 bar_format=_LAYOUT.replace("_fmt}", "_fmt}B") if self._unit == "B" else _LAYOUT,
                 leave=False,
-                dynamic_ncols=True,
+                ncols=width,
                 nrows=2,
                 mininterval=0,
                 miniters=0,
             )
-        self._drawn.total = self._total
+        self._drawn.total, self._drawn.ncols = self._total, width
         self._drawn.update(self.done - self._drawn.n)
 
 

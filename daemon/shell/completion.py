@@ -36,7 +36,7 @@ _tokend() {
   word=${words[COMP_CWORD]}
   [[ $word != *:* ]] || COMPREPLY=("${COMPREPLY[@]#"${word%:*}:"}")
 }
-complete -o bashdefault -F _tokend tokend
+complete -o bashdefault -o default -F _tokend tokend
 """
 _BY_METAVAR: dict[object, Any] = {
     **dict.fromkeys(["FILE", "JSON|FILE", "SOCKET", "PATH"], shtab.FILE),
@@ -48,6 +48,8 @@ _BY_METAVAR: dict[object, Any] = {
 def script(parser: argparse.ArgumentParser, shell: str) -> str:
     _mark(parser)
     text: str = shtab.complete(parser, shell, preamble=_PREAMBLES.get(shell, ""))
+    if shell == "zsh":
+        text = text.replace('"(*)::', '"*:')  # as shtab writes it, only the first of several names is completed
     return text + (_BASH_COLONS if shell == "bash" else "\n")
 
 
@@ -55,6 +57,10 @@ def _mark(parser: argparse.ArgumentParser) -> None:
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
+                command.description = None  # so that the short help is shown
                 _mark(command)
         elif action.metavar in _BY_METAVAR:
             action.complete = _BY_METAVAR[action.metavar]  # type: ignore[attr-defined]
+        elif not (action.option_strings or action.choices):
+            # With no action at all for a free word, zsh would not complete the flags either.
+            action.complete = {"zsh": "()"}  # type: ignore[attr-defined]

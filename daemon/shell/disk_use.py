@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tokend.daemon.selection import file_here, same_file
+from tokend.daemon.selection import Selection, file_here, same_file
 from tokend.daemon.settings import Settings
 from tokend.daemon.shell.console import remark, write
 from tokend.daemon.shell.tables import print_json, print_table
@@ -41,6 +41,10 @@ def print_use(as_json: bool) -> int:
     print_table([("NAME", "SIZE", "NOTES"), *lines, total], numeric=[1])
     if any(row["foreign_bytes"] for row in models):
         write(f"{_SHARED_NOTE}\n")
+    used = {key for row in models for key in Selection(row["path"]).tables(row["path"])}
+    for key in (settings := Settings()).models:
+        if key not in used and not file_here(key):
+            remark(f'{settings.path}: [models."{key}"] names no model that is on this machine')
     if not models:
         remark("there are no models here yet; `tokend pull` fetches one")
     return 0
@@ -66,6 +70,7 @@ def _rows() -> tuple[list[Row], list[Row]]:
             "foreign_bytes": size_of(holding.foreign(model)),
             "converted": model.converted,
             "default": bool(default and same_file(default, model.path)),
+            "flags": Selection(model.path).flags(model.path),
             "aliases": [alias for alias, path in aliases.items() if same_file(path, model.path)],
         }
         for holding in holdings()
@@ -97,6 +102,7 @@ def _notes(row: Row) -> list[str]:
     notes = {
         "default": row["default"],
         f"alias {', '.join(row['aliases'])}": row["aliases"],
+        " ".join(row["flags"]): row["flags"],
         f"with its {size_text(download)} download": download,
         f"made from {size_text(foreign)} more*" if row["converted"] else "shared*": foreign,
     }

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import os
 import re
@@ -6,17 +5,13 @@ import shutil
 import struct
 import subprocess
 import sys
-import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 from checkpoints import write_checkpoint
+from fake_hub import COMMIT, serving_hub
 from rewriting import rewrite
 from tiny_models import VARIANTS
 
@@ -26,7 +21,6 @@ from tokend.models.default import DEFAULT_MODEL
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
 
-COMMIT = "0" * 40
 RESOLVE = """
 import json, logging, sys
 from tokend.kernels.errors import TokendError
@@ -43,77 +37,10 @@ print(json.dumps([outcomes, sorted({"huggingface_hub", "gguf", "torch"} & set(sy
 """
 
 
-def start_of(path, count):
-    with open(path, "rb") as file:
-        return file.read(count)
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    """Serves the folders under `server.root` as repositories."""
-
-    def do_GET(self):
-        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
-        _, owner, name, action, _, *rest = [*path.split("/"), "", ""]
-        repository = self.server.root / owner / name
-        files = {str(file.relative_to(repository)): file for file in repository.rglob("*") if file.is_file()}
-        if action == "resolve" and files:
-            name = "/".join(filter(None, rest))
-            if "Range" in self.headers:
-                self.send_start(name, files[name])
-                return
-            self.server.fetched.add(name)
-            body = files[name].read_bytes()
-        elif action == "tree" and files:
-            body = json.dumps(
-                [
-                    {
-                        "type": "file",
-                        "path": key,
-                        "size": file.stat().st_size,
-                        "oid": hashlib.sha1(start_of(file, 1 << 22)).hexdigest(),
-                    }
-                    for key, file in files.items()
-                ]
-            ).encode()
-        else:
-            body = json.dumps({"id": name, "sha": COMMIT, "siblings": [{"rfilename": key} for key in files]}).encode()
-        self.send_response(200 if files else 404)
-        for header in (
-            ("Content-Length", len(body)),
-            ("ETag", hashlib.sha1(body).hexdigest()),
-            ("X-Repo-Commit", COMMIT),
-        ):
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
-    def send_start(self, name, file):
-        """As much as the client will take. A mirror sends the whole file, whatever range was asked for."""
-        size = file.stat().st_size
-        count = size if self.server.is_mirror else min(size, int(self.headers["Range"].partition("bytes=0-")[2]) + 1)
-        self.send_response(200 if self.server.is_mirror else 206)
-        self.send_header("Content-Length", count)
-        if not self.server.is_mirror:
-            self.send_header("Content-Range", f"bytes 0-{count - 1}/{size}")
-        self.end_headers()
-        with open(file, "rb") as content, suppress(ConnectionError):
-            for done in range(0, count, 1 << 16):
-                self.server.sent[name] += self.wfile.write(content.read(min(1 << 16, count - done)))
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.root, server.fetched = tmp_path / "hub", set()
-        server.sent, server.is_mirror = Counter(), False
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving_hub(tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -121,15 +48,7 @@ def resolve_elsewhere(hub, tmp_path):
     """In a new process, with empty caches and `hub` for Hugging Face: (outcomes, heavy imports, stderr)."""
 
     def resolve(*specs, **variables):
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
-            "HF_HUB_OFFLINE": "0",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-            "TOKEND_CACHE": str(tmp_path / "cache"),
-        }
+        settings = hub.variables | {"TOKEND_CACHE": str(tmp_path / "cache")}
         command = [sys.executable, "-P", "-c", RESOLVE, json.dumps(specs)]
         run = subprocess.run(
             command, env=os.environ | settings | variables, capture_output=True, text=True, timeout=120
