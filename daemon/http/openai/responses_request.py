@@ -48,8 +48,10 @@ class CallItem(Struct):
 
 
 class OutputItem(Struct):
-    call_id: str
     output: Content
+    call_id: str | None = None  # Codex also reports on functions that the model never called
+    name: str | None = None
+    namespace: str | None = None
 
 
 class FunctionTool(Struct):
@@ -196,7 +198,10 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
         case "function_call_output":
             output = convert(item, OutputItem, where)
             text = "\n".join(part_texts(output.output, f"{where}.output"))
-            messages.append({"role": "tool", "content": text, "tool_call_id": output.call_id})
+            named = {"name": qualified(output.namespace, output.name)} if output.name else {}
+            messages.append(
+                {"role": "tool", "content": text} | ({"tool_call_id": output.call_id} if output.call_id else named)
+            )
         case kind:
             raise unsupported(where, f"an item of type {str(kind)[:60]!r} has no meaning to this server")
 

@@ -24,13 +24,6 @@ QUICK_HEARTBEAT = {"exchange.HEARTBEAT_SECONDS": 0.05}
 
 
 @pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """Its context takes far longer to fill than any test waits."""
-    path = tmp_path_factory.mktemp("model") / "endless.gguf"
-    return write_tiny_model(path, "llama", metadata={"llama.context_length": 200_000})
-
-
-@pytest.fixture(scope="module")
 def server(endless):
     with HttpServer("--model", endless, constants=QUICK_HEARTBEAT) as running:
         yield running

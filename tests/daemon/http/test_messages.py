@@ -118,7 +118,7 @@ def test_a_last_message_of_the_assistants_is_continued(ask):
 
 def test_a_call_that_is_cut_short_is_text_in_the_whole_answer(ask, client):
     fields = {"tools": TOOLS, "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
-    fields |= {"model": "m", "messages": USER, "max_tokens": ask(**fields).usage.output_tokens - 17}
+    fields |= {"model": "m", "messages": USER, "max_tokens": ask(**fields).usage.output_tokens - 19}
     whole = client.messages.create(**fields)
     with client.messages.stream(**fields) as stream:
         streamed = stream.get_final_message()

@@ -114,10 +114,16 @@ def test_a_function_in_a_namespace_is_called_by_both_names(ask):
 
 def test_a_call_that_is_cut_short_is_incomplete_and_can_be_sent_back(ask):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
-    cut = ask(max_output_tokens=ask(**fields).usage.output_tokens - 17, **fields)
+    cut = ask(max_output_tokens=ask(**fields).usage.output_tokens - 19, **fields)
     call, message = cut.output
     assert (cut.status, call.status) == ("incomplete", "incomplete") and call.arguments in message.content[0].text
     assert ask(previous_response_id=cut.id, input="Again.", **fields).status == "completed"
+
+
+def test_an_output_needs_no_call(ask, daemon):
+    output = {"type": "function_call_output", "name": "goal", "namespace": "agent", "output": "Sail."}
+    expected = daemon.call("tokenize", messages=[*USER, {"role": "tool", "content": "Sail."}])["tokens"]
+    assert ask(input=[*USER, output], max_output_tokens=1).usage.input_tokens == len(expected)
 
 
 def test_a_format_holds_the_answer_and_its_tokens_can_be_scored(ask):
@@ -171,7 +177,7 @@ def test_the_store_forgets_the_least_recently_used(monkeypatch, limit):
         ({"text": {"verbosity": "low"}}, "text.verbosity"),
         ({"input": []}, "input"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0]"),
-        ({"input": [{"type": "function_call_output", "output": "x"}]}, "input[0].call_id"),
+        ({"input": [{"type": "function_call_output", "call_id": "x"}]}, "input[0].output"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": "a.txt"}]}]},
             "input[0].content[0]",

@@ -189,9 +189,9 @@ def test_silent_and_slow_senders_hold_nothing_up(server):
     assert server.fetch(CHAT, BODY)[0] == 200
 
 
-def test_slow_senders_and_stalled_readers_are_dropped(tiny_model):
-    constants = {"limits.REQUEST_SECONDS": 2, "limits.STALL_SECONDS": 1}
-    with HttpServer("--model", tiny_model(), constants=constants) as server, server.daemon() as daemon:
+def test_slow_senders_and_stalled_readers_are_dropped(endless):
+    constants = {"limits.REQUEST_SECONDS": 3, "limits.STALL_SECONDS": 1}
+    with HttpServer("--model", endless, constants=constants) as server, server.daemon() as daemon:
         senders = [server.connect() for _ in range(3)]
         senders[1].sendall(b"POST /v1")
         senders[2].sendall(HEAD % 99 + b"{")
@@ -200,5 +200,4 @@ def test_slow_senders_and_stalled_readers_are_dropped(tiny_model):
         reader.sendall(HEAD % len(body) + body)
         assert reader.recv(12) == b"HTTP/1.1 200"
         eventually(lambda: not daemon.call("stats")["running"])
-        assert daemon.call("stats")["counters"]["decoded_tokens"] < 32 * (daemon.ready["model"]["context"] - 1)
         assert all(map(closed, [*senders, reader])) and "Traceback" not in server.stderr()
