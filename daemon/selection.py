@@ -86,7 +86,9 @@ def same_file(one: str, other: str) -> bool:
 def _full_name(name: str) -> str:
     source, quant = split_quant(name)
     if os.path.exists(source):
-        return with_quant(os.path.abspath(source), quant)
+        # The file itself stays a link if it is one, since a split model's other parts are found by its name.
+        folder, file = os.path.split(source)
+        return with_quant(os.path.normpath(os.path.join(os.path.realpath(folder), file)), quant)
     if stored.is_repository(source):
         if not os.path.isdir(stored.repository_home(source)):  # Hugging Face takes a name in any case
             source = stored.match_source(source, list(stored.homes().values())) or source

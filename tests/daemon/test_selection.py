@@ -102,6 +102,12 @@ def test_an_alias_comes_before_a_path_and_a_path_before_a_short_name(configure, 
     assert [full_name(name) for name in ("./code", "Twin")] == [str(tmp_path / "code"), str(tmp_path / "Twin")]
 
 
+def test_a_path_means_what_it_does_to_the_system(tmp_path):
+    (tmp_path / "link").symlink_to(touch(tmp_path / "far/in/file").parent)
+    (tmp_path / "far/m.gguf").symlink_to(tmp_path / "far/in/file")
+    assert full_name("link/../m.gguf") == str(tmp_path / "far/m.gguf")
+
+
 def test_the_default_is_the_variables_then_the_files_then_the_callers(configure, monkeypatch):
     monkeypatch.setenv("TOKEND_MODEL", "")
     assert (full_name(None), full_name(None, "own/default")) == (DEFAULT_MODEL, "own/default")
