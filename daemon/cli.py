@@ -10,10 +10,7 @@ from typing import NoReturn
 
 from tokend.daemon import flags
 from tokend.daemon.flags import examples
-from tokend.daemon.http import command as http_command
-from tokend.daemon.lsp import command as lsp_command
 from tokend.daemon.shell import commands as shell_commands
-from tokend.daemon.shell import model_commands
 from tokend.daemon.version import __version__
 from tokend.kernels.errors import TokendError
 
@@ -41,7 +38,7 @@ def main() -> NoReturn:
 
 def _run(words: Sequence[str]) -> int:
     try:
-        arguments = _parser().parse_args(words)
+        arguments = _parser(only_ask=words[:1] == ["ask"]).parse_args(words)
         if arguments.run is _serve:
             arguments = _configured(words, arguments)
     except TokendError as error:
@@ -54,7 +51,8 @@ def _run(words: Sequence[str]) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(*, only_ask: bool = False) -> argparse.ArgumentParser:
+    """Scripts run `ask` in loops, and the other commands' parsers would add a tenth to each run."""
     parser: argparse.ArgumentParser = flags.Parser(
         prog="tokend",
         description="A local LLM daemon: GGUF in, JSON lines out, the same bits every time.",
@@ -67,8 +65,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tokend {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_serve(subparsers)
+    shell_commands.add_ask_parser(subparsers)
+    if only_ask:
+        return parser
+    from tokend.daemon.http import command as http_command
+    from tokend.daemon.lsp import command as lsp_command
+    from tokend.daemon.shell import model_commands
+
     shell_commands.add_parsers(subparsers)
+    _add_serve(subparsers)
     model_commands.add_parsers(subparsers)
     lsp_command.add_parser(subparsers)
     http_command.add_parser(subparsers)

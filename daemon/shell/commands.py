@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
+import os
 import sys
 
 from tokend.daemon.defaults import CHAT_MAX_TOKENS, MAX_TOKENS
@@ -12,8 +14,7 @@ from tokend.daemon.flags import add_model_options, examples
 _SESSION_HELP = "continue the conversation of this name, which is kept on disk"
 
 
-def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    """Each parser sets `run`, which takes the parsed arguments and returns the exit status or raises TokendError."""
+def add_ask_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     ask = subparsers.add_parser(
         "ask",
         help="print the answer to a question, about files or the text on stdin",
@@ -32,6 +33,9 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
     _add_ask_options(ask)
     ask.set_defaults(run=_ask, flags=ask._option_string_actions.keys())
 
+
+def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Each parser sets `run`, which takes the parsed arguments and returns the exit status or raises TokendError."""
     chat = subparsers.add_parser(
         "chat",
         help="hold a conversation",
@@ -144,7 +148,10 @@ def _ask(arguments: argparse.Namespace) -> int:
         del sys.modules["typing_extensions"]
     gc.freeze()
     gc.enable()
-    return ask(arguments)
+    status = ask(arguments)
+    # All that it wrote is flushed, and taking the interpreter apart would add another twentieth.
+    atexit._run_exitfuncs()
+    os._exit(status)
 
 
 def _chat(arguments: argparse.Namespace) -> int:

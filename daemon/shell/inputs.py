@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import json
 import os
 import re
 import stat
@@ -19,6 +18,7 @@ from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TooLarge
 STDIN = "-"  # in place of a file's name
 
 _CHUNK_BYTES = 1 << 16
+_QUOTED_CHARS = 4096  # of a question that is searched for names in quotes, which takes quadratic time
 _CONVERT = "UTF-8 and UTF-16 are read; convert other encodings first, as with `iconv -f WINDOWS-1252 -t UTF-8`"
 _IMAGE = rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(avif|hei[cx]|mif1)"
 _PDF = rb"%PDF-\d"
@@ -66,7 +66,7 @@ def files_named_in(phrases: Iterable[str], given: Iterable[str]) -> list[str]:
     """The files that a question names, and whose text a model would have to invent since they are not `given`."""
     candidates: list[str] = []
     for phrase in phrases:
-        quoted = re.findall(r"""(?<!\w)["'`](.+?)["'`](?!\w)""", phrase) if len(phrase) < 4096 else []
+        quoted = re.findall(r"""(?<!\w)["'`](.+?)["'`](?!\w)""", phrase) if len(phrase) < _QUOTED_CHARS else []
         for word in [phrase, *quoted, *phrase.split()]:
             bare = word.lstrip("\"'`“‘([<@").rstrip("\"'`”’)]>.,;:!?")
             candidates += word, bare.removesuffix("'s").partition(":")[0]
@@ -117,6 +117,10 @@ def _decoded_chunks(descriptor: int, what: str, *, translate: bool) -> Iterator[
     data = b""
     while len(data) < 4 and not data.endswith(b"\n") and (more := _read(descriptor, what)):
         data += more
+    if not data:
+        return
+    import json
+
     head = data
     encoding = json.detect_encoding(data)  # by the byte-order mark or the place of zero bytes, so it suits any text
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding.startswith("utf-8") else "strict")

@@ -1,12 +1,12 @@
 """Turns the options of `ask` and `chat`, and their input, into commands."""
 
 import argparse
-import json
 import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tokend.daemon.defaults import MAX_TOKENS
@@ -51,7 +51,7 @@ def sampling_fields(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def require_unicode(*values: object) -> None:
     try:
-        json.dumps(values, ensure_ascii=False).encode()
+        msgspec.json.encode(values)
     except UnicodeEncodeError:
         raise BadRequest("the question or an option is not valid UTF-8; check the terminal's encoding") from None
 
@@ -115,6 +115,8 @@ def _bias(value: str) -> tuple[str, float]:
 
 
 def _schema(value: str) -> Any:
+    import json
+
     try:
         if value.lstrip().startswith("{"):
             schema = json.loads(value)

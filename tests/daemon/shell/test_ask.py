@@ -238,6 +238,11 @@ def test_a_warm_ask_imports_nothing_heavy(shell, ask):
         "platformdirs",
         "dataclasses",
         "importlib.metadata",
+        "json",
+        "shutil",
+        "tqdm",
+        "prompt_toolkit",
+        "tokend.daemon.shell.model_commands",
     }
 
 
