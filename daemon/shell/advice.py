@@ -19,15 +19,17 @@ def no_template() -> Unsupported:
     return Unsupported("This model has no chat template. Send `text` instead.")
 
 
+def with_settings(message: str) -> str:
+    """A background daemon gets the flags that only `serve` has from the configuration file."""
+    return re.sub(_SERVE_FLAGS, r"`\1` in the configuration file", message)
+
+
 def reworded(error: TokendError, flags: Collection[str], too_long: str = "send less text") -> TokendError:
     """`flags` are the command's own, and `too_long` is its advice for an input that the context cannot hold."""
 
     def as_flag(field: re.Match[str]) -> str:
         flag = _FLAG_OF_FIELD.get(field[1], f"--{field[1].replace('_', '-')}")
         return flag if flag in flags else "messages" if field[1] == "messages" else field[0]
-
-    def as_setting(flag: re.Match[str]) -> str:
-        return flag[0] if flag[0] in flags else f"`{flag[1]}` in the configuration file"
 
     if isinstance(error, ContextOverflow) and {"needed", "available"} <= error.details.keys():
         needed, available = error.details["needed"], error.details["available"]
@@ -36,5 +38,4 @@ def reworded(error: TokendError, flags: Collection[str], too_long: str = "send l
         raw = "Add --raw to have it continue your text, or choose" if "--raw" in flags else "Choose"
         message = re.sub(_SEND_TEXT, f"{raw} a chat model with --model.", error.message)
         message = re.sub(r"`([a-z_]+)(?:\[[^`]*\])?`(?=:| cannot| must| holds| applies)", as_flag, message)
-        message = re.sub(_SERVE_FLAGS, as_setting, message)
-    return type(error)(harmless(message), **error.details)
+    return type(error)(harmless(with_settings(message)), **error.details)

@@ -13,6 +13,7 @@ import msgspec
 from tokend.daemon.background import ERROR_LINE, daemon_lost, open_connection
 from tokend.daemon.flags import daemon_options
 from tokend.daemon.protocol.events import Error, encode_line
+from tokend.daemon.shell.advice import with_settings
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import TokendError
 
@@ -47,7 +48,7 @@ def _relay(line: bytes) -> bool:
     sys.stdout.buffer.write(line)
     sys.stdout.buffer.flush()
     if failed := line.startswith(ERROR_LINE):
-        remark(msgspec.json.decode(line, type=Error).message)
+        remark(with_settings(msgspec.json.decode(line, type=Error).message))
     return failed
 
 

@@ -20,6 +20,7 @@ STDIN = "-"  # in place of a file's name
 _CHUNK_BYTES = 1 << 16
 _QUOTED_CHARS = 4096  # of a question that is searched for names in quotes, which takes quadratic time
 _CONVERT = "UTF-8 and UTF-16 are read; convert other encodings first, as with `iconv -f WINDOWS-1252 -t UTF-8`"
+_BINARY = "zero bytes mark a binary file, so take its text out first, or remove them with `tr -d '\\0'`"
 _IMAGE = rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(avif|hei[cx]|mif1)"
 _PDF = rb"%PDF-\d"
 
@@ -39,11 +40,15 @@ def read_documents(paths: Sequence[str], earlier: Iterable[Document] = ()) -> li
             for chunk in _decoded_chunks(descriptor, what, translate=True):
                 length += text.write(chunk)
                 _check_length(length, f"with {what}, the text")
-            # Unlike an empty pipe on stdin, a file was surely meant to hold text.
-            if not text.tell() and (path != STDIN or stat.S_ISREG(os.fstat(descriptor).st_mode)):
-                remark("the file on stdin is empty" if path == STDIN else f"{path} is empty")
-        name = None if path == STDIN else os.fsencode(path).decode(errors="replace")
-        documents.append(Document(text.getvalue().rstrip("\n"), name))
+        if path == STDIN:
+            documents.append(Document(text.getvalue().rstrip("\n")))
+            # Unlike an empty pipe, a file was surely meant to hold text.
+            if not text.tell() and _identity(0):
+                remark("the file on stdin is empty")
+        else:
+            documents.append(Document(_without_blank_end(text.getvalue()), os.fsencode(path).decode(errors="replace")))
+            if not documents[-1].text:
+                remark(f"{path} is empty")
     return documents
 
 
@@ -78,6 +83,12 @@ def files_named_in(phrases: Iterable[str], given: Iterable[str]) -> list[str]:
             known.add(identity)
             found.append(word)
     return found
+
+
+def _without_blank_end(text: str) -> str:
+    """Drops the last lines if they hold only spaces. Stdin keeps those, since --raw may go on from an indent."""
+    end = len(text.rstrip())
+    return text[:end] + text[end:].partition("\n")[0] if end else ""
 
 
 def _identity(file: str | int) -> tuple[int, int] | None:
@@ -148,7 +159,7 @@ def _not_text(what: str, head: bytes, fault: str, *, is_binary: bool) -> BadRequ
         return BadRequest(f"{what} is an image, and tokend reads only text so far")
     if re.match(_PDF, head):
         return BadRequest(f"{what} is a PDF; take its text out first, as with `pdftotext FILE -`")
-    return BadRequest(f"{fault}; {'it is a binary file, so take its text out first' if is_binary else _CONVERT}")
+    return BadRequest(f"{fault}; {_BINARY if is_binary else _CONVERT}")
 
 
 def _first_fault(text: str) -> int:

@@ -35,7 +35,7 @@ class Keyboard:
             validator=Validator.from_callable(_is_unicode, "this is not valid UTF-8; check the terminal's encoding"),
             validate_while_typing=False,
             enable_suspend=True,
-            output=create_output(sys.stderr if sys.stderr.isatty() else sys.stdout),
+            output=None if sys.stdout.isatty() else create_output(sys.stderr),  # stdout is for replies
         )
 
     def read(self) -> tuple[str, bool]:

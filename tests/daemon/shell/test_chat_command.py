@@ -258,6 +258,11 @@ class TestTerminal:
         with chatting(shell, *chat, session.option) as terminal:
             assert "^[]0;text^G" in terminal.lines and b"\x1b]" not in terminal.raw
 
+    def test_a_dumb_terminal_gets_a_plain_prompt(self, shell, chat, reply):
+        with chatting(shell, "env", "TERM=dumb", *chat) as terminal:
+            enter(terminal, "One\n")
+        assert reply("One") in terminal.lines and b"\x1b" not in terminal.raw.partition(b"leaves.")[2]
+
     def test_commands_complete_and_replies_can_go_to_a_file(self, shell, chat, reply, tmp_path):
         with open(tmp_path / "replies", "wb") as file, chatting(shell, *chat, stdout=file) as terminal:
             terminal.type("/he\t")

@@ -10,7 +10,7 @@ from tokend.daemon.shell import inputs
 from tokend.daemon.shell.inputs import Document, files_named_in, read_documents
 from tokend.kernels.errors import BadRequest, TooLarge
 
-TEXT = "Café; 1,5\n\n\t日本 🙂 "
+TEXT = "Café;\u00a01,5 e\u0301\n  \n\t日本 \x1b[1m🙂\x1b[0m "
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
 def test_every_way_of_saving_gives_the_same_text(folder, monkeypatch, encoding, end):
     monkeypatch.setattr(inputs, "_CHUNK_BYTES", 3)  # which cuts through characters and line ends
-    (folder / "note.txt").write_bytes(f"{TEXT}\n\n".replace("\n", end).encode(encoding))
+    (folder / "note.txt").write_bytes(f"{TEXT}\n \t\n\n".replace("\n", end).encode(encoding))
     assert read_documents(["note.txt"]) == [Document(TEXT, "note.txt")]
 
 
