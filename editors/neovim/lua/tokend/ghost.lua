@@ -1,9 +1,10 @@
--- The suggestion on screen.
+-- What is drawn at the cursor: the suggestion, or a sign that one is on its way.
 
 local M = {}
 
 local namespace = vim.api.nvim_create_namespace("tokend-ghost")
-local shown -- { place, text }
+local waiting_namespace = vim.api.nvim_create_namespace("tokend-waiting")
+local drawn_in -- a buffer
 
 -- Where the cursor is, with the text of its line on either side. Rows count from 0.
 function M.place()
@@ -17,51 +18,40 @@ function M.place()
   }
 end
 
-function M.text()
-  return shown and shown.text
+-- Virtual text has no tab stops.
+function M.chunk(buffer, text, highlight)
+  return { (text:gsub("\t", (" "):rep(vim.bo[buffer].tabstop))), highlight }
 end
 
 function M.hide()
-  if shown and vim.api.nvim_buf_is_valid(shown.place.buffer) then
-    vim.api.nvim_buf_clear_namespace(shown.place.buffer, namespace, 0, -1)
+  if drawn_in and vim.api.nvim_buf_is_valid(drawn_in) then
+    vim.api.nvim_buf_clear_namespace(drawn_in, namespace, 0, -1)
+    vim.api.nvim_buf_clear_namespace(drawn_in, waiting_namespace, 0, -1)
   end
-  shown = nil
-end
-
-local function chunk(text, highlight)
-  return { (text:gsub("\t", (" "):rep(vim.bo.tabstop))), highlight }
+  drawn_in = nil
 end
 
 function M.show(place, text)
   M.hide()
-  if not text:find("%S") then
-    return
-  end
-  shown = { place = place, text = text }
+  drawn_in = place.buffer
   local lines = vim.split(text, "\n", { plain = true })
-  local mark = { virt_text = { chunk(lines[1], "TokendGhost") }, virt_text_pos = "inline", virt_lines = {} }
+  local mark = { virt_text = { M.chunk(place.buffer, lines[1], "TokendGhost") }, virt_text_pos = "inline" }
   if vim.fn.has("nvim-0.10") == 0 then -- older ones can only draw over the line, so its rest is drawn again
     mark.virt_text_pos = "overlay"
-    table.insert(mark.virt_text, chunk(place.after, "Normal"))
+    table.insert(mark.virt_text, M.chunk(place.buffer, place.after, "Normal"))
   end
+  mark.virt_lines = {}
   for index = 2, #lines do
-    table.insert(mark.virt_lines, { chunk(lines[index], "TokendGhost") })
+    table.insert(mark.virt_lines, { M.chunk(place.buffer, lines[index], "TokendGhost") })
   end
   vim.api.nvim_buf_set_extmark(place.buffer, namespace, place.row, #place.before, mark)
 end
 
--- Inserts the suggestion, and returns whether there was one for this very place.
-function M.accept()
-  local accepted = shown
+function M.show_waiting(place, label)
   M.hide()
-  if not accepted or not vim.deep_equal(accepted.place, M.place()) then
-    return false
-  end
-  local row, column = accepted.place.row, #accepted.place.before
-  local lines = vim.split(accepted.text, "\n", { plain = true })
-  vim.api.nvim_buf_set_text(0, row, column, row, column, lines)
-  vim.api.nvim_win_set_cursor(0, { row + #lines, (#lines == 1 and column or 0) + #lines[#lines] })
-  return true
+  drawn_in = place.buffer
+  local mark = { virt_text = { { label, "TokendWaiting" } } }
+  vim.api.nvim_buf_set_extmark(place.buffer, waiting_namespace, place.row, 0, mark)
 end
 
 return M

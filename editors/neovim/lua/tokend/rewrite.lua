@@ -1,78 +1,126 @@
--- Rewrites lines as an instruction says. The old text goes along as the prediction, so what is kept comes quickly.
+-- Rewrites lines as an instruction says, at once or after a preview.
 
-local daemon = require("tokend.daemon")
+local documents = require("tokend.documents")
+local preview = require("tokend.preview")
+local server = require("tokend.server")
 
 local M = {}
 
 local namespace = vim.api.nvim_create_namespace("tokend-rewrite")
-local running = {} -- a set of cancel functions
+-- A set of { buffer, mark, old }. One that runs also has `cancel`, and one in preview has `new` and `hide`.
+local rewrites = {}
 
-local PROMPT = "```%s\n%s\n```\n\nRewrite the text above as follows: %s\nAnswer with the rewritten text alone."
-
--- Models put code between fences, often with a sentence around them.
-local function unwrap(answer, original)
-  local fenced = not original:find("```", 1, true) and answer:match("```[^\n]*\n(.-)\n%s*```")
-  return fenced or answer:match("^%s*```[^\n]*\n(.*)\n```%s*$") or answer:gsub("^\n+", ""):gsub("%s+$", "")
+-- Where the lines begin now; nil if their buffer is gone.
+local function row_of(rewrite)
+  if vim.api.nvim_buf_is_loaded(rewrite.buffer) then
+    return vim.api.nvim_buf_get_extmark_by_id(rewrite.buffer, namespace, rewrite.mark, {})[1]
+  end
 end
 
--- Replaces `lines`, which should begin at row `first`, unless they were edited in the meantime.
-local function apply(buffer, first, lines, text)
-  if not first or not vim.deep_equal(lines, vim.api.nvim_buf_get_lines(buffer, first, first + #lines, false)) then
-    vim.fn.setreg('"', text, "l")
-    return daemon.report("the lines changed during the rewrite, so it is in the unnamed register instead")
+local function label(rewrite, text)
+  local row = row_of(rewrite)
+  if row then
+    local mark = { id = rewrite.mark, virt_text = { { text, "TokendWaiting" } } }
+    vim.api.nvim_buf_set_extmark(rewrite.buffer, namespace, row, 0, mark)
   end
-  vim.api.nvim_buf_set_lines(buffer, first, first + #lines, false, vim.split(text, "\n", { plain = true }))
+end
+
+local function remove(rewrite)
+  rewrites[rewrite] = nil
+  if vim.api.nvim_buf_is_loaded(rewrite.buffer) then
+    vim.api.nvim_buf_del_extmark(rewrite.buffer, namespace, rewrite.mark)
+    if rewrite.hide then
+      rewrite.hide()
+    end
+  end
+end
+
+local function is_unchanged(rewrite)
+  local row = row_of(rewrite)
+  return row and vim.deep_equal(rewrite.old, vim.api.nvim_buf_get_lines(rewrite.buffer, row, row + #rewrite.old, false))
+end
+
+local function apply(rewrite)
+  local row, unchanged = row_of(rewrite), is_unchanged(rewrite)
+  remove(rewrite)
+  if not unchanged then
+    vim.fn.setreg('"', rewrite.new, "l")
+    return server.report("the lines changed during the rewrite, so it is in the unnamed register instead")
+  end
+  vim.api.nvim_buf_set_lines(rewrite.buffer, row, row + #rewrite.old, false, rewrite.new)
+end
+
+local function offer(rewrite)
+  if vim.deep_equal(rewrite.old, rewrite.new) then
+    remove(rewrite)
+    return server.report("the model left the lines as they are")
+  end
+  rewrite.hide = preview.show(rewrite.buffer, row_of(rewrite), rewrite.old, rewrite.new)
+  label(rewrite, ":TokendApply or :TokendCancel")
+end
+
+function M.redraw()
+  for rewrite in pairs(rewrites) do
+    if not rewrite.new then
+      label(rewrite, server.progress() or "rewriting...")
+    end
+  end
+end
+
+function M.is_waiting()
+  return #vim.tbl_filter(function(rewrite)
+    return not rewrite.new
+  end, vim.tbl_keys(rewrites)) > 0
 end
 
 -- `first` and `last` count from 1, as in a command's range.
-function M.start(first, last, instruction)
+function M.start(first, last, instruction, with_preview)
   local buffer = vim.api.nvim_get_current_buf()
-  local lines = vim.api.nvim_buf_get_lines(buffer, first - 1, last, true)
-  local original = table.concat(lines, "\n")
-  local label = { virt_text = { { "rewriting...", "TokendGhost" } } }
-  local mark = vim.api.nvim_buf_set_extmark(buffer, namespace, first - 1, 0, label)
-
-  local function take_mark()
-    if vim.api.nvim_buf_is_loaded(buffer) then
-      local row = vim.api.nvim_buf_get_extmark_by_id(buffer, namespace, mark, {})[1]
-      vim.api.nvim_buf_del_extmark(buffer, namespace, mark)
-      return row
-    end
+  local old = vim.api.nvim_buf_get_lines(buffer, first - 1, last, true)
+  local text = table.concat(old, "\n") .. instruction
+  if documents.as_utf8(text) ~= text then
+    return server.report("only valid UTF-8 can be rewritten")
+  end
+  local document, failure = documents.sync(buffer)
+  if not document then
+    return server.report(failure)
   end
 
-  local cancel, failure
-  cancel, failure = daemon.send({
-    op = "generate",
-    priority = "interactive",
-    messages = { { role = "user", content = PROMPT:format(vim.bo.filetype, original, instruction) } },
-    template_args = { enable_thinking = false },
-    prediction = original,
-    max_tokens = #original + 256, -- a token for each byte leaves room for the text to grow severalfold
-  }, function(event)
-    if event.event == "token" then
-      return
+  local rewrite = { buffer = buffer, old = old, mark = vim.api.nvim_buf_set_extmark(buffer, namespace, first - 1, 0, {}) }
+  local params = { textDocument = document, range = documents.rows(first - 1, last), instruction = instruction }
+  rewrite.cancel = server.request("tokend/rewrite", params, function(result, complaint)
+    if not result then
+      remove(rewrite)
+      return complaint and server.report(complaint)
     end
-    running[cancel] = nil
-    local row = take_mark()
-    if event.event == "error" then
-      daemon.report(event.message)
-    elseif event.finish == "eos" then
-      apply(buffer, row, lines, (unwrap(event.content or event.text, original)))
-    elseif event.finish ~= "cancelled" then
-      daemon.report(("the rewrite was cut short (%s), so nothing was changed"):format(event.finish))
+    rewrite.new = result.text == "" and {} or vim.split(result.text:gsub("\n$", ""), "\n", { plain = true })
+    if with_preview and is_unchanged(rewrite) then
+      offer(rewrite)
+    else
+      apply(rewrite)
     end
   end)
-  if cancel then
-    running[cancel] = true
-  else
-    take_mark()
-    daemon.report(failure)
+  rewrites[rewrite] = true
+  M.redraw()
+end
+
+-- Applies the previews of the current buffer.
+function M.apply()
+  local offered = vim.tbl_filter(function(rewrite)
+    return rewrite.new and rewrite.buffer == vim.api.nvim_get_current_buf()
+  end, vim.tbl_keys(rewrites))
+  if #offered == 0 then
+    server.report("there is no preview in this buffer; :TokendPreview makes one")
+  end
+  for _, rewrite in ipairs(offered) do
+    apply(rewrite)
   end
 end
 
 function M.cancel()
-  for cancel in pairs(running) do
-    cancel()
+  for rewrite in pairs(rewrites) do
+    rewrite.cancel()
+    remove(rewrite)
   end
 end
 
