@@ -24,21 +24,21 @@ async def submit(answer: Answer, choices: list[Choice], client: AsyncClient, sta
 
 
 def _accept(answer: Answer, choice: Choice, announcement: Token | Progress) -> None:
-    """Refuses a conversation that the model would see only in part."""
+    """Refuses a conversation if the model would not see what it is told, or which tools it may call."""
     assert isinstance(announcement, Progress)
-    choice.num_prompt_tokens = announcement.total
+    command, choice.num_prompt_tokens = choice.command, announcement.total
     for name in announcement.omitted or ():
-        if name != "tools":
-            raise Refusal(
-                f"this model's chat template cannot show `{name}` in any form; use another model", code="unsupported"
-            )
-        if choice.command.tool_choice == "auto":
-            raise Refusal(
-                "this model's chat template cannot show `tools`; leave them out, or use a model that calls tools",
-                code="unsupported",
-            )
-        if forces_call(choice.command):
-            answer.warn("this model's chat template cannot show `tools`, so the call was only held to their schemas")
+        unshown = f"this model's chat template cannot show `{name}`"
+        if name == "tools":
+            if command.tool_choice == "auto":
+                raise Refusal(f"{unshown}; leave them out, or use a model that calls tools", code="unsupported")
+            if forces_call(command):
+                answer.warn(f"{unshown}, so the call was only held to their schemas")
+        elif (role := (command.messages or [])[int(name.removeprefix("messages[")[:-1])]["role"]) == "assistant":
+            # The model's own words can cause this, as by spelling `</think>`. A refusal would end the conversation.
+            answer.warn(f"{unshown}, an earlier reply, in full")
+        else:
+            raise Refusal(f"{unshown}, of the role {role}, in any form; use another model", code="unsupported")
 
 
 async def choose_calls_or_formats(answer: Answer, client: AsyncClient, on_acceptance: Callable[[], None]) -> None:

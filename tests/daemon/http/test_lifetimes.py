@@ -99,7 +99,7 @@ def test_a_signal_ends_the_answers_and_the_server(endless, number):
 
 
 def test_a_models_advice_gives_the_defaults_and_what_it_lacks_is_said(tmp_path):
-    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    template = "{% for m in messages[-3:] if m.role == 'user' %}{{ m.content }}{% endfor %}"
     metadata = {"general.sampling.temp": 3.0, "general.sampling.top_k": 30, "tokenizer.chat_template": template}
     spellings = [token.replace("fim_", "no_") for token in _tokenizer(VOCAB)["tokenizer.ggml.tokens"]]
     model = write_tiny_model(tmp_path / "poor.gguf", "llama", metadata=metadata | {"tokenizer.ggml.tokens": spellings})
@@ -119,7 +119,9 @@ def test_a_models_advice_gives_the_defaults_and_what_it_lacks_is_said(tmp_path):
 
         tools = [{"type": "function", "function": FUNCTIONS[0]}]
         assert refused(CHAT, messages=USER, tools=tools) == (400, "tools")
-        assert refused(CHAT, messages=[*USER, {"role": "assistant", "content": "No."}, *USER]) == (400, "messages[1]")
+        turn = [{"role": "assistant", "content": "No."}, *USER]
+        assert refused(CHAT, messages=[*USER, *turn, *turn]) == (400, "messages[0]")
+        assert "`messages[1]`, an earlier" in server.fetch(CHAT, SHORT | {"messages": USER + turn})[1]["warnings"][0]
         assert refused("/v1/completions", prompt="a", suffix="b") == (400, "suffix")
         forced = server.fetch(CHAT, {"messages": USER, "tools": tools, "tool_choice": "required", "max_tokens": 1})[1]
         assert "cannot show `tools`" in forced["warnings"][0]
