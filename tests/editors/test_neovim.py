@@ -322,7 +322,7 @@ class TestRewrite:
         assert nvim.lines()[2] == "        return a + c" and self.RENAMED[0] in nvim.get("vim.fn.getreg()")
 
     def test_one_that_is_cut_short_or_cancelled_changes_nothing(self, nvim, tiny_model):
-        nvim.set_up(tiny_model("llama"), ["class Sums:", *self.CODE], "--ctx", 200, held=True)
+        nvim.set_up(tiny_model("llama"), ["class Sums:", *self.CODE], "--ctx", 400, held=True)
         nvim.type(self.KEYS)
         eventually(lambda: nvim.marks("rewrite") and nvim.status())
         nvim.command("TokendCancel")
