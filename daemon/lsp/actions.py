@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lsprotocol import types
@@ -13,7 +13,7 @@ from tokend.daemon.lsp import extensions
 from tokend.daemon.lsp.connection import Connection
 from tokend.daemon.lsp.document import Document, Point, Selection, Span
 from tokend.daemon.lsp.editor import Editor, range_of, span_of
-from tokend.daemon.lsp.rewriting import CONTEXT_CHARS, MOST_CHARS, Passage, rewrite
+from tokend.daemon.lsp.rewriting import CONTEXT_CHARS, MOST_CHARS, Passage, rewrite, split_comment
 from tokend.daemon.lsp.suggester import Suggester
 from tokend.kernels.errors import TokendError
 
@@ -27,10 +27,12 @@ _TITLE_CHARS = 80
 
 class _Job(NamedTuple):
     document: Document
-    selection: Selection
+    selection: Selection  # what is replaced
+    text: str  # what is rewritten to replace it
     before: str
     after: str
     instruction: str
+    fixes: types.Diagnostic | None = None
 
 
 class _Failed(JsonRpcException):
@@ -43,34 +45,24 @@ class Actions:
         self._offers: dict[int, _Job] = {}  # by the number that stands for each in its action
         self._numbers = itertools.count(1)
 
-    def offer(self, params: types.CodeActionParams) -> list[types.CodeAction | types.Command]:
+    def offer(self, params: types.CodeActionParams) -> list[types.CodeAction]:
         """Editors ask wherever the cursor rests, so this leaves the model alone."""
         document = self._editor.document(params.text_document.uri)
         span = span_of(document, params.range)
         self._suggester.visit(document, span.end)
-        actions = []
-        for diagnostic in params.context.diagnostics[:_MOST_FIXES]:
-            message = " ".join(getattr(diagnostic.message, "value", diagnostic.message).split())
-            title = "Fix: " + (message if len(message) <= _TITLE_CHARS else message[: _TITLE_CHARS - 1] + "…")
-            job = _job(
-                document, _whole_lines(document, span_of(document, diagnostic.range)), f"Fix this error: {message}"
-            )
-            actions.append((title, types.CodeActionKind.QuickFix, job, [diagnostic]))
-        if span.start.row != span.end.row or span.end.column - span.start.column > 1:  # Helix's cursor selects one
-            selected = _job(document, span, "")
-            for title, instruction in self._editor.settings.rewrites.items():
-                job = selected._replace(instruction=instruction)
-                actions.append((title, types.CodeActionKind.RefactorRewrite, job, []))
+        jobs = [
+            *_fixes(document, params.context.diagnostics),
+            *_rewrites(document, span, self._editor.settings.rewrites),
+        ]
         return [
-            self._action(f"{title} (tokend)", kind, job, diagnostics)
-            for title, kind, job, diagnostics in actions
-            if _wanted(kind, params.context.only)
-            and job.selection.text.strip()
-            and len(job.selection.text) <= MOST_CHARS
+            self._action(title, job)
+            for title, job in jobs
+            if _wanted(_kind(job), params.context.only) and job.text.strip() and len(job.text) <= MOST_CHARS
         ]
 
     async def resolve(self, action: types.CodeAction) -> types.CodeAction:
-        action.edit, action.command = await self._edit(action.data), None
+        if action.data is not None:
+            action.edit, action.command = await self._edit(action.data), None
         return action
 
     async def execute(self, params: types.ExecuteCommandParams) -> None:
@@ -96,15 +88,20 @@ class Actions:
         span = self._find(job)
         return {"text": text} if span is None else {"text": text, "range": range_of(document, span)}
 
-    def _action(
-        self, title: str, kind: types.CodeActionKind, job: _Job, diagnostics: list[types.Diagnostic]
-    ) -> types.CodeAction | types.Command:
+    def _action(self, title: str, job: _Job) -> types.CodeAction:
         number = next(self._numbers)
         self._offers[number] = job
         self._offers.pop(number - _OFFERS_REMEMBERED, None)
-        resolves = "edit" in (self._editor.can("text_document.code_action.resolve_support.properties") or ())
-        command = None if resolves else types.Command(title, COMMAND, arguments=[number])
-        return types.CodeAction(title, kind=kind, diagnostics=diagnostics or None, command=command, data=number)
+        title = (title if len(title) <= _TITLE_CHARS else title[: _TITLE_CHARS - 1] + "…") + " (tokend)"
+        action = types.CodeAction(title, kind=_kind(job), diagnostics=job.fixes and [job.fixes])
+        # Resolving is meant to be quick: Helix freezes until it ends, and VS Code does it for an action that is merely
+        # pointed at. So it is only for an editor that cannot take an edit from a command.
+        applies = self._editor.can("workspace.apply_edit")
+        if applies or "edit" not in (self._editor.can("text_document.code_action.resolve_support.properties") or ()):
+            action.command = types.Command(title, COMMAND, arguments=[number])
+        if not applies:
+            action.data = number
+        return action
 
     async def _edit(self, number: object) -> types.WorkspaceEdit | None:
         """None if nothing is to change, and the user has been told why."""
@@ -115,7 +112,7 @@ class Actions:
             text = await self._rewrite(job, None)
             if (span := self._find(job)) is None:
                 raise TokendError("the text was edited during the rewrite, so nothing was changed")
-            if text == job.selection.text:
+            if text == job.text:
                 raise TokendError("the model left the text as it was")
         except TokendError as error:
             self._editor.say(error.message)
@@ -129,15 +126,21 @@ class Actions:
         return types.WorkspaceEdit(document_changes=[types.TextDocumentEdit(versioned, [edit])])
 
     async def _rewrite(self, job: _Job, show: Callable[[str], None] | None) -> str:
-        passage, task = Passage(job.selection.text, job.before, job.after), asyncio.current_task()
+        passage, task = Passage(job.text, job.before, job.after), asyncio.current_task()
         assert task is not None
+
+        async def attempt() -> str:
+            client = await self._connection.client(insist=True)
+            return await rewrite(client, passage, job.document.language, job.instruction, show)
+
         with self._suggester.hold_warming(), self._editor.progress("Rewriting", cancel=task.cancel):
             try:
-                client = await self._connection.client(insist=True)
-                return await rewrite(client, passage, job.document.language, job.instruction, show)
+                text = await attempt()
             except Disconnected:
-                client = await self._connection.client(insist=True)
-                return await rewrite(client, passage, job.document.language, job.instruction, show)
+                text = await attempt()
+        if not text and job.fixes is None:  # a fix may be to delete the line
+            raise TokendError("the model wrote nothing, so nothing was changed")
+        return text
 
     def _find(self, job: _Job) -> Span | None:
         document = job.document
@@ -146,7 +149,7 @@ class Actions:
 
 def add_actions(editor: Editor, actions: Actions) -> None:
     @editor.server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions(_KINDS, resolve_provider=True))
-    def code_action(params: types.CodeActionParams) -> list[types.CodeAction | types.Command]:
+    def code_action(params: types.CodeActionParams) -> list[types.CodeAction]:
         return actions.offer(params)
 
     @editor.server.feature(types.CODE_ACTION_RESOLVE)
@@ -163,14 +166,39 @@ def add_actions(editor: Editor, actions: Actions) -> None:
         return await actions.preview(params)
 
 
+def _fixes(document: Document, diagnostics: Sequence[types.Diagnostic]) -> Iterator[tuple[str, _Job]]:
+    for diagnostic in diagnostics[:_MOST_FIXES]:
+        message = " ".join(getattr(diagnostic.message, "value", diagnostic.message).split())
+        job = _job(document, _whole_lines(document, span_of(document, diagnostic.range)), f"Fix this error: {message}")
+        yield f"Fix: {message}", job._replace(fixes=diagnostic)
+
+
+def _rewrites(document: Document, span: Span, instructions: dict[str, str]) -> Iterator[tuple[str, _Job]]:
+    if span.start.row == span.end.row and span.end.column - span.start.column <= 1:  # Helix's cursor selects one
+        return
+    if len((selected := _job(document, span, "")).text) > MOST_CHARS:
+        return
+    for title, instruction in instructions.items():
+        yield title, selected._replace(instruction=instruction)
+    # Most editors cannot ask for an instruction, so the user writes it as a comment.
+    lines = _job(document, _whole_lines(document, span), "")
+    if (parts := split_comment(lines.text)) and parts[0]:
+        yield f"Do: {parts[0]}", lines._replace(instruction=parts[0], text=parts[1])
+
+
 def _job(document: Document, span: Span, instruction: str) -> _Job:
+    selection, after = document.select(span), document.after(span.end, CONTEXT_CHARS + 1)
     before = document.before(span.start, min(span.start.column, MOST_CHARS) + CONTEXT_CHARS + 1)
-    return _Job(document, document.select(span), before, document.after(span.end, CONTEXT_CHARS + 1), instruction)
+    return _Job(document, selection, selection.text, before, after, instruction)
 
 
 def _whole_lines(document: Document, span: Span) -> Span:
-    last = span.end.row - (span.end.column == 0 and span.end.row > span.start.row)
-    return Span(Point(span.start.row, 0), Point(last, len(document.line(last))))
+    ends_a_line = span.end.column == 0 and span.end.row > span.start.row
+    return Span(Point(span.start.row, 0), span.end if ends_a_line else document.point(span.end.row + 1, 0))
+
+
+def _kind(job: _Job) -> types.CodeActionKind:
+    return types.CodeActionKind.QuickFix if job.fixes else types.CodeActionKind.RefactorRewrite
 
 
 def _wanted(kind: types.CodeActionKind, only: Any) -> bool:

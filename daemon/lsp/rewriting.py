@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from itertools import pairwise
 
 from tokend.daemon.async_client import AsyncClient
@@ -12,6 +13,8 @@ from tokend.kernels.errors import BadRequest, TooLarge, Unsupported
 
 MOST_CHARS = 65_536
 CONTEXT_CHARS = 600  # on either side: enough to show the names in use, and that a function is a method
+
+_COMMENT = re.compile(r"^[ \t]*(?P<mark>#|//|--|;+|%|/\*|<!--) .*\n?(?:[ \t]*(?P=mark) .*\n?)*", re.MULTILINE)
 
 _WITH_CONTEXT = """Here is part of a file:
 {opening}
@@ -63,14 +66,18 @@ class Passage:
         return (self._before + self._selected + self._after).strip("\n")
 
     def restore(self, answer: str) -> str:
-        """The text that replaces the selection."""
+        """The text that replaces the selection. It is empty if the answer has nothing of its own."""
         lines = re.sub(r"\A\s*\n", "", answer.replace("\r", "")).rstrip().split("\n")
         if "\n".join(lines) == self.text:
             return self._selected
-        # A small model may copy out some of the surroundings too.
-        above = (self._before + self._head).split("\n")[::-1]
-        lines = _without_copy(lines[::-1], above, self._lines[::-1], str.strip)[::-1]
-        lines = _without_copy(self._place(lines), (self._tail + self._after).split("\n"), self._lines, str.rstrip)
+        if self.context is None:
+            lines = self._place(lines)
+        else:  # a small model may copy out some of the surroundings too
+            above, below = (self._before + self._head).split("\n")[::-1], (self._tail + self._after).split("\n")
+            lines = _without_copy(lines[::-1], above, self._lines[::-1], str.strip)[::-1]
+            lines = lines and _without_copy(self._place(lines), below, self._lines, str.rstrip)
+        if not "".join(lines):
+            return ""
         return self._head + self._within_its_lines("\n".join(lines).lstrip(" \t")) + self._tail
 
     def _place(self, lines: list[str]) -> list[str]:
@@ -134,19 +141,34 @@ async def rewrite(
         finish = (await reply).finish
     if finish not in ("eos", "stop"):
         raise TooLarge(f"the rewrite was cut short ({finish}), so nothing was changed")
-    if not answer.strip():
-        raise BadRequest("the model wrote nothing, so nothing was changed")
     return passage.restore(answer)
 
 
+def split_comment(text: str) -> tuple[str, str] | None:
+    """The words of the first comment that has lines to itself, and the text without it."""
+    if (found := _COMMENT.search(text)) is None:
+        return None
+    words = " ".join(line.strip().removeprefix(found["mark"]).strip() for line in found[0].splitlines())
+    return re.sub(r"^(TODO|FIXME)\W*|\s*(\*/|-->)$", "", words), text[: found.start()] + text[found.end() :]
+
+
 def _without_copy(lines: list[str], beyond: list[str], selected: list[str], key: Callable[[str], str]) -> list[str]:
-    """Without the last of `lines` if they are the first of those `beyond`, unless the selection ended so as well."""
+    """The lines before the model goes on into those `beyond`, unless the selection had the same ones."""
     rows = [row for row, line in enumerate(lines) if line.strip()]
     written, following, own = ([key(line) for line in each if line.strip()] for each in (lines, beyond, selected))
-    for count in range(min(len(written) - 1, len(following)), 0, -1):
-        if written[-count:] == following[:count] != own[-count:]:
-            return lines[: rows[-count - 1] + 1]
+    for start in range(len(written)):
+        pairs = list(zip(written[start : start + len(following)], following, strict=False))
+        # It may have touched up the copy, but one line that is merely alike proves nothing.
+        copied = any(one == other for one, other in pairs) and all(_alike(one, other) for one, other in pairs)
+        if copied and (len(pairs) > 1 or start + 1 == len(written)):
+            copy = following[: len(pairs)]
+            if not any(own[at : at + len(copy)] == copy for at in range(len(own))):
+                return lines[: rows[start - 1] + 1] if start else []
     return lines
+
+
+def _alike(line: str, other: str) -> bool:
+    return indentation(line) == indentation(other) and SequenceMatcher(a=line.strip(), b=other.strip()).ratio() >= 0.8
 
 
 def _step(lines: list[str]) -> str | None:

@@ -13,7 +13,6 @@ REWRITES = {
     "Add types": "Add type annotations, and change nothing else.",
     "Fix mistakes": "Fix any mistakes.",
     "Simplify": "Make it simpler, without changing what it does.",
-    "Do as its comment says": "Do what its comment asks for, and remove that comment.",
 }
 
 _Lines = Annotated[int, Meta(ge=0, le=100_000)]

@@ -1,5 +1,6 @@
 """Rewrites, as code actions and for a plugin's preview."""
 
+import pytest
 from lsp_rig import eventually, span
 
 CODE = "class A:\n    def f(self):\n        return 1\n\nrest = 2\n"
@@ -46,16 +47,29 @@ def test_a_resolved_action_is_a_versioned_edit_that_follows_its_text(staged):
     assert "def f(self):\n    return 1" in command["prediction"] and "Call it g." in command["messages"][0]["content"]
 
 
-def test_without_resolve_a_command_applies_the_fix(staged):
-    editor, daemon = staged({})
+@pytest.mark.parametrize("capabilities", [{}, {**MODERN, "workspace": {"applyEdit": True}}])
+def test_a_command_applies_a_fix_which_may_delete_its_line(staged, capabilities):
+    editor, daemon = staged(capabilities)
     editor.open(CODE)
-    [action] = editor.actions(span(2, 15, 2, 15), [diagnostic(span(2, 15, 2, 16), "expected 2")])
-    assert action["command"]["command"] in editor.offers["executeCommandProvider"]["commands"]
-    asked, command = editor.send("workspace/executeCommand", **action["command"]), daemon.answer("\nreturn 2")
-    assert editor.result(asked) is None and "expected 2" in command["messages"][0]["content"]
-    [applied] = editor.heard("workspace/applyEdit")
-    edit = {"range": span(2, 0, 2, 16), "newText": "        return 2"}
-    assert applied["edit"] == {"changes": {editor.document["uri"]: [edit]}}
+    for answer, text in [("\nreturn 2", "        return 2\n"), ("", "")]:
+        [action] = editor.actions(span(2, 15, 2, 15), [diagnostic(span(2, 15, 2, 16), "expected 2")])
+        assert action["command"]["command"] in editor.offers["executeCommandProvider"]["commands"]
+        assert not capabilities or editor.call("codeAction/resolve", **action) == action
+        asked, command = editor.send("workspace/executeCommand", **action["command"]), daemon.answer(answer)
+        assert editor.result(asked) is None and "expected 2" in command["messages"][0]["content"]
+        edit = {"range": span(2, 0, 3, 0), "newText": text}
+        assert editor.heard("workspace/applyEdit")[-1]["edit"] == {"changes": {editor.document["uri"]: [edit]}}
+
+
+def test_a_comment_in_the_selection_is_an_instruction_and_goes_with_it(staged):
+    editor, daemon = staged(MODERN, rewrites={})
+    editor.open(CODE.replace("    def", "    # TODO: call\n    # it g\n    def"))
+    [action] = editor.actions(span(1, 4, 4, 16))
+    asked, question = editor.send("codeAction/resolve", **action), daemon.answer(ANSWER)["messages"][0]["content"]
+    assert action["title"] == "Do: call it g (tokend)" and "\ncall it g\n" in question and "#" not in question
+    assert editor.result(asked)["edit"]["documentChanges"][0]["edits"] == [
+        {"range": span(1, 0, 5, 0), "newText": REWRITTEN}
+    ]
 
 
 def test_a_rewrite_that_is_cut_short_crossed_or_cancelled_changes_nothing_and_says_why(staged):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tokend.daemon.lsp.rewriting import MOST_CHARS, Passage
+from tokend.daemon.lsp.rewriting import MOST_CHARS, Passage, split_comment
 from tokend.kernels.errors import BadRequest, TooLarge
 
 METHOD = "    def f(self):\n        return 1\n"
@@ -54,6 +54,10 @@ def test_an_answer_that_changes_nothing_gives_the_selection_back(selected):
         ("{\n«  b()\n»}\n", "if (a) {\n  b()\n}", "  if (a) {\n    b()\n  }\n"),
         ("«a()\nb()\n»b()\n", "c()\nb()", "c()\nb()\n"),
         ("    x = f(«a + a», 2)\n", "x = f(2 * a, 2)", "2 * a"),
+        ("«print 1\n»if x = 1:\n  return\n", "print(1)\nif x == 1:\n  return\nmore()", "print(1)\n"),
+        ("«self.x = x\n»self.z = z\n", "self.x = x\nself.y = y", "self.x = x\nself.y = y\n"),
+        ("«import os\n»import sys\n", "import sys", ""),
+        ("import os\n«import sys\n»\nmain()\n", "import os\n\nmain()", ""),
         ("    x = f(«a + a»)\n", "double(a)", "double(a)"),
         ("if a:\n\tb()\n«c()\n»", "if d:\n    c()", "if d:\n\tc()\n"),
     ],
@@ -67,6 +71,18 @@ def test_a_short_selection_is_shown_among_whole_lines():
     lines = "some = text\n" * 200
     assert re.fullmatch(r"(some = text\n){49}x = 1(\nsome = text){50}", Passage("x = 1\n", lines, lines).context)
     assert Passage(lines, lines, lines).context is None
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("a()\n  // FIXME - use b\n  c() // no\n", ("use b", "a()\n  c() // no\n")),
+        ("/* be quick */\nf();", ("be quick", "f();")),
+        ("#include <a.h>\n--i; // no\n", None),
+    ],
+)
+def test_a_comment_is_taken_out_of_its_text(text, parts):
+    assert split_comment(text) == parts
 
 
 def test_nothing_and_too_much_are_refused():

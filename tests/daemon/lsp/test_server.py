@@ -3,12 +3,16 @@
 import ast
 import json
 import os
+import random
+import re
 import shlex
+import shutil
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
+from fake_hub import serving_hub
 from lsp_rig import INLINE, Editor, eventually, span
 from lsprotocol import types
 from pytest_lsp import ClientServerConfig, client_capabilities
@@ -123,6 +127,47 @@ def test_a_daemon_that_keeps_dying_is_left_alone(shell):
         assert tries.read_text() == "\n" * 5 and "5 times in a minute" in editor.warnings()[-1]
 
 
+@pytest.mark.parametrize("capabilities", [PROGRESS, INLINE])
+def test_a_download_is_shown_and_the_server_answers_meanwhile(shell, tiny_model, capabilities):
+    with serving_hub(shell.folder) as hub:
+        hub.held = "tiny-Q8_0.gguf"
+        (hub.root / "owner/tiny").mkdir(parents=True)
+        shutil.copy(tiny_model(), hub.root / "owner/tiny" / hub.held)
+        shell.environment |= hub.variables
+        with start(shell, "-m", "owner/tiny", *ONE_THREAD, capabilities=capabilities) as editor:
+            editor.open(CODE)
+            asked = editor.ask(1, 0)
+            editor.until(lambda message: re.search("(downloading|fetching) .*tiny", str(message)))
+            assert editor.call("tokend/status")["state"] == "starting"
+            hub.release.set()
+            editor.result(asked)
+            kinds = " ".join(params["value"]["kind"] for params in editor.heard("$/progress"))
+            assert re.fullmatch("begin( report)+ end" if capabilities is PROGRESS else "", kinds)
+            assert len(editor.warnings()) == (capabilities is INLINE) and pid(editor)
+
+
+def test_every_request_is_answered_amid_random_typing_cancels_and_closes(shell, tiny_model, capfd):
+    rng, asked = random.Random(0), []
+    with start(shell, "--daemon", *serve_command(tiny_model()), warm=True, lines_before=8, lines_after=2) as editor:
+        editor.open(CODE)
+        editor.result(editor.ask(0, 0))
+        for _ in range(200):
+            row, column = rng.choice([3, 3, 3, 200]), rng.choice([0, 99, 99])
+            editor.insert(row, column, rng.choice(["a", " ", "\n", "()", "😀"]))
+            asked.append(editor.ask(row, column, explicit=rng.random() < 0.2))
+            match rng.randrange(10):
+                case 0 | 1 | 2:
+                    editor.notify("$/cancelRequest", id=asked[-1])
+                case 3 | 4 | 5:
+                    editor.response(asked[-1])
+                case 6:
+                    editor.close()
+                    editor.open(CODE, rng.choice("abc"))
+        assert {editor.response(id).get("error", {}).get("code") for id in asked} <= {None, -32800}
+        assert editor.warnings() == []
+    assert "error" not in capfd.readouterr().err.lower()
+
+
 def test_a_private_daemon_ends_with_the_server(shell, tiny_model):
     with start(shell, "--daemon", *serve_command(tiny_model()), warm=True) as editor:
         editor.open(CODE)
@@ -150,7 +195,7 @@ async def test_real_editors_capabilities_are_respected(tiny_model, name):
     context = types.InlineCompletionContext(types.InlineCompletionTriggerKind.Automatic)
     await client.text_document_inline_completion_async(types.InlineCompletionParams(context, document, whole.end))
     await client.shutdown_session()
-    assert len(actions) == 5 and client.messages == []
+    assert len(actions) == 4 and client.messages == []
 
 
 def test_trained_models_use_the_text_below_and_other_files_and_rewrite_a_method(shell, hub_model, smol):
