@@ -93,7 +93,7 @@ class Actions:
         self._offers[number] = job
         self._offers.pop(number - _OFFERS_REMEMBERED, None)
         title = (title if len(title) <= _TITLE_CHARS else title[: _TITLE_CHARS - 1] + "…") + " (tokend)"
-        action = types.CodeAction(title, kind=_kind(job), diagnostics=job.fixes and [job.fixes])
+        action = types.CodeAction(title, kind=_kind(job), diagnostics=[job.fixes] if job.fixes else None)
         # Resolving is meant to be quick: Helix freezes until it ends, and VS Code does it for an action that is merely
         # pointed at. So it is only for an editor that cannot take an edit from a command.
         applies = self._editor.can("workspace.apply_edit")

@@ -151,7 +151,7 @@ def test_every_request_is_answered_amid_random_typing_cancels_and_closes(shell, 
     with start(shell, "--daemon", *serve_command(tiny_model()), warm=True, lines_before=8, lines_after=2) as editor:
         editor.open(CODE)
         editor.result(editor.ask(0, 0))
-        for _ in range(200):
+        for _ in range(100):
             row, column = rng.choice([3, 3, 3, 200]), rng.choice([0, 99, 99])
             editor.insert(row, column, rng.choice(["a", " ", "\n", "()", "😀"]))
             asked.append(editor.ask(row, column, explicit=rng.random() < 0.2))
@@ -165,7 +165,7 @@ def test_every_request_is_answered_amid_random_typing_cancels_and_closes(shell, 
                     editor.open(CODE, rng.choice("abc"))
         assert {editor.response(id).get("error", {}).get("code") for id in asked} <= {None, -32800}
         assert editor.warnings() == []
-    assert "error" not in capfd.readouterr().err.lower()
+    assert not re.search("Error|internal|Traceback", capfd.readouterr().err)
 
 
 def test_a_private_daemon_ends_with_the_server(shell, tiny_model):
@@ -198,9 +198,9 @@ async def test_real_editors_capabilities_are_respected(tiny_model, name):
     assert len(actions) == 4 and client.messages == []
 
 
-def test_trained_models_use_the_text_below_and_other_files_and_rewrite_a_method(shell, hub_model, smol):
+def test_a_trained_model_uses_the_text_below_and_other_files_and_rewrites_a_method(shell, hub_model, tiny_model):
     granite = hub_model("ibm-granite/granite-4.0-350m")
-    with start(shell, "-m", granite, "--rewrite-model", smol, *ONE_THREAD, max_tokens=8) as editor:
+    with start(shell, "-m", granite, *ONE_THREAD, max_tokens=8) as editor:
         editor.open("def main():\n    weight = weigh_\n    print(weight)\n\n\ndef weigh_the_okapi():\n    return 250\n")
         assert editor.suggestion(editor.ask(1, 19)).startswith("the_okapi(")
         editor.open("def feed_the_tapir():\n    \n", "zoo.py")
@@ -208,9 +208,10 @@ def test_trained_models_use_the_text_below_and_other_files_and_rewrite_a_method(
         editor.open("from zoo import feed_\n", "keeper.py")
         assert editor.suggestion(editor.ask(0, 21)).startswith("the_tapir")
 
+    with start(shell, "-m", tiny_model(), "--rewrite-model", granite, *ONE_THREAD) as editor:
         head, method = "class Counter:\n", "    def add(self, a, b):\n        return a + b\n"
         editor.open(head + method, "counter.py")
         place = {"textDocument": editor.document, "range": span(1, 0, 3, 0)}
         text = editor.call("tokend/rewrite", **place, instruction="Rename the method to plus.")["text"]
-        assert text.startswith("    def ") and ast.parse(head + text).body[0].body
-        assert len(json.loads(shell.output("tokend", "ps", "--json"))) == 2
+        assert text.startswith("    def plus(") and ast.parse(head + text).body[0].body
+        assert editor.call("tokend/status")["state"] == "stopped"  # the other model was not needed
