@@ -1,17 +1,18 @@
 """What it costs to parse a tool call and hold it to its schema, with 50 tools offered.
 
-usage: bin/bench calls [--model M] [--turns N] [options of `tokend serve`]
+usage: bin/bench calls [--model M] [--turns N] [--control] [options of `tokend serve`]
 
 The same prompt as bare tokens is no conversation, so its reply is neither parsed nor held: that is the free decode.
-A shared machine's speed drifts by more than the cost within seconds. So the two take turns of a few tokens, and the
-cost comes with a 95% interval. The control compares two free decodes in the same way, and should include zero.
+A shared machine's speed drifts by more than the cost within a second. So the two take turns of a few tokens, and the
+cost comes with a 95% interval. With --control both decodes are free, and the interval should include zero.
 """
 
 import argparse
-import math
 import statistics
-from collections.abc import Sequence
+import time
 from typing import Any
+
+import numpy as np
 
 from tokend.daemon.client import Client
 from tokend.daemon.protocol.commands import Decode, Generate, Prefill, Tokenize
@@ -21,7 +22,8 @@ QUESTION = (
     "Create a ticket titled 'Printer jam', with high priority, due in 3 days, and these details: 'The printer on "
     "the second floor jams on every duplex job, and the tray sensor reports that it is empty when it is full.'"
 )
-PIECE_TOKENS = 9
+PIECE_TOKENS = 5
+TRIMMED = 0.2  # of the pairs at each end, where the host has stalled one side or the other
 
 Fields = dict[str, Any]
 
@@ -57,36 +59,43 @@ def timings(done: Done) -> Timings:
     return done.ms
 
 
-def in_pieces(client: Client, prompts: dict[str, Fields], reply: list[int], turns: int) -> dict[str, list[Done]]:
-    """Decodes the reply to each prompt, a piece of each in turn. Their order rotates."""
-    names = list(prompts)
-    pieces: dict[str, list[Done]] = {name: [] for name in names}
+def time_piece(client: Client, session: str, reply: list[int], start: int) -> tuple[float, float]:
+    """The milliseconds of its steps, and those before its first token."""
+    decode = client.submit(Decode(session=session, max_tokens=PIECE_TOKENS, speculate=False))
+    arrivals = [time.perf_counter() for _ in decode]
+    done = decode.result()
+    if done.tokens != reply[start : start + PIECE_TOKENS]:
+        raise SystemExit("holding the call changed its tokens, so the times cannot be compared")
+    # The daemon's own time also has what an uncut decode pays once: opening the call, and recording the reply.
+    is_outer = not start or start + PIECE_TOKENS >= len(reply)
+    return timings(done).decode if is_outer else 1000 * (arrivals[-1] - arrivals[0]), timings(done).prefill
+
+
+def compare_pieces(client: Client, prompts: dict[str, Fields], reply: list[int], turns: int) -> None:
+    names, starts = list(prompts), range(0, len(reply), PIECE_TOKENS)
+    pieces: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
     for _ in range(turns):
         for name, prompt in prompts.items():
             client.call(Prefill(session=name, **prompt))
-        for start in range(0, len(reply) - 1, PIECE_TOKENS):
-            for name in (names := [*names[1:], names[0]]):
-                done = client.call(Decode(session=name, max_tokens=PIECE_TOKENS, speculate=False))
-                if done.tokens != reply[start : start + PIECE_TOKENS]:
-                    raise SystemExit("holding the call changed its tokens, so the times cannot be compared")
-                pieces[name].append(done)
-    return pieces
-
-
-def report(name: str, free: Sequence[Done], other: Sequence[Done]) -> None:
-    """Sums and not medians, so that a cost which falls on few tokens counts in full."""
-    steps = sum(len(done.tokens or ()) - 1 for done in free)  # a first token comes from the logits that were there
-    before, after = ([timings(done).decode for done in dones] for dones in (free, other))
-    extra = [second - first for first, second in zip(before, after, strict=True)]
-    margin = 1.96 * statistics.stdev(extra) * math.sqrt(len(extra)) / sum(before)
-    rates = " ".join(f"{1000 * steps / sum(times):7.1f}" for times in (before, after))
-    print(f"{name:12} {len(extra):6} {rates} {sum(extra) / sum(before):+7.1%} ± {margin:.1%}", flush=True)
+        for start in starts:
+            names.reverse()
+            for name in names:
+                pieces[name].append(time_piece(client, name, reply, start))
+    (free, free_waits), (held, held_waits) = (np.transpose(times) for times in pieces.values())
+    steps = turns * (len(reply) - len(starts))  # a piece's first token is not timed
+    print(f"Tokens a second: {1000 * steps / free.sum():.1f} free, {1000 * steps / held.sum():.1f} held.")
+    samples = np.sort(np.random.default_rng(0).choice(held - free, (2000, len(free)))) / free.mean()
+    for name, cut in ("mean", 0), ("trimmed mean", int(TRIMMED * len(free))):
+        low, cost, high = np.percentile(samples[:, cut : len(free) - cut].mean(1), [2.5, 50, 97.5])
+        print(f"Cost, as the {name} of {len(free)} pairs: {cost:.1%} ({low:.1%} to {high:.1%}).")
+    print(f"A `decode` that goes on with the reply starts {np.median(held_waits - free_waits):.1f} ms later.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
-    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--turns", type=int, default=40)
+    parser.add_argument("--control", action="store_true")
     args, options = parser.parse_known_args()
     with Client.spawn(args.model, options) as client:
         held: Fields = {"messages": [{"role": "user", "content": QUESTION}], "tools": fifty_tools()}
@@ -95,16 +104,12 @@ def main() -> None:
         first, again = (client.call(Generate(**held, speculate=False)) for _ in range(2))
         if not (first.tokens and first.tool_calls) or first.unenforced_tools:
             raise SystemExit(f"the model made no call that could be held: {first.text!r}")
-        print(f"A call of {len(first.tokens)} tokens, after a prompt of {len(free['tokens']):,}. Tokens a second:")
-        print(f"{'':12} {'pairs':>6} {'free':>7} {'other':>7} {'cost':>7}")
-        pieces = in_pieces(client, {"free": free, "held": held, "control": free}, first.tokens, args.turns)
-        report("held", pieces["free"], pieces["held"])
-        report("control", pieces["free"], pieces["control"])
-        whole = [[client.call(Generate(**each)) for each in (free, held)] for _ in range(2 + args.turns // 5)]
-        report("speculating", *zip(*whole, strict=True))
-    starts = {name: statistics.median(timings(done).prefill for done in dones) for name, dones in pieces.items()}
-    print(f"A `decode` that goes on with the reply starts {starts['held'] - starts['free']:.1f} ms later.")
-    print(f"A daemon's first call adds {timings(first).decode - timings(again).decode:.0f} ms.")
+        print(f"A call of {len(first.tokens)} tokens, after a prompt of {len(free['tokens']):,}.")
+        print(f"A daemon's first call adds {timings(first).decode - timings(again).decode:.0f} ms.", flush=True)
+        compare_pieces(client, {"free": free, "held": free if args.control else held}, first.tokens, args.turns)
+        pairs = [[timings(client.call(Generate(**each))).decode for each in (free, held)] for _ in range(3)]
+        ratio = statistics.median(one / other for one, other in pairs)
+        print(f"Speculating, a held call is {ratio:.2f} times as fast as a free one: the median of three whole pairs.")
 
 
 if __name__ == "__main__":

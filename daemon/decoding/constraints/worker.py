@@ -4,13 +4,12 @@ import json
 import pickle
 
 import msgspec
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokend.daemon.decoding.constraints.grammars import grammar_for
 from tokend.daemon.decoding.constraints.messages import CALLS_FIELD, Answer, Begin, Calls, Consume, Validate
 from tokend.daemon.decoding.constraints.schemas import enforceable_schema
-from tokend.daemon.decoding.masks import allows
+from tokend.daemon.decoding.masks import mask_of
 from tokend.daemon.decoding.text import text_pieces
 from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.conventions import choose_convention
@@ -69,6 +68,7 @@ class Matchers:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokens = LLTokenizer(TokenizerWrapper(_TokenSource(tokenizer)))
         self._tokenizer, self._vocab = tokenizer, tokenizer.size
+        self._no_tokens = mask_of([], tokenizer.size).tobytes()
         self._unenforced: list[str] = []
         self._compiled: LLMatcher | None = None
         self._ahead: LLMatcher | None = None  # the copy, which has consumed `_draft` too
@@ -143,11 +143,12 @@ class Matchers:
     def _describe(self, matcher: LLMatcher) -> Answer:
         if matcher.is_stopped():
             return Answer(matcher.get_error())
-        vocab, words = self._vocab, np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
-        may_end = allows(words, vocab)  # llguidance's end token lies just past the vocabulary
-        words[vocab // 32] &= (1 << vocab % 32) - 1
-        mask = words[: -(-vocab // 32)]
-        return Answer(matcher.get_error(), mask.tobytes() if mask.any() else b"", may_end)
+        # Without numpy, whose calls cost as much as the mask does once a step has emptied the processor's caches.
+        mask, (byte, bit) = bytearray(matcher.compute_bitmask()), divmod(self._vocab, 8)
+        may_end = bool(mask[byte] >> bit & 1)  # llguidance's end token lies just past the vocabulary
+        mask[byte] &= ~(1 << bit)
+        del mask[len(self._no_tokens) :]
+        return Answer(matcher.get_error(), b"" if mask == self._no_tokens else bytes(mask), may_end)
 
 
 if __name__ == "__main__":
