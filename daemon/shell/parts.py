@@ -16,7 +16,7 @@ from tokend.daemon.shell.questions import Question, in_free_words, prompt
 from tokend.kernels.errors import BadRequest, ContextOverflow
 from tokend.models.progress import progress
 
-_OF_A_PART = "The text above is one part of a longer one. Answer from this part alone, with the facts that matter."
+_OF_A_PART = "The text above is one part of a longer one. Answer from it alone. If it does not tell, say so."
 _OF_ANSWERS = "Above are answers from the parts of one long text, in order. Combine them into one answer."
 
 _USUAL_NOTE_TOKENS = 256  # a part's answer may take this many even if --max-tokens allows the last answer fewer
@@ -97,7 +97,7 @@ class _Reader:
             notes = self._answer_each(documents, f"{instruction}\n\n{asked}".strip(), note_tokens)
             if self._fits(content := prompt(notes, f"{_OF_ANSWERS}\n\n{words}".strip()), answer_tokens):
                 if self._num_cut_short:
-                    remark(f"of the answers to parts, {self._num_cut_short} were cut short; ask for briefer ones")
+                    remark(f"parts whose answers were cut short: {self._num_cut_short}; ask for briefer answers")
                 return content
             if instruction == _OF_ANSWERS and len(notes) >= len(documents):  # it would never end
                 note_tokens //= 2
