@@ -20,6 +20,7 @@ from tokend.kernels.errors import TokendError
 COMMAND = "tokend.rewrite"
 
 _KINDS = [types.CodeActionKind.QuickFix, types.CodeActionKind.RefactorRewrite]
+_ANSWER_SECONDS = 8  # after which a command is answered, and its rewrite goes on
 _MOST_FIXES = 8
 _OFFERS_REMEMBERED = 256
 _TITLE_CHARS = 80
@@ -69,14 +70,13 @@ class Actions:
         if params.command != COMMAND or len(params.arguments or ()) != 1:
             raise JsonRpcInvalidParams(f"the one command is {COMMAND}, with the argument that its code action gave")
         assert params.arguments is not None
-        if (edit := await self._edit(params.arguments[0])) is not None:
-            outcome = await self._editor.server.workspace_apply_edit_async(
-                types.ApplyWorkspaceEditParams(edit, "tokend")
-            )
-            if outcome is not None and not outcome.applied:
-                self._editor.say(
-                    f"the editor did not apply the rewrite: {outcome.failure_reason or 'it gave no cause'}"
-                )
+        work = self._editor.start(self._apply(params.arguments[0]))
+        # Eglot stands still until it has the answer, and gives up after 10 s. Older versions give no name.
+        try:
+            await asyncio.wait([work], timeout=0 if self._editor.name == "Eglot" else _ANSWER_SECONDS)
+        except asyncio.CancelledError:
+            work.cancel()
+            raise
 
     async def preview(self, params: extensions.RewriteParams) -> dict[str, Any]:
         document = self._editor.document(params.text_document.uri)
@@ -102,6 +102,18 @@ class Actions:
         if not applies:
             action.data = number
         return action
+
+    async def _apply(self, number: object) -> None:
+        if (edit := await self._edit(number)) is None:
+            return
+        try:
+            outcome = await self._editor.server.workspace_apply_edit_async(
+                types.ApplyWorkspaceEditParams(edit, "tokend")
+            )
+        except JsonRpcException as refusal:
+            outcome = types.ApplyWorkspaceEditResult(applied=False, failure_reason=refusal.message)
+        if outcome is not None and not outcome.applied:
+            self._editor.say(f"the editor did not apply the rewrite: {outcome.failure_reason or 'it gave no cause'}")
 
     async def _edit(self, number: object) -> types.WorkspaceEdit | None:
         """None if nothing is to change, and the user has been told why."""

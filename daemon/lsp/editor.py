@@ -23,6 +23,7 @@ Report = Callable[[str, int | None], None]  # what is happening, and how many pe
 class Editor:
     def __init__(self, server: LanguageServer) -> None:
         self.server = server
+        self.name: str | None = None  # if it gave one
         self.settings = Settings()
         self.documents: dict[str, Document] = {}
         self._said: set[str] = set()

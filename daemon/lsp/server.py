@@ -101,6 +101,7 @@ class Server(LanguageServer):
 
         @self.feature(types.INITIALIZE)
         def initialize(params: types.InitializeParams) -> None:
+            editor.name = params.client_info.name if params.client_info else None
             self._configure(params.initialization_options)
             wanted = editor.settings.completion_items
             if wanted or (wanted is None and editor.can("text_document.inline_completion") is None):

@@ -86,6 +86,8 @@ class Suggester:
             except Unavailable:
                 return ""
             except TokendError as error:
+                if request != self._requests:
+                    return ""  # the later one deals with it
                 if isinstance(error, Disconnected | ShuttingDown) and retries:
                     retries -= 1
                 elif not (isinstance(error, ContextOverflow) and self._shrink(cursor.document)):

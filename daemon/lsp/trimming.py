@@ -71,7 +71,7 @@ def _before_rest(text: str, line: str, rest: str) -> tuple[str, bool]:
 
 
 def _before_repetition(lines: list[str], complete: int, following: list[str]) -> int:
-    """How many lines come before the next one of the document, or before a copy of two that are further down."""
+    """How many lines come before the next one of the document, or before a copy of those further down."""
     written = [(index, line.rstrip()) for index, line in enumerate(lines[:complete]) if line.strip()]
     pairs = {(one.strip(), other.strip()) for one, other in pairwise(following) if _wordy(one) and _wordy(other)}
     for place, (index, line) in enumerate(written):
@@ -79,7 +79,8 @@ def _before_repetition(lines: list[str], complete: int, following: list[str]) ->
             return index
         if tuple(each.strip() for _, each in written[place : place + 2]) in pairs:
             return index
-        if place and _wordy(line) and line == written[place - 1][1]:  # the model is going round in a circle
+        # The first line may well be like one nearby. A later one shows that the model has begun to copy, or to loop.
+        if place and _wordy(line) and (line in following or line == written[place - 1][1]):
             return index
     return len(lines)
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import MappingProxyType
 
 from wire import PATIENCE, TOKEND
 
@@ -44,12 +45,15 @@ def eventually(condition):
 class Editor:
     """Anything on the server's stdout that is not a message ends the reading, and so fails the test."""
 
-    def __init__(self, *flags, capabilities=INLINE, settings=None, environment=None):
+    on_edit = MappingProxyType({"result": {"applied": True}})
+
+    def __init__(self, *flags, capabilities=INLINE, settings=None, environment=None, name="test"):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([*TOKEND, "lsp", *map(str, flags)], env=environment, **pipes)
         self.received, self._inbox, self._sent, self.version = [], queue.SimpleQueue(), 0, 0
         threading.Thread(target=self._read, daemon=True).start()
         start = {"processId": None, "rootUri": "file:///project", "initializationOptions": settings}
+        start["clientInfo"] = {"name": name}
         self.offers = self.call("initialize", capabilities=capabilities, **start)["capabilities"]
         self.notify("initialized")
 
@@ -89,8 +93,8 @@ class Editor:
             assert isinstance(message, dict), f"the server's output ended with {message!r}"
             self.received.append(message)
             if "method" in message and "id" in message:
-                result = {"applied": True} if message["method"] == "workspace/applyEdit" else None
-                self._write(id=message["id"], result=result)
+                answer = self.on_edit if message["method"] == "workspace/applyEdit" else {"result": None}
+                self._write(id=message["id"], **answer)
         return found
 
     def response(self, id):

@@ -58,7 +58,17 @@ def test_a_command_applies_a_fix_which_may_delete_its_line(staged, capabilities)
         asked, command = editor.send("workspace/executeCommand", **action["command"]), daemon.answer(answer)
         assert editor.result(asked) is None and "expected 2" in command["messages"][0]["content"]
         edit = {"range": span(2, 0, 3, 0), "newText": text}
-        assert editor.heard("workspace/applyEdit")[-1]["edit"] == {"changes": {editor.document["uri"]: [edit]}}
+        wanted = {"edit": {"changes": {editor.document["uri"]: [edit]}}, "label": "tokend"}
+        eventually(lambda wanted=wanted: wanted in editor.heard("workspace/applyEdit"))
+
+
+def test_eglot_is_not_kept_waiting_and_may_refuse_the_edit(staged):
+    editor, daemon = staged({"workspace": {"applyEdit": True}}, name="Eglot")
+    editor.on_edit = {"error": {"code": -32603, "message": "User cancelled server edit"}}
+    editor.open(CODE)
+    assert editor.call("workspace/executeCommand", **editor.actions(METHOD)[0]["command"]) is None
+    daemon.answer(ANSWER)
+    assert eventually(editor.warnings) == ["tokend: the editor did not apply the rewrite: User cancelled server edit"]
 
 
 def test_a_comment_in_the_selection_is_an_instruction_and_goes_with_it(staged):
@@ -79,15 +89,18 @@ def test_a_rewrite_that_is_cut_short_crossed_or_cancelled_changes_nothing_and_sa
     def begin():
         return editor.send("workspace/executeCommand", **editor.actions(METHOD)[0]["command"])
 
-    for text, finish in [(ANSWER, "length"), ("\n", "eos"), ("\ndef f(self):\n    return 1", "stop")]:
-        asked, _ = begin(), daemon.answer(text, finish)
-        editor.result(asked)
+    for count, (text, finish) in enumerate(
+        [(ANSWER, "length"), ("\n", "eos"), ("\ndef f(self):\n    return 1", "stop")]
+    ):
+        begin()
+        daemon.answer(text, finish)
+        eventually(lambda count=count: editor.warnings()[count:])
     asked, command = begin(), daemon.next("generate")
     editor.insert(2, 16, "0")
     editor.call("tokend/status")
     daemon.write(command, ANSWER)
     daemon.end(command, finish="stop")
-    editor.result(asked)
+    eventually(lambda: editor.warnings()[3:])
     editor.call("workspace/executeCommand", command="tokend.rewrite", arguments=[10**9])
     causes = ["cut short (length)", "wrote nothing", "as it was", "edited during the rewrite", "choose it again"]
     assert all(cause in warning for cause, warning in zip(causes, editor.warnings(), strict=True))
@@ -100,7 +113,7 @@ def test_a_rewrite_that_is_cut_short_crossed_or_cancelled_changes_nothing_and_sa
     token = editor.heard("window/workDoneProgress/create")[-1]["token"]
     eventually(lambda: any(each["token"] == token for each in editor.heard("$/progress")))
     editor.notify("window/workDoneProgress/cancel", token=token)
-    assert editor.response(asked)["error"]["code"] == -32800
+    assert daemon.next("cancel")["target"] == command["id"] and editor.result(asked) is None
     assert editor.heard("workspace/applyEdit") == []
 
 

@@ -48,6 +48,7 @@ def test_the_rest_of_the_line_is_not_repeated(document, text, kept):
         ("|\n}\n", "a();\n}", "a();"),
         ("|\nzero()\nfirst()\nsecond()\n", "new()\nfirst()\nsecond()", "new()"),
         ("    |\n    zero()\n    return None\n", "if a:\n        return None", "if a:\n        return None"),
+        ("|\nzero()\nfirst()\nsecond()\n", "first()\nnew()\nsecond()", "first()\nnew()"),
         ("|\n", "again()\nagain()\nagain()", "again()"),
         ("|\n", "    a = 1\n    b = 2\n\ndef other():", "    a = 1\n    b = 2"),
         ("\t|\n", "a()\n\tb()\n}", "a()\n\tb()"),
