@@ -1,5 +1,6 @@
 """From a request's bytes to its dialect's type, with every field accounted for."""
 
+import codecs
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -111,7 +112,7 @@ def _decode(data: bytearray) -> dict[str, Any]:
     if len(data) > limits.BODY_VALUES and sum(map(data.count, b",[{")) > limits.BODY_VALUES:
         raise Refusal(f"the body holds more than {limits.BODY_VALUES:,} commas and brackets; send less at once", 413)
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(f"the body is not a JSON object in UTF-8: {str(error).replace('`', '')}") from None
     return {

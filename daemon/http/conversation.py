@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import msgspec
+
 from tokend.daemon.http.bodies import convert
 from tokend.daemon.http.errors import Refusal
 from tokend.daemon.http.sampling import first_given
@@ -50,6 +52,23 @@ def function_call(id: str | None, name: str, arguments: str | JsonObject) -> Jso
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }
+
+
+def is_whole(arguments: str) -> bool:
+    """False for those of a call that a limit cut short."""
+    try:
+        msgspec.json.decode(arguments, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def add_call(reply: JsonObject, id: str | None, name: str, arguments: str | JsonObject) -> None:
+    """To an assistant's message. A client may send back a call that was cut short, which can only be shown as text."""
+    if not arguments or isinstance(arguments, dict) or is_whole(arguments):
+        reply.setdefault("tool_calls", []).append(function_call(id, name, arguments))
+    elif arguments not in reply["content"]:
+        reply["content"] += f"{name} {arguments}"
 
 
 def named_tool(name: str) -> NamedToolChoice:

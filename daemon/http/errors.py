@@ -55,7 +55,7 @@ def refusal_for(error: Refusal | TokendError, names: Mapping[str, str] | None = 
         return Overflow(int(error.details["needed"]), int(error.details["available"]))
     if isinstance(error, Disconnected):
         return Refusal(f"{error.message}; send the request again, which starts another", 503, "daemon_lost")
-    message = _QUOTED_NAME.sub(lambda name: f"`{(names or {}).get(name[1], name[1])}`", error.message)
+    message = re.sub(r"(?<=`)\w+(?=[`.\[])", lambda name: (names or {}).get(name[0], name[0]), error.message)
     return Refusal(message, _STATUSES.get(error.code, 500), error.code)
 
 

@@ -10,7 +10,15 @@ from msgspec import Meta, Struct
 from tokend.daemon.async_client import AsyncClient
 from tokend.daemon.http.answers import Answer, Choice
 from tokend.daemon.http.bodies import NumAlternatives, convert
-from tokend.daemon.http.conversation import Content, Effort, built_in_tool, function_call, part_texts, thinking_fields
+from tokend.daemon.http.conversation import (
+    Content,
+    Effort,
+    add_call,
+    built_in_tool,
+    function_call,
+    part_texts,
+    thinking_fields,
+)
 from tokend.daemon.http.errors import Refusal, unsupported
 from tokend.daemon.http.openai.common import (
     ChoicesAnswer,
@@ -142,17 +150,16 @@ def _message(message: Message, where: str) -> JsonObject:
     content = first_given(message.content, message.refusal)
     if content is None and message.role not in ("assistant", "tool"):
         raise Refusal(f"`{where}.content` is missing")
-    calls = [
-        function_call(call.id, call.function.name, call.function.arguments or "") for call in message.tool_calls or ()
-    ]
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
     text = "".join(part_texts(content or "", f"{where}.content"))
-    return {"role": message.role, "content": text} | {name: value for name, value in optional.items() if value}
+    fields = {"role": message.role, "content": text} | {name: value for name, value in optional.items() if value}
+    for call in message.tool_calls or ():
+        add_call(fields, call.id, call.function.name, call.function.arguments or "")
+    return fields
 
 
 class ChatAnswer(ChoicesAnswer):

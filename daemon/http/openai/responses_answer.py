@@ -1,9 +1,7 @@
 """What `/v1/responses` sends back: output items, and the events that build them."""
 
-import msgspec
-
 from tokend.daemon.http.answers import Answer, Choice, named_event
-from tokend.daemon.http.conversation import seal_thought
+from tokend.daemon.http.conversation import is_whole, seal_thought
 from tokend.daemon.http.errors import Overflow, Refusal
 from tokend.daemon.http.openai.common import qualified, token_logprob
 from tokend.daemon.http.openai.responses_request import ResponsesBody
@@ -135,11 +133,7 @@ class ResponseAnswer(Answer):
     def _end_call(self, item: JsonObject, arguments: str) -> bytes:
         item["arguments"] = arguments
         events = self._item_event("function_call_arguments.done", name=item["name"], arguments=arguments)
-        try:
-            msgspec.json.decode(arguments)
-        except (msgspec.DecodeError, RecursionError):
-            return events + self._finish_item("incomplete")
-        return events + self._finish_item("completed")
+        return events + self._finish_item("completed" if is_whole(arguments) else "incomplete")
 
     def _add_item(self, prefix: str, item: JsonObject) -> bytes:
         item |= {"id": item_id(prefix, self.id, len(self._output)), "status": "in_progress"}

@@ -13,8 +13,8 @@ from tokend.daemon.http.bodies import NumAlternatives, convert
 from tokend.daemon.http.conversation import (
     Content,
     Effort,
+    add_call,
     built_in_tool,
-    function_call,
     function_tool,
     part_texts,
     thinking_fields,
@@ -193,8 +193,7 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
             pass  # it was cut short, and the message after it has its text
         case "function_call":
             call = convert(item, CallItem, where)
-            calls = _reply(messages).setdefault("tool_calls", [])
-            calls.append(function_call(call.call_id, qualified(call.namespace, call.name), call.arguments))
+            add_call(_reply(messages), call.call_id, qualified(call.namespace, call.name), call.arguments)
         case "function_call_output":
             output = convert(item, OutputItem, where)
             text = "\n".join(part_texts(output.output, f"{where}.output"))

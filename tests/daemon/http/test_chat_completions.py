@@ -158,6 +158,15 @@ def test_a_call_that_is_cut_short_is_text_in_the_whole_answer(ask):
     assert '"wind"' in choice.message.content
 
 
+def test_a_cut_call_that_is_sent_back_is_shown_as_text(ask):
+    cut = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "tide", "arguments": '{"po'}}]}
+    as_text = {"role": "assistant", "content": 'tide {"po'}
+    counts = {
+        ask(messages=[*USER, each, *USER], max_tokens=1).usage.prompt_tokens for each in (cut, as_text, cut | as_text)
+    }
+    assert len(counts) == 1
+
+
 def test_a_calls_arguments_stream_in_pieces(client):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     chunks = client.chat.completions.create(model="m", messages=USER, stream=True, **fields)

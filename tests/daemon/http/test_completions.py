@@ -85,6 +85,7 @@ def test_a_token_that_is_part_of_a_character_is_named_by_its_bytes(complete):
         ({"best_of": 3}, "`best_of`"),
         ({"prompt": []}, "`prompt`"),
         ({"prompt": ["a", 1]}, "`prompt`"),
+        ({"prompt": [-1]}, r"`prompt\[0\]`"),
         ({"prompt": [99999]}, "`prompt`"),
         ({"prompt": [99999], "echo": True}, "`prompt`"),
         ({"prompt": ["a"] * 65, "n": 2}, "128 choices"),

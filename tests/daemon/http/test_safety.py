@@ -156,6 +156,10 @@ def test_a_bad_body_is_refused_in_the_dialects_shape(server, body, status):
     assert got == status and answer["error"]["type"] == "invalid_request_error"
 
 
+def test_a_body_may_begin_with_a_byte_order_mark(server):
+    assert server.fetch(CHAT, json.dumps(BODY).encode("utf-8-sig"))[0] == 200
+
+
 def test_routes_that_do_not_exist_say_so(server):
     assert [server.fetch(path, {})[0] for path in ("/v1/snapshot", "/v1/models")] == [404, 405]
     assert server.fetch("/v1/messages/batches", {})[1]["error"]["type"] == "not_found_error"
