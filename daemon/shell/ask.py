@@ -11,9 +11,9 @@ from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell import console
 from tokend.daemon.shell.advice import reworded
 from tokend.daemon.shell.answers import Printer, answer_in, is_broken, shortfall
-from tokend.daemon.shell.channel import Channel
 from tokend.daemon.shell.inputs import STDIN, Document, files_named_in, read_documents, stdin_is_piped
 from tokend.daemon.shell.questions import Question, prompt
+from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import BadRequest, TokendError
 
 # Each option, and those that it cannot go with.
@@ -23,15 +23,15 @@ _MOST_HINTS = 3
 
 def ask(arguments: argparse.Namespace) -> int:
     try:
-        with Channel(arguments.model, daemon_options(arguments)) as channel:
-            return _ask(arguments, channel)
+        with ReconnectingClient(arguments.model, daemon_options(arguments)) as client:
+            return _ask(arguments, client)
     except Disconnected:
         raise daemon_lost() from None
     except TokendError as error:
         raise reworded(error, arguments.flags, _if_too_long(arguments)) from None
 
 
-def _ask(arguments: argparse.Namespace, channel: Channel) -> int:
+def _ask(arguments: argparse.Namespace, client: ReconnectingClient) -> int:
     _check_combination(arguments)
     question = Question(arguments)
     _hint_at_slips(arguments)
@@ -40,19 +40,19 @@ def _ask(arguments: argparse.Namespace, channel: Channel) -> int:
         from tokend.daemon.shell.lines import answer_lines
 
         files = read_documents(paths)
-        return answer_lines(channel.client, question, files, arguments.flags)
+        return answer_lines(client, question, files, arguments.flags)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
     documents = read_documents([*paths, STDIN] if stdin_is_piped() and STDIN not in paths else paths)
     if not prompt(documents, question.words).strip():
         raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
     with _history(arguments.session) as messages:
-        return _answer(arguments, channel, question, documents, messages)
+        return _answer(arguments, client, question, documents, messages)
 
 
 def _answer(
     arguments: argparse.Namespace,
-    channel: Channel,
+    client: ReconnectingClient,
     question: Question,
     documents: list[Document],
     messages: list[JsonObject],
@@ -61,13 +61,13 @@ def _answer(
     if arguments.in_parts:
         from tokend.daemon.shell.parts import condense
 
-        content = condense(channel, question, documents, messages)
+        content = condense(client, question, documents, messages)
     else:
         content = prompt(documents, question.words)
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = question.is_constrained and not sys.stdout.isatty()
     printer = Printer(whole, question.raw)
-    done = channel.stream(question.command(content, channel.ready, messages), printer.add, resumes=whole)
+    done = client.stream(question.command(content, client.ready, messages), printer.add, resumes=whole)
     printer.finish(done)
     if problem := shortfall(done, question.is_constrained):
         console.remark(problem)

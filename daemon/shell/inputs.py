@@ -156,7 +156,7 @@ def _decoded_chunks(descriptor: int, what: str, *, translate: bool) -> Iterator[
 
 def _not_text(what: str, head: bytes, fault: str, *, is_binary: bool) -> BadRequest:
     if re.match(_IMAGE, head):
-        return BadRequest(f"{what} is an image, and tokend reads only text so far")
+        return BadRequest(f"{what} is an image, and only text can be read")
     if re.match(_PDF, head):
         return BadRequest(f"{what} is a PDF; take its text out first, as with `pdftotext FILE -`")
     return BadRequest(f"{fault}; {_BINARY if is_binary else _CONVERT}")

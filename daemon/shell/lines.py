@@ -1,26 +1,32 @@
 """`tokend ask --lines`: one answer for each line of input, computed in batches and printed in order."""
 
+import os
 import queue
 import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 
-from tokend.daemon.client import Client, Reply
+from tokend.daemon.client import Reply
+from tokend.daemon.protocol.commands import Detokenize
 from tokend.daemon.shell import console
 from tokend.daemon.shell.advice import reworded
 from tokend.daemon.shell.answers import answer_in, is_broken, shortfall
 from tokend.daemon.shell.inputs import Document, read_lines
 from tokend.daemon.shell.questions import Question, prompt
+from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
 _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batch full behind one slow answer
 _FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
 
 
-def answer_lines(client: Client, question: Question, files: Sequence[Document], flags: Collection[str]) -> int:
+def answer_lines(
+    client: ReconnectingClient, question: Question, files: Sequence[Document], flags: Collection[str]
+) -> int:
     """A line that is blank, or has no usable answer, gets an empty line, so that the output stays in step."""
     status = 0
+    client.connect()  # so that the model loads, with its bar, before the count is shown
     progress = _Counter()
     try:
         for number, reply in enumerate(_send_lines(client, question, files), 1):
@@ -43,15 +49,17 @@ def answer_lines(client: Client, question: Question, files: Sequence[Document], 
     return status
 
 
-def _send_lines(client: Client, question: Question, files: Sequence[Document]) -> Iterator[Reply | None]:
+def _send_lines(client: ReconnectingClient, question: Question, files: Sequence[Document]) -> Iterator[Reply | None]:
     """Each line's reply; None if it is blank. A thread reads ahead, so slow input holds no finished answer back."""
     sent: queue.Queue[Reply | Exception | None] = queue.Queue(_AHEAD)
 
     def send_all() -> None:
         try:
-            for line in read_lines():
+            for number, line in enumerate(read_lines()):
+                if not number:  # a call that does nothing, but replaces a daemon that has left or is leaving
+                    client.call(Detokenize(session=f"ask-{os.getpid()}", tokens=[]))
                 command = question.command(prompt([*files, Document(line)], question.words), client.ready)
-                sent.put(client.submit(command) if line.strip() else None)
+                sent.put(client.connect().submit(command) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:
             sent.put(error)

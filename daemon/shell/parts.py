@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from tokend.daemon.protocol.commands import Generate, JsonObject, Tokenize
 from tokend.daemon.protocol.events import Progress
 from tokend.daemon.shell.answers import answer_in, shortfall
-from tokend.daemon.shell.channel import BAR_DELAY_SECONDS, Channel
 from tokend.daemon.shell.console import remark
 from tokend.daemon.shell.inputs import Document
 from tokend.daemon.shell.questions import Question, in_free_words, prompt
+from tokend.daemon.shell.reconnecting import BAR_DELAY_SECONDS, ReconnectingClient
 from tokend.kernels.errors import BadRequest, ContextOverflow
 from tokend.models.progress import progress
 
@@ -27,9 +27,11 @@ _BREAKS = ("\n\n", "\n", ". ", "。", " ")  # where to cut, best first
 Measure = Callable[[Sequence[Document]], int]
 
 
-def condense(channel: Channel, question: Question, documents: list[Document], earlier: Sequence[JsonObject]) -> str:
+def condense(
+    client: ReconnectingClient, question: Question, documents: list[Document], earlier: Sequence[JsonObject]
+) -> str:
     """A prompt that fits the context: the usual one if it does, or else one that asks to combine parts' answers."""
-    return _Reader(channel, question, earlier).condense([each for each in documents if each.text or each.name])
+    return _Reader(client, question, earlier).condense([each for each in documents if each.text or each.name])
 
 
 def split(documents: Sequence[Document], measure: Measure, room: int) -> Iterator[list[Document]]:
@@ -77,9 +79,9 @@ def _cut(text: str, start: int, end: int) -> int:
 
 
 class _Reader:
-    def __init__(self, channel: Channel, question: Question, earlier: Sequence[JsonObject]) -> None:
-        self._channel, self._question, self._earlier = channel, question, earlier
-        self._context = channel.ready.model.context
+    def __init__(self, client: ReconnectingClient, question: Question, earlier: Sequence[JsonObject]) -> None:
+        self._client, self._question, self._earlier = client, question, earlier
+        self._context = client.ready.model.context
         self._num_cut_short = 0
 
     def condense(self, documents: list[Document]) -> str:
@@ -131,7 +133,7 @@ class _Reader:
                     bar.reach(start + length * event.done // event.total)
 
                 command = in_free_words(self._command(prompt(part, words)))
-                done = self._channel.call(self._within(command, note_tokens, bar.on_terminal), show)
+                done = self._client.call(self._within(command, note_tokens, bar.on_terminal), show)
                 if done.omitted:
                     raise BadRequest(shortfall(done) or "")
                 self._num_cut_short += done.finish != "eos"
@@ -147,7 +149,7 @@ class _Reader:
         return replace(command, max_tokens=note_tokens, reasoning_budget=budget, progress=reports)
 
     def _command(self, content: str) -> Generate:
-        return self._question.command(content, self._channel.ready, self._earlier)
+        return self._question.command(content, self._client.ready, self._earlier)
 
     def _fits(self, content: str, answer_tokens: int) -> bool:
         room = self._context - answer_tokens
@@ -159,7 +161,7 @@ class _Reader:
         counting = Tokenize(
             session=f"ask-{os.getpid()}", messages=command.messages, template_args=command.template_args
         )
-        return len(self._channel.call(counting).tokens or ())
+        return len(self._client.call(counting).tokens or ())
 
 
 def _length(documents: Sequence[Document]) -> int:

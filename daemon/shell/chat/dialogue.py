@@ -13,12 +13,12 @@ from tokend.daemon.flags import daemon_options
 from tokend.daemon.protocol.commands import Generate, JsonObject
 from tokend.daemon.shell.advice import no_template
 from tokend.daemon.shell.answers import answer_in, shortfall
-from tokend.daemon.shell.channel import Channel
 from tokend.daemon.shell.chat.display import ReplyDisplay, note
 from tokend.daemon.shell.console import remark
 from tokend.daemon.shell.conversations import conversation, read_conversation
 from tokend.daemon.shell.inputs import Document, read_documents
 from tokend.daemon.shell.questions import as_plain_chat, files_in, prompt, sampling_fields, with_system
+from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import BadRequest
 
 _RETRY_TEMPERATURE = 0.8  # where the likeliest tokens would only give the same reply again
@@ -31,7 +31,7 @@ class Dialogue:
         self._sampling = _checked(sampling_fields(arguments))
         self._interactive = interactive
         self._num_retries = 0
-        self.channel = Channel(arguments.model, daemon_options(arguments))
+        self.client = ReconnectingClient(arguments.model, daemon_options(arguments))
         self.session: str | None = arguments.session
         self.system: str | None = arguments.system  # if set, it replaces the conversation's own at the next turn
         self.messages = [] if self.session is None else read_conversation(self.session)
@@ -39,10 +39,10 @@ class Dialogue:
         self.unanswered: str | None = None  # the last message, if it got no reply
 
     def use_model(self, model: str | None) -> None:
-        with Channel(model, self.channel.options) as channel:
-            if "chat" not in channel.ready.features:
+        with ReconnectingClient(model, self.client.options) as client:
+            if "chat" not in client.ready.features:
                 raise no_template()
-            self.channel.take_over(channel)
+            self.client.take_over(client)
 
     def attach(self, paths: list[str]) -> None:
         self.files += read_documents(paths, self.files)
@@ -110,7 +110,7 @@ class Dialogue:
         self.messages = messages
 
     def _command(self, messages: list[JsonObject]) -> Generate:
-        ready = self.channel.ready
+        ready = self.client.ready
         advice = {name: value for name, value in ready.model.sampling.items() if name in Generate.__struct_fields__}
         max_tokens = CHAT_MAX_TOKENS + max(0, self._sampling.get("reasoning_budget", 0))
         command = replace(Generate(messages=messages, max_tokens=max_tokens), **advice | self._sampling)
@@ -132,12 +132,12 @@ class Dialogue:
         display = ReplyDisplay()
         try:
             with contextlib.closing(display):
-                done = self.channel.stream(command, display.add, resumes=True)
+                done = self.client.stream(command, display.add, resumes=True)
                 display.finish(answer_in(done))
         except KeyboardInterrupt:
             if not self._interactive:
                 raise
-            self.channel.hang_up()
+            self.client.hang_up()
             note("stopped" if display.answer else "stopped; /retry asks again")
             return {"role": "assistant", "content": display.answer} if display.answer else None
         if done.finish == "context":

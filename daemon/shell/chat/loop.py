@@ -22,7 +22,7 @@ def chat(arguments: argparse.Namespace) -> int:
     interactive = sys.stdin is not None and not stdin_is_piped()
     dialogue = Dialogue(arguments, interactive=interactive)
     flags = arguments.flags
-    with dialogue.channel:
+    with dialogue.client:
         try:
             if STDIN in arguments.file:
                 raise BadRequest("stdin holds the chat, so `-f -` cannot read it too")
@@ -61,7 +61,7 @@ def _at_terminal(dialogue: Dialogue, flags: Collection[str]) -> int:
 
 def _greet(dialogue: Dialogue) -> None:
     session = "" if dialogue.session is None else f", session {dialogue.session}"
-    note(f"{dialogue.channel.ready.model.name}{session}. /help lists the commands, and Ctrl-D leaves.")
+    note(f"{dialogue.client.ready.model.name}{session}. /help lists the commands, and Ctrl-D leaves.")
     for message in [each for each in dialogue.messages if each.get("role") != "system"][-2:]:
         text = str(message.get("content"))
         mark = ">>> " if message.get("role") == "user" else ""

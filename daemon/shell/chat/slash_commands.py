@@ -66,7 +66,7 @@ def _paths(argument: str) -> list[str]:
 def _model(dialogue: Dialogue, argument: str) -> None:
     if argument:
         dialogue.use_model(os.path.expanduser(argument))
-    note(f"the model is {dialogue.channel.ready.model.name}")
+    note(f"the model is {dialogue.client.ready.model.name}")
 
 
 def _system(dialogue: Dialogue, argument: str) -> None:

@@ -271,7 +271,9 @@ def test_control_characters_are_shown_on_a_terminal_and_kept_in_a_pipe(shell, as
 def test_a_long_input_has_a_bar_on_a_terminal_which_is_gone_before_the_answer(shell, ask):
     """With no delay before the bar, since a tiny model reads anything quickly."""
     (shell.folder / "long.txt").write_text("x y " * 500)
-    script = "import tokend.daemon.shell.channel as c, tokend.daemon.cli as cli; c.BAR_DELAY_SECONDS = 0; cli.main()"
+    script = (
+        "import tokend.daemon.shell.reconnecting as c, tokend.daemon.cli as cli; c.BAR_DELAY_SECONDS = 0; cli.main()"
+    )
     with shell.terminal(*TOKEND[:2], "-c", script, *ask[1:], "-f", "long.txt", "--choices", "fine", "Why?") as terminal:
         assert terminal.wait() == 0 and b"reading" in terminal.raw and terminal.lines == ["fine"]
 
@@ -332,6 +334,15 @@ class TestLines:
             assert process.stdout.readline() == b"x\n"
             process.send_signal(signal.SIGINT)
             assert (process.stderr.read(), process.wait(PATIENCE)) == (b"", 128 + signal.SIGINT)
+
+    def test_a_daemon_that_left_before_the_first_line_is_replaced(self, shell, ask):
+        with shell.terminal(*ask, "--threads", 1, "--lines", "--choices", "x", stdin=subprocess.PIPE) as terminal:
+            terminal.expect("lines answered: 0")
+            shell.output("tokend", "stop")
+            terminal.process.stdin.write(b"a\nb\n")
+            terminal.process.stdin.close()
+            terminal.process.stdin = None
+            assert (terminal.wait(), terminal.lines) == (0, ["x", "x"])
 
     def test_a_terminal_sees_progress(self, shell, ask):
         screen, terminal = pty.openpty()

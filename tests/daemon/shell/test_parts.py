@@ -11,10 +11,10 @@ from terminal import Shell
 from tokend.daemon.cli import _parser
 from tokend.daemon.client import Client
 from tokend.daemon.protocol.commands import Generate
-from tokend.daemon.shell.channel import Channel
 from tokend.daemon.shell.inputs import Document
 from tokend.daemon.shell.parts import condense, split
 from tokend.daemon.shell.questions import Question
+from tokend.daemon.shell.reconnecting import ReconnectingClient
 
 CONTEXT = 1024
 TEXT = "".join(f"Fact {number} is here.\n" for number in range(400))
@@ -56,7 +56,7 @@ def test_parts_are_nearly_full_and_end_at_the_ends_of_lines():
     assert all(piece.text.endswith("here.\n") for [piece] in parts) and min(map(utf8_size, parts[:-1])) > 450
 
 
-class Recording(Channel):
+class Recording(ReconnectingClient):
     def __init__(self, client):
         super().__init__(None, ())
         self._client, self.asked = client, []
@@ -71,15 +71,15 @@ class Recording(Channel):
 @pytest.mark.parametrize("byte", [ord("#"), 0xFF], ids=["letters", "answers that grow when read back"])
 def test_all_the_text_and_every_answer_is_read_once(model, byte):
     question = Question(_parser().parse_args(["ask", "--logit-bias", f"{byte}=999", "Why?"]))
-    with Recording(Client.spawn(model, ["--device=cpu", "--threads=1"])) as channel:
-        last = condense(channel, question, [Document(TEXT, "facts.txt"), Document("The end.")], [])
-    prompts = [prompt for prompt, _ in channel.asked]
+    with Recording(Client.spawn(model, ["--device=cpu", "--threads=1"])) as client:
+        last = condense(client, question, [Document(TEXT, "facts.txt"), Document("The end.")], [])
+    prompts = [prompt for prompt, _ in client.asked]
     pieces = [piece for prompt in prompts for piece in re.findall(r'(?s)name="facts.txt">\n(.*?)\n</file>', prompt)]
     assert "".join(pieces) == TEXT and sum("The end." in prompt for prompt in prompts) == 1
     assert all(prompt.endswith("Why?") for prompt in [*prompts, last])
     assert any("From part" in prompt for prompt in prompts), "the answers were too many to combine at once"
-    letter = channel.asked[0][1][0]
-    assert "".join([*prompts, last]).count(letter) == sum(len(answer) for _, answer in channel.asked)
+    letter = client.asked[0][1][0]
+    assert "".join([*prompts, last]).count(letter) == sum(len(answer) for _, answer in client.asked)
 
 
 def test_a_text_that_fits_is_answered_as_usual(shell, ask):

@@ -1,4 +1,4 @@
-"""A way to a model's background daemon that outlasts the daemon."""
+"""Wraps the client, so that a command survives its background daemon's leaving."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ _RETRIES = 3  # with a new daemon, when the last one left
 _LONG_CHARS = 500  # no shorter input fills more than a few batches, so a bar for it would show nothing
 
 
-class Channel:
+class ReconnectingClient:
     """Connects when it is first used, and again whenever the daemon has left."""
 
     def __init__(self, model: str | None, options: Sequence[str]) -> None:
@@ -31,15 +31,15 @@ class Channel:
     def __exit__(self, *_: object) -> None:
         self.hang_up()
 
-    @property
-    def client(self) -> Client:
+    def connect(self) -> Client:
+        """The connection that it has, or else a new one."""
         if self._client is None:
             self._client = Client.attach(self.model, self.options)
         return self._client
 
     @property
     def ready(self) -> Ready:
-        return self.client.ready
+        return self.connect().ready
 
     def hang_up(self) -> None:
         """The daemon cancels whatever is unfinished."""
@@ -47,7 +47,7 @@ class Channel:
         if client is not None:
             client.close(wait=False)
 
-    def take_over(self, other: "Channel") -> None:
+    def take_over(self, other: "ReconnectingClient") -> None:
         """Goes on with the other's model and connection."""
         self.model, self._client, other._client = other.model, other._client, self._client
 
@@ -79,7 +79,7 @@ class Channel:
         seen: list[int] = []
         for _ in range(1 + _RETRIES):
             try:
-                reply = self.client.submit(command)
+                reply = self.connect().submit(command)
                 if _pass_on(reply.events(), seen, on_event):
                     return reply.result()
                 break
