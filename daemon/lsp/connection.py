@@ -92,10 +92,11 @@ class Connection:
                 raise IOFailure(f"the daemon has ended {_STARTS_A_MINUTE} times in a minute, so it is left for a while")
             with self._editor.progress("Loading the model") as report:
                 self._client = await (self._run_command(report) if self._command else self._attach(report))
-        except TokendError as error:
+        except Exception as error:  # whatever it is, the next keystroke must not meet it again
+            message = error.message if isinstance(error, TokendError) else f"the daemon did not start: {error!r}"
             if self.error is None:
-                self._editor.say(error.message, MessageType.Error)
-            self.error, self._paused_until = error.message, time.monotonic() + self._pause
+                self._editor.say(message, MessageType.Error)
+            self.error, self._paused_until = message, time.monotonic() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         else:
             self._starts.append(time.monotonic())

@@ -26,7 +26,6 @@ class Editor:
         self.name: str | None = None  # if it gave one
         self.settings = Settings()
         self.documents: dict[str, Document] = {}
-        self._said: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def can(self, capability: str) -> Any:
@@ -50,12 +49,6 @@ class Editor:
 
     def say(self, message: str, kind: types.MessageType = types.MessageType.Warning) -> None:
         self.server.window_show_message(types.ShowMessageParams(kind, f"tokend: {message}"))
-
-    def say_once(self, message: str, topic: str | None = None) -> None:
-        """For what would otherwise come up at every keystroke."""
-        if (topic or message) not in self._said:
-            self._said.add(topic or message)
-            self.say(message)
 
     def log(self, message: str) -> None:
         self.server.window_log_message(types.LogMessageParams(types.MessageType.Info, message))

@@ -94,7 +94,7 @@ class Server(LanguageServer):
         try:
             self._editor.settings = self._editor.settings.updated(given)
         except BadRequest as error:
-            self._editor.say_once(error.message)
+            self._editor.say(error.message)
 
     def _add_life_cycle(self) -> None:
         editor = self._editor

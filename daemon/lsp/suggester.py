@@ -20,6 +20,7 @@ from tokend.daemon.lsp.recent import RecentFiles
 from tokend.daemon.lsp.trimming import Trimmed, indentation, trim
 from tokend.daemon.lsp.window import Window
 from tokend.daemon.protocol.commands import Drop, Generate, Infill, InfillFile, Prefill, Priority
+from tokend.daemon.protocol.limits import STOPS
 from tokend.kernels.errors import ContextOverflow, ShuttingDown, TokendError
 
 IDLE_SECONDS = 0.4
@@ -59,6 +60,7 @@ class Suggester:
         self._loaded: deque[int] = deque(maxlen=32)
         self._warming: asyncio.Task[None] | None = None
         self._holds = 0
+        self._reported: set[str] = set()  # codes of errors since the last answer, which each key would meet again
 
     def cursor(self, document: Document, point: Point, files: list[InfillFile] | None = None) -> Cursor:
         reach = self._editor.settings.limits().reach
@@ -91,8 +93,9 @@ class Suggester:
                 if isinstance(error, Disconnected | ShuttingDown) and retries:
                     retries -= 1
                 elif not (isinstance(error, ContextOverflow) and self._shrink(cursor.document)):
-                    if not isinstance(error, ShuttingDown):
-                        self._editor.say_once(error.message, topic=error.code)
+                    if not isinstance(error, ShuttingDown) and error.code not in self._reported:
+                        self._reported.add(error.code)
+                        self._editor.say(error.message)
                     return ""
 
     @contextlib.contextmanager
@@ -115,8 +118,9 @@ class Suggester:
     async def _answer(
         self, client: AsyncClient, cursor: Cursor, explicit: bool, show: Callable[[str], None] | None
     ) -> str:
-        if "infill" not in client.ready.features and not cursor.before.strip():
-            return ""
+        can_infill = "infill" in client.ready.features
+        if not cursor.before.strip() and not (can_infill and (explicit or cursor.after.strip())):
+            return ""  # the model would have nothing to go by
         buffer, window = self._buffer(cursor.document, client)
         # Other files come first in the prompt, so a change in them costs all of it. That waits for an idle moment.
         files = self._files(cursor)
@@ -141,6 +145,7 @@ class Suggester:
         if generation.finish == "context" and self._shrink(cursor.document):
             self._generation = None
             return await self._answer(client, cursor, explicit, show)
+        self._reported.clear()
         return suggestion.text
 
     def _generate(self, client: AsyncClient, buffer: _Buffer, infill: Infill, block: bool, indent: int) -> Generation:
@@ -148,6 +153,8 @@ class Suggester:
             self._generation.cancel()
         self._start_loading(client, buffer, infill, "interactive")
         settings = self._editor.settings
+        # For a model with no marker between files, a name on a line of its own is how the next one begins.
+        names = filter(None, [infill.name, *(file.name for file in infill.files)])
         command = Generate(
             session=buffer.session,
             priority="interactive",
@@ -157,6 +164,7 @@ class Suggester:
             max_tokens=settings.max_tokens,
             max_lines=settings.max_lines if block else 1,
             min_indent=indent,
+            stop=[f"\n{name}\n" for name in names][:STOPS] if block else None,
         )
         self._generation = Generation(client, command)
         return self._generation

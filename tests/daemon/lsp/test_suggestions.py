@@ -152,6 +152,15 @@ def test_a_file_of_many_megabytes_that_is_not_all_utf8_gets_a_small_prompt(stage
     assert infill["prefix"].endswith("value_399 = 399\n") and len(infill["prefix"] + infill["suffix"]) < 4000
 
 
+def test_a_blank_document_gets_a_suggestion_only_on_request_and_another_files_name_ends_it(staged):
+    editor, daemon = staged()
+    editor.open("package main\n", "a.go")
+    editor.open("\n")
+    assert editor.suggestion(editor.ask(0, 0)) == "" and daemon.count("generate") == 0
+    asked, command = editor.ask(0, 0, explicit=True), daemon.answer("import os")
+    assert editor.suggestion(asked) == "import os" and command["stop"] == ["\nsrc/main.py\n", "\na.go\n"]
+
+
 def test_a_suggestion_continues_the_item_chosen_in_the_editors_menu(staged):
     editor, daemon = staged()
     editor.open("os.pa\n")
@@ -176,7 +185,7 @@ def test_completion_items_begin_with_the_word_that_editors_filter_by(staged):
 
     assert items("x = self.größ\n", 13, "e + 1") == [("größe + 1", "größe + 1", span(0, 9, 0, 13))]
     assert items("(save-ex)\n", 8, "cursion)", "emacs-lisp") == [("save-excursion", "save-excursion", span(0, 1, 0, 8))]
-    assert [text for _, text, _ in items("  \r\n", 2, "a()\n  b()")] == ["a()", "a()\r\n  b()"]
+    assert [text for _, text, _ in items("  \r\nend()\r\n", 2, "a()\n  b()")] == ["a()", "a()\r\n  b()"]
     assert items("x = 1\n", 5, "") == []
 
 
@@ -191,6 +200,9 @@ def test_an_error_is_told_once_and_a_prompt_that_does_not_fit_is_halved(staged):
     daemon.send(event="error", id=long["id"], code="context_overflow", message="too long")
     assert len(daemon.answer("x")["infill"]["prefix"]) < len(long["infill"]["prefix"])
     assert editor.suggestion(asked) == "x" and editor.warnings() == ["tokend: no room"]
+    asked = editor.ask(100, 0)
+    daemon.send(event="error", id=daemon.next("generate")["id"], code="out_of_memory", message="again")
+    assert editor.suggestion(asked) == "" and editor.warnings()[1:] == ["tokend: again"]
 
 
 def test_bad_settings_and_bad_requests_are_refused_by_name(staged):
