@@ -32,7 +32,7 @@ from tokend.models.fetch import resolve_model
 Fields = dict[str, Any]
 
 PARTS = ("first", "streams", "flood")
-STREAMS, STREAM_TOKENS, CONNECTIONS = 8, 64, 200
+STREAMS, STREAM_TOKENS, CONNECTIONS = 8, 32, 200
 CHAT = "/v1/chat/completions"
 ROUTES = (CHAT, "/v1/responses", "/v1/messages", "/v1/completions", "/infill")
 LAST_CHUNK = b"\r\n0\r\n\r\n"
@@ -125,7 +125,7 @@ class Bench:
                 submit(self._pipe, same | next(draws))
             read_until(self._pipe, DONE, STREAMS)
 
-        pairs = paired(lambda: seconds(bridged), lambda: seconds(direct), self._scaled(60))
+        pairs = paired(lambda: seconds(bridged), lambda: seconds(direct), self._scaled(50))
         shares = [100 * base / ours for ours, base in pairs]
         rate = STREAMS * STREAM_TOKENS / statistics.median(base for _, base in pairs)
         yield Figure(f"{STREAMS} streams through the socket (tokens a second)", rate)
@@ -211,7 +211,7 @@ def serving(flags: Sequence[str]) -> Iterator[tuple[int, int]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")
     parser.add_argument("--threads")
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks every count, for a quick trial")
     args = parser.parse_args()
