@@ -93,16 +93,20 @@ def median_error(values: Sequence[float]) -> float:
     return statistics.stdev(statistics.median(draw.choices(values, k=len(values))) for _ in range(1000))
 
 
-def resident_mb(pid: int) -> float:
-    """With its children, which for a daemon are its workers."""
+def resident_mb(bridge: int, daemon: int) -> dict[str, float]:
+    """The daemon's includes that of its workers, which are its children."""
     table = subprocess.run(["ps", "-A", "-o", "pid=,ppid=,rss="], capture_output=True, check=True).stdout
-    return sum(size for *ids, size in (map(int, row.split()) for row in table.splitlines()) if pid in ids) / 1024
+    rows = [[int(word) for word in row.split()] for row in table.splitlines()]
+    return {
+        "bridge": sum(size for pid, _, size in rows if pid == bridge) / 1024,
+        "daemon": sum(size for *ids, size in rows if daemon in ids) / 1024,
+    }
 
 
 class Bench:
     def __init__(self, port: int, bridge_pid: int, pipe: socket.socket, scale: float) -> None:
         self._port, self._pipe, self._scale = port, pipe, scale
-        self._pids = {"bridge": bridge_pid, "daemon": json.loads(read_until(pipe, b"\n"))["pid"]}
+        self._pids = bridge_pid, json.loads(read_until(pipe, b"\n"))["pid"]
 
     def first(self) -> Iterator[Figure]:
         for route in ROUTES:
@@ -148,14 +152,14 @@ class Bench:
             route = ROUTES[number % len(ROUTES)]
             waiting.append(post(connection, route, request(route, [f"Is {number % 100} odd or even?"], 2)[0]))
             if number in (count // 10, count):
-                readings.append({name: resident_mb(pid) for name, pid in self._pids.items()})
+                readings.append(resident_mb(*self._pids))
         for connection in waiting:
             with connection:
                 read_until(connection, LAST_CHUNK)
         each_ms = 1000 * (time.perf_counter() - start) / count
         yield Figure(f"{count:,} requests on {CONNECTIONS} connections: time for each (ms)", each_ms)
         early, late = readings
-        for name in self._pids:
+        for name in early:
             yield Figure(f"the {name}'s memory after a tenth of them (MB)", early[name])
             yield Figure("  at the end, over that", late[name] / early[name], at_most=1.1)
 
