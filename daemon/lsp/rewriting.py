@@ -80,6 +80,14 @@ class Passage:
             return ""
         return self._head + self._within_its_lines("\n".join(lines).lstrip(" \t")) + self._tail
 
+    def is_elsewhere(self, text: str) -> bool:
+        """Whether the text is only other lines from the surroundings, which a small model may take for the task."""
+        written, around, own = (
+            {line.strip() for line in each.split("\n")} - {""}
+            for each in (text, f"{self._before}\n{self._after}", self._selected)
+        )
+        return len(written) > 1 and written <= around - own
+
     def _place(self, lines: list[str]) -> list[str]:
         """At the selection's depth, with its kind of indentation. The first line tells how far the model moved them."""
         moved = indentation(lines[0])
@@ -141,7 +149,9 @@ async def rewrite(
         finish = (await reply).finish
     if finish not in ("eos", "stop"):
         raise TooLarge(f"the rewrite was cut short ({finish}), so nothing was changed")
-    return passage.restore(answer)
+    if passage.is_elsewhere(text := passage.restore(answer)):
+        raise BadRequest("the model only copied other lines, so nothing was changed")
+    return text
 
 
 def split_comment(text: str) -> tuple[str, str] | None:

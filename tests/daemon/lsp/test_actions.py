@@ -147,6 +147,14 @@ def test_text_with_a_fence_gets_a_longer_one_whose_language_is_not_part_of_the_a
     assert editor.result(asked)["text"] == "```sh\npwd\n```\n"
 
 
+def test_an_answer_that_only_copies_other_lines_is_refused(staged):
+    editor, daemon = staged()
+    editor.open(CODE + "last = 3\n")
+    asked = editor.send("tokend/rewrite", textDocument=editor.document, range=span(5, 0, 6, 0), instruction="g")
+    daemon.answer("\ndef f(self):\n    return 1")
+    assert "only copied" in editor.response(asked)["error"]["message"]
+
+
 def test_a_model_with_no_template_points_to_the_rewrite_model(staged):
     editor, _ = staged(model={"features": ["infill"]})
     editor.open(CODE)
