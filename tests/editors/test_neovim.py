@@ -269,6 +269,8 @@ def test_a_failure_to_start_is_reported_once_and_tab_still_types(nvim, cmd, caus
     assert re.search(f"ERROR.*{cause}", nvim.health()) and len(nvim.notices()) == 1
     nvim.type(":TokendRestart<CR>Ad")
     eventually(lambda: len(nvim.notices()) == 2)
+    nvim.type("<Esc>:TokendRewrite shorten it<CR>")
+    eventually(lambda: len(nvim.notices()) == 3 and not nvim.marks("rewrite"))
 
 
 @pytest.mark.parametrize("command", ["lsp", "connect"])

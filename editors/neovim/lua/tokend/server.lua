@@ -6,10 +6,9 @@ local M = {}
 M.OPTIONS = { "max_tokens", "max_lines", "lines_before", "lines_after", "recent_files" } -- the server has the defaults
 
 local CHECKOUT = vim.fn.fnamemodify(vim.fn.resolve(debug.getinfo(1, "S").source:sub(2)), ":p:h:h:h:h:h")
-local CANCELLED = -32800
 
 local config
-local job -- { channel, sent, requests, backlog, progress, last_words }, while the server runs
+local job -- { channel, sent, requests, backlog, progress, shown, last_words }, while the server runs
 local failure -- why it ended. It stays ended, or each keystroke would try again and fail again
 
 function M.report(message)
@@ -72,7 +71,8 @@ local function announce_status()
 end
 
 local notifications = {
-  ["window/showMessage"] = function(_, params)
+  ["window/showMessage"] = function(running, params)
+    running.shown = params.message
     M.report(params.message)
   end,
   ["$/progress"] = function(running, params)
@@ -92,8 +92,9 @@ local function dispatch(running, message)
   if not message.method then
     local request = running.requests[message.id]
     running.requests[message.id] = nil
-    if request then
-      request.on_end(message.result, message.error and message.error.code ~= CANCELLED and message.error.message or nil)
+    if request then -- a daemon that cannot start is both shown and given as the error
+      local complaint = message.error and message.error.message
+      request.on_end(message.result, complaint and running.shown ~= "tokend: " .. complaint and complaint or nil)
     end
   elseif message.id then -- the one request that our capabilities allow: to make a token for progress
     write(running, { id = message.id, result = vim.NIL })
@@ -181,11 +182,11 @@ function M.notify(method, params)
   end
 end
 
--- Call it after `start`. `on_end` gets the result, or nil and a complaint, or nothing if the request was cancelled.
+-- Call it after `start`. `on_end` gets the result, or nil and a complaint, or nothing if there is nothing to tell the user.
 -- `on_partial` gets the text so far. Returns a function that cancels the request.
 function M.request(method, params, on_end, on_partial)
   local running, id = job, job.sent + 1
-  running.sent = id
+  running.sent, running.shown = id, nil
   running.requests[id] = { on_end = on_end, on_partial = on_partial }
   params.token = on_partial and id
   send(running, { id = id, method = method, params = params })
