@@ -37,7 +37,8 @@ end
 
 local function is_unchanged(rewrite)
   local row = row_of(rewrite)
-  return row and vim.deep_equal(rewrite.old, vim.api.nvim_buf_get_lines(rewrite.buffer, row, row + #rewrite.old, false))
+  local lines = row and vim.api.nvim_buf_get_lines(rewrite.buffer, row, row + #rewrite.old, false)
+  return vim.deep_equal(rewrite.old, lines)
 end
 
 local function apply(rewrite)
@@ -86,7 +87,8 @@ function M.start(first, last, instruction, with_preview)
     return server.report(failure)
   end
 
-  local rewrite = { buffer = buffer, old = old, mark = vim.api.nvim_buf_set_extmark(buffer, namespace, first - 1, 0, {}) }
+  local mark = vim.api.nvim_buf_set_extmark(buffer, namespace, first - 1, 0, {})
+  local rewrite = { buffer = buffer, old = old, mark = mark }
   local params = { textDocument = document, range = documents.rows(first - 1, last), instruction = instruction }
   rewrite.cancel = server.request("tokend/rewrite", params, function(result, complaint)
     if not result then

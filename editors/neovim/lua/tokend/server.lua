@@ -182,7 +182,7 @@ function M.notify(method, params)
   end
 end
 
--- Call it after `start`. `on_end` gets the result, or nil and a complaint, or nothing if there is nothing to tell the user.
+-- Call it after `start`. `on_end` gets the result, or nil and a complaint if the user has yet to be told.
 -- `on_partial` gets the text so far. Returns a function that cancels the request.
 function M.request(method, params, on_end, on_partial)
   local running, id = job, job.sent + 1

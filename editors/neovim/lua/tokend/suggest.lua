@@ -171,9 +171,9 @@ end
 function M.configure(options)
   M.dismiss()
   config, actions = options, {}
-  for name, action in pairs({ accept_key = M.accept, accept_word_key = M.accept_word, accept_line_key = M.accept_line }) do
-    if config[name] then
-      actions[config[name]] = action
+  for _, name in ipairs({ "accept_word", "accept_line", "accept" }) do
+    if config[name .. "_key"] then
+      actions[config[name .. "_key"]] = M[name]
     end
   end
 end
