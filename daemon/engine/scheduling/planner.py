@@ -15,6 +15,7 @@ EARNED_PART = 1 / 64
 SAVED_PART = 1 / 8
 PATIENCE = 8  # ticks that may pass some work over, before it gets RATION tokens
 RATION = 16
+BACKGROUND_EARNS = 2  # tokens, for each more urgent one that is decoded. It too saves them up, for a whole SIDE_SHARE
 MOST_DRAFTS = 48
 
 
@@ -43,8 +44,10 @@ def share_tokens(demands: Sequence[Demand], budget: int, scored_rows: int) -> li
         rows = min(1 + MOST_DRAFTS, budget // len(demands))  # the usual tick, which must cost next to nothing
         return [Grant(index, rows) for index in range(len(demands))]
     order = sorted(range(len(demands)), key=lambda index: _rank(demands[index]))
+    if _background_rests(demands):
+        order = [index for index in order if demands[index].priority is not Priority.BACKGROUND]
     grants = _serve(demands, order, budget, scored_rows, None)
-    if len(grants) < len(demands):
+    if len(grants) < len(order):
         starved = max(order, key=lambda index: demands[index].waited)
         if demands[starved].waited >= PATIENCE and all(grant.index != starved for grant in grants):
             order.remove(starved)
@@ -54,6 +57,17 @@ def share_tokens(demands: Sequence[Demand], budget: int, scored_rows: int) -> li
 
 def _rank(demand: Demand) -> tuple[int, int, int]:
     return demand.priority, 0 if demand.decoding else 1 if demand.remaining <= NEARLY_DONE else 2, -demand.waited
+
+
+def _background_rests(demands: Sequence[Demand]) -> bool:
+    """It is rationed as a whole: in a large batch, some demand or other is overdue at every tick."""
+    background = [each for each in demands if each.priority is Priority.BACKGROUND]
+    if len(background) in (0, len(demands)):
+        return False
+    begun = [each.waited for each in background if each.decoding or each.computed]
+    rested = min(begun, default=max(each.waited for each in background))  # ticks since any of it ran
+    decodes = sum(each.decoding for each in demands if each.priority is not Priority.BACKGROUND)
+    return rested < PATIENCE and (1 + rested) * decodes * BACKGROUND_EARNS < SIDE_SHARE[Priority.BACKGROUND]
 
 
 def _serve(

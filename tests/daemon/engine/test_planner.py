@@ -1,5 +1,7 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.planner import PATIENCE, Demand, share_tokens
@@ -44,11 +46,28 @@ def test_one_that_is_nearly_done_finishes_in_a_short_tick():
     assert shares(Demand(NORMAL, 1000, waited=3), Demand(NORMAL, 10)) == [32, 10]
 
 
-def test_background_work_shares_sixteen_tokens_beside_an_interactive_decode():
-    assert shares(decoding(BACKGROUND), Demand(BACKGROUND, 99), Demand(BACKGROUND, 99), decoding(INTERACTIVE)) == [
-        *(1, 15, 0),
-        49,
-    ]
+def test_background_work_saves_up_two_tokens_for_each_more_urgent_one_and_shares_sixteen():
+    def beside(count, waited):
+        background = [decoding(BACKGROUND, waited), *[Demand(BACKGROUND, 99, waited=waited)] * 2]
+        return shares(*background, *[decoding(INTERACTIVE)] * count)[:3]
+
+    assert [beside(1, waited) for waited in range(8)] == [[0, 0, 0]] * 7 + [[1, 15, 0]]
+    assert beside(8, 0) == [1, 15, 0]
+
+
+@pytest.mark.parametrize(("urgent", "rows"), [(decoding(), 16 * 9), (Demand(NORMAL, 5000), 16 * 7)])
+def test_a_batch_of_background_work_gets_one_ration_between_them_and_takes_it_in_turn(urgent, rows):
+    computed, waited = [0] * 64, [0] * 64
+    for _ in range(8 * 9 - (not urgent.decoding)):
+        batch = [Demand(BACKGROUND, 99, waited=w, computed=c) for w, c in zip(waited, computed, strict=True)]
+        for index, tokens in enumerate(shares(*batch, urgent)[:-1]):
+            computed[index] += tokens
+            waited[index] = 0 if tokens else waited[index] + 1
+    assert sum(computed) == rows and max(computed) == 16
+
+
+def test_newcomers_do_not_put_off_the_turn_of_background_work():
+    assert shares(Demand(BACKGROUND, 99, waited=7), Demand(BACKGROUND, 99), decoding())[0] == 16
 
 
 def test_background_work_yields_to_a_first_token_but_not_for_good():
@@ -75,13 +94,15 @@ DEMANDS = st.lists(
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(DEMANDS, st.sampled_from([8, 64, 256, 2048]))
 def test_every_plan_keeps_its_limits_and_no_one_starves(demands, budget):
-    waited = [0] * len(demands)
-    for _ in range(2 * (PATIENCE + len(demands))):
-        now = [Demand(d.priority, d.remaining, d.decoding, w, d.most) for d, w in zip(demands, waited, strict=True)]
+    waited, computed = [0] * len(demands), [0] * len(demands)
+    longest = (PATIENCE + 1) * len(demands)  # background demands take turns at one ration
+    for _ in range(2 * longest):
+        now = [replace(d, waited=w, computed=c) for d, w, c in zip(demands, waited, computed, strict=True)]
         granted = list(zip(demands, shares(*now, budget=budget), strict=True))
         assert 0 < sum(tokens for _, tokens in granted) <= budget
         assert all(d.decoding or tokens <= min(d.remaining, d.most or budget) for d, tokens in granted)
         if any(demand.priority is INTERACTIVE for demand in demands):
             assert sum(tokens for demand, tokens in granted if demand.priority is BACKGROUND) <= 16
         waited = [0 if tokens else w + 1 for w, (_, tokens) in zip(waited, granted, strict=True)]
-        assert max(waited) <= PATIENCE + len(demands)
+        computed = [c or tokens for c, (_, tokens) in zip(computed, granted, strict=True)]
+        assert max(waited) <= longest

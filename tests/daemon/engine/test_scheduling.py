@@ -117,7 +117,7 @@ def test_a_step_is_set_aside_for_a_short_urgent_request_and_loses_nothing(rig):
 def test_background_prefill_creeps_on_beside_a_long_interactive_decode(rig):
     long = noise(1, 300)
     background = rig.send(prefill(long, progress=True), "index", **BACKGROUND)
-    urgent = mid_step(rig, lambda: rig.send(generate([1, 2, 3], 60, speculate=False), **INTERACTIVE))
+    urgent = mid_step(rig, lambda: rig.send(generate([1, 2, 3], 200, speculate=False), **INTERACTIVE))
     rig.until(lambda: background.endings)
     assert not urgent.endings
     assert np.diff([0, *(done for done, _ in background.progressed)]).max() == 16
