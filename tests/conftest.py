@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from importlib import import_module
 
 import pytest
@@ -11,6 +12,10 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Without a GPU, its kernels run in Triton's interpreter. Triton reads this once, when anything first imports it.
 if not (count_gpus() and import_module("torch").cuda.is_available()):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A script's background job ignores SIGINT, and so would the programs that the tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
