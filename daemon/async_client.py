@@ -11,20 +11,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import socket
 import subprocess
 import sys
+import threading
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from tokend.daemon import link
 from tokend.daemon.link import Disconnected
 from tokend.daemon.protocol.commands import Cancel, Command
 from tokend.daemon.protocol.events import Done, Error, Event, Progress, Ready, Token
 from tokend.kernels.errors import TokendError
+from tokend.models.cancellation import Cancelled, cancellation_check
 
 
 class AsyncReply:
@@ -37,6 +41,7 @@ class AsyncReply:
         self._outcome: Done | TokendError
         self._arrived = asyncio.Event()
         self._ended = asyncio.Event()
+        self._abandoned = False
 
     async def __aiter__(self) -> AsyncIterator[Token]:
         """Each token once. If the command fails, this raises, and the tokens before are void."""
@@ -65,7 +70,7 @@ class AsyncReply:
 
     async def cancel(self) -> bool:
         """False if it had already ended. Otherwise its result has `finish == "cancelled"`."""
-        return not self._ended.is_set() and bool((await self._client.call(Cancel(target=self.id))).found)
+        return not self._ended.is_set() and bool((await self._client._send(Cancel(target=self.id))).found)
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,7 +87,8 @@ class AsyncReply:
 
     def _abandon(self) -> None:
         """Cancels without waiting, which a task that is being cancelled must not do."""
-        if not self._ended.is_set():
+        if not (self._ended.is_set() or self._abandoned):
+            self._abandoned = True
             self._client._send(Cancel(target=self.id))
 
     def _add(self, event: Token | Progress) -> None:
@@ -109,18 +115,18 @@ class AsyncClient:
         self._process = process
         self._sent = 0
         self._unfinished: dict[int | str | None, AsyncReply] = {}
-        self._submitters: dict[int | str | None, asyncio.Task[Any]] = {}  # of unfinished commands
-        self._watched: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self._submitted: WeakKeyDictionary[asyncio.Task[Any], WeakSet[AsyncReply]] = WeakKeyDictionary()
         self._gone: str | None = None  # why
 
     @classmethod
     async def open(cls, connection: socket.socket, process: subprocess.Popen[bytes] | None = None) -> Self:
         """Takes over both, and waits for the model to load."""
-        client = cls(*await asyncio.open_unix_connection(sock=connection, limit=sys.maxsize), process)
+        client = None
         try:
+            client = cls(*await asyncio.open_unix_connection(sock=connection, limit=sys.maxsize), process)
             client.ready = link.greeting(await client._next_event())
         except BaseException:
-            await client._hang_up()
+            await (_end(process) if client is None else client._hang_up())
             raise
         client._reading = asyncio.create_task(client._read_events(), name="tokend-client")
         return client
@@ -136,12 +142,12 @@ class AsyncClient:
         from tokend.daemon.background import open_connection
 
         name = None if model is None else os.fspath(model)
-        return await cls.open(await asyncio.to_thread(open_connection, name, options))
+        return await cls.open(await _connection_from(lambda: open_connection(name, options)))
 
     @classmethod
     async def connect(cls, path: str | os.PathLike[str]) -> Self:
         """Join a daemon that was started with `--listen`."""
-        return await cls.open(await asyncio.to_thread(link.dial, path))
+        return await cls.open(await _connection_from(lambda: link.dial(path)))
 
     @property
     def connected(self) -> bool:
@@ -153,10 +159,9 @@ class AsyncClient:
             raise Disconnected(self._gone)
         reply = self._send(command)
         if (task := asyncio.current_task()) is not None:
-            self._submitters[reply.id] = task
-            if task not in self._watched:
-                self._watched.add(task)
+            if task not in self._submitted:
                 task.add_done_callback(self._abandon_if_cancelled)
+            self._submitted.setdefault(task, WeakSet()).add(reply)
         return reply
 
     async def call(self, command: Command) -> Done:
@@ -168,8 +173,9 @@ class AsyncClient:
         self._gone = self._gone or "the client is closed"
         try:
             if wait:
-                for reply in list(self._unfinished.values()):
-                    await reply._ended.wait()
+                while self._unfinished:  # which a `cancel` may still add to
+                    for reply in list(self._unfinished.values()):
+                        await reply._ended.wait()
                 if self._process is not None:  # the end of its input lets it finish writing its disk cache
                     with contextlib.suppress(OSError):
                         self._writer.write_eof()
@@ -193,16 +199,14 @@ class AsyncClient:
         return reply
 
     def _abandon_if_cancelled(self, task: asyncio.Task[Any]) -> None:
+        replies = self._submitted.pop(task)
         if task.cancelled():
-            for id in [id for id, submitter in self._submitters.items() if submitter is task]:
-                self._unfinished[id]._abandon()
+            for reply in sorted(replies, key=lambda reply: -reply.id):  # so that none starts when the one ahead ends
+                reply._abandon()
 
     async def _hang_up(self) -> None:
-        if self._process is not None:
-            self._process.terminate()
         self._writer.transport.abort()
-        if self._process is not None:
-            await asyncio.to_thread(self._process.wait)
+        await _end(self._process)
 
     async def _next_event(self) -> Event:
         while True:
@@ -224,7 +228,6 @@ class AsyncClient:
             for reply in self._unfinished.values():
                 reply._end(Disconnected(self._gone))
             self._unfinished.clear()
-            self._submitters.clear()
             self._writer.transport.abort()
 
     def _deliver(self, event: Event) -> None:
@@ -234,5 +237,40 @@ class AsyncClient:
         if isinstance(event, Token | Progress):
             self._unfinished[id]._add(event)
         else:
-            self._submitters.pop(id, None)
             self._unfinished.pop(id)._end(link.exception_for(event) if isinstance(event, Error) else event)
+
+
+async def _end(process: subprocess.Popen[bytes] | None) -> None:
+    if process is not None:
+        process.terminate()
+        await asyncio.to_thread(process.wait)
+
+
+async def _connection_from(connect: Callable[[], socket.socket]) -> socket.socket:
+    """Not `asyncio.to_thread`: that would go on with a download when cancelled, and hold up the program's exit."""
+    unwanted = threading.Event()
+    future: Future[socket.socket] = Future()
+    future.set_running_or_notify_cancel()
+
+    def check() -> None:
+        if unwanted.is_set():
+            raise Cancelled
+
+    def run() -> None:
+        cancellation_check.set(check)
+        try:
+            future.set_result(connect())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def discard(_: object) -> None:
+        if future.exception() is None:
+            future.result().close()
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        unwanted.set()
+        future.add_done_callback(discard)
+        raise

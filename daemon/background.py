@@ -13,6 +13,7 @@ import os
 import socket
 import stat
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO
@@ -37,6 +38,7 @@ ERROR_LINE = b'{"event":"error"'
 _POLL_SECONDS = 0.01
 _START_BYTES = 1 << 20  # of a log, which may grow long
 _SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows four more
+_changing_folder = threading.Lock()  # or one thread would "return" to where another had gone
 
 
 class Launch(msgspec.Struct):
@@ -237,7 +239,7 @@ class Daemon:
         if len(os.fsencode(self.socket_path)) <= _SOCKET_PATH_BYTES:
             yield self.socket_path
         else:
-            with contextlib.chdir(self._folder):
+            with _changing_folder, contextlib.chdir(self._folder):
                 yield self._socket_name
 
     def _spawn(self, name: str, path: str, options: list[str], lock: BinaryIO) -> subprocess.Popen[bytes]:
@@ -260,6 +262,7 @@ class Daemon:
                 start_new_session=True,
             )
         lock.write(b"%d\n" % process.pid)
+        threading.Thread(target=process.wait, daemon=True).start()  # a caller that outlives it gets no zombie
         return process
 
     def _failure(self, status: int) -> TokendError:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from msgspec import Struct
 
+from tokend.models.cancellation import check_cancelled
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -59,6 +61,7 @@ class Bar:
         self.reach(self.done + count)
 
     def reach(self, done: int, total: int | None = None) -> None:
+        check_cancelled()
         self.done, self._total = done, max(done, self._total if total is None else total)
         if self._closed or (now := time.monotonic()) < self._due:
             return

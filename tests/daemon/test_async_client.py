@@ -2,10 +2,13 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 import pytest_asyncio
-from wire import pipe
+from fake_hub import serving_hub
+from wire import PATIENCE, pipe
 
 from tokend.daemon import AsyncClient, Client, Disconnected, background
 from tokend.daemon.protocol.commands import Decode, Generate, Prefill, Restore, Snapshot, Stats, Tokenize
@@ -117,6 +120,23 @@ async def test_closing_finishes_what_was_sent_and_ends_the_daemon(model, tmp_pat
         await client.call(Stats())
 
 
+async def test_a_cancelled_task_sends_one_cancel_for_each_command(client):
+    tasks = [asyncio.create_task(client.call(ENDLESS)) for _ in range(100)]
+    before = await client.call(Stats())
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    assert (await client.call(Stats())).id <= before.id + 2 * len(tasks) + 1
+
+
+async def test_a_command_that_closing_waits_for_can_be_cancelled(model):
+    client = await AsyncClient.spawn(model, OPTIONS)
+    reply, closing = client.submit(ENDLESS), asyncio.create_task(client.close())
+    await asyncio.sleep(0)
+    assert not client.connected and await reply.cancel() and (await reply).finish == "cancelled"
+    await closing
+
+
 async def test_a_daemon_that_dies_wakes_whoever_waits(model):
     async with await AsyncClient.spawn(model, OPTIONS) as client:
         reply = client.submit(ENDLESS)
@@ -156,3 +176,77 @@ async def test_both_clients_attach_to_one_background_daemon_which_outlives_them(
     finally:
         background.stop(None)
     assert second.ready.pid == first.ready.pid and after.position == before.position + 2
+
+
+CANCELLED_STARTS = """
+import asyncio, gc, os, sys, threading
+from tokend.daemon import AsyncClient, background
+
+async def main(model, *options):
+    for start in AsyncClient.spawn, AsyncClient.attach:
+        task = asyncio.create_task(start(model, options))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+    for client in await asyncio.gather(*(AsyncClient.attach(model, options) for _ in range(8))):
+        await client.close()
+    for thread in threading.enumerate():
+        if thread.name.endswith("(run)"):  # the cancelled one's
+            thread.join()
+
+folder = os.getcwd()
+try:
+    asyncio.run(main(*sys.argv[1:]))
+finally:
+    background.stop(None)
+gc.collect()
+assert os.getcwd() == folder
+"""
+
+CANCELLED_DOWNLOAD = """
+import asyncio, threading
+from tokend.daemon import AsyncClient
+from tokend.models.progress import observing
+
+async def main():
+    begun, loop = asyncio.Event(), asyncio.get_running_loop()
+    with observing(lambda step: step.finished or loop.call_soon_threadsafe(begun.set)):
+        task = asyncio.create_task(AsyncClient.attach("a/b"))
+    await begun.wait()
+    task.cancel()
+
+asyncio.run(main())
+print(flush=True)
+for thread in threading.enumerate():
+    if thread.name.endswith("(run)"):
+        thread.join()
+"""
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """The runtime folder's path is too long for a socket's address."""
+    return os.environ | dict.fromkeys(
+        ("XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "TOKEND_CACHE"), str(tmp_path / ("x" * 80))
+    )
+
+
+async def test_starts_that_are_cancelled_or_made_at_once_leak_nothing(model, environment):
+    command = [sys.executable, "-P", "-W", "default::ResourceWarning", "-c", CANCELLED_STARTS, model, *OPTIONS]
+    run = await asyncio.to_thread(subprocess.run, command, env=environment, capture_output=True, timeout=PATIENCE)
+    assert (run.returncode, run.stderr) == (0, b"")
+
+
+async def test_cancelling_attach_stops_its_download_and_does_not_wait_for_it(model, environment, tmp_path):
+    with serving_hub(tmp_path) as hub:
+        (hub.root / "a/b").mkdir(parents=True)
+        (hub.root / "a/b/m.gguf").write_bytes(model.read_bytes())
+        hub.held = "m.gguf"
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-c", CANCELLED_DOWNLOAD, env=environment | hub.variables, stdout=subprocess.PIPE
+        )
+        async with asyncio.timeout(PATIENCE):
+            await process.stdout.readline()
+            hub.release.set()
+            assert await process.wait() == 0
+    assert not [*tmp_path.glob("hf/**/*.gguf"), *tmp_path.rglob("*.sock")]
