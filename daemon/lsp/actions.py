@@ -71,9 +71,10 @@ class Actions:
             raise JsonRpcInvalidParams(f"the one command is {COMMAND}, with the argument that its code action gave")
         assert params.arguments is not None
         work = self._editor.start(self._apply(params.arguments[0]))
-        # Eglot stands still until it has the answer, and gives up after 10 s. Older versions give no name.
         try:
-            await asyncio.wait([work], timeout=0 if self._editor.name == "Eglot" else _ANSWER_SECONDS)
+            await asyncio.wait(
+                [work], timeout=answer_seconds(self._editor.name, self._editor.can("workspace.apply_edit"))
+            )
         except asyncio.CancelledError:
             work.cancel()
             raise
@@ -176,6 +177,15 @@ def add_actions(editor: Editor, actions: Actions) -> None:
     @editor.server.feature(extensions.REWRITE)
     async def preview(params: extensions.RewriteParams) -> dict[str, Any]:
         return await actions.preview(params)
+
+
+def answer_seconds(editor: str | None, applies_edits: bool | None) -> float | None:
+    """How long a command's answer may wait for its rewrite.
+
+    Eglot stands still until it has the answer, and gives up after 10 s. Older versions give no name. But a client that
+    has not said that it takes edits cannot be counted on to listen for one after the answer.
+    """
+    return None if not applies_edits else 0 if editor == "Eglot" else _ANSWER_SECONDS
 
 
 def _fixes(document: Document, diagnostics: Sequence[types.Diagnostic]) -> Iterator[tuple[str, _Job]]:

@@ -107,6 +107,12 @@ class Server(LanguageServer):
             if wanted or (wanted is None and editor.can("text_document.inline_completion") is None):
                 add_completion_items(editor, self._suggester)
 
+        @self.feature(types.INITIALIZED)
+        def initialized(_: types.InitializedParams) -> None:
+            # Too late to be announced, so no editor shows both kinds by itself. One that asks all the same is answered.
+            if types.TEXT_DOCUMENT_COMPLETION not in self.protocol.fm.features:
+                add_completion_items(editor, self._suggester)
+
         @self.feature(types.WORKSPACE_DID_CHANGE_CONFIGURATION)
         def configure(params: types.DidChangeConfigurationParams) -> None:
             if isinstance(params.settings, dict):  # which may hold other servers' sections too

@@ -3,6 +3,8 @@
 import pytest
 from lsp_rig import eventually, span
 
+from tokend.daemon.lsp.actions import answer_seconds
+
 CODE = "class A:\n    def f(self):\n        return 1\n\nrest = 2\n"
 METHOD = span(1, 0, 3, 0)
 ANSWER, REWRITTEN = "\ndef g(self):\n    return 1", "    def g(self):\n        return 1\n"
@@ -69,6 +71,11 @@ def test_eglot_is_not_kept_waiting_and_may_refuse_the_edit(staged):
     assert editor.call("workspace/executeCommand", **editor.actions(METHOD)[0]["command"]) is None
     daemon.answer(ANSWER)
     assert eventually(editor.warnings) == ["tokend: the editor did not apply the rewrite: User cancelled server edit"]
+
+
+def test_only_an_editor_that_takes_edits_at_any_time_is_answered_before_the_edit():
+    assert answer_seconds(None, applies_edits=None) is None
+    assert 0 < answer_seconds(None, applies_edits=True) < 10
 
 
 def test_a_comment_in_the_selection_is_an_instruction_and_goes_with_it(staged):

@@ -169,6 +169,14 @@ def test_a_suggestion_continues_the_item_chosen_in_the_editors_menu(staged):
     assert editor.result(asked)["items"] == [{"insertText": "path.join(a)", "range": span(0, 3, 0, 5)}]
 
 
+def test_an_editor_with_inline_completion_gets_items_too_if_it_asks(staged):
+    editor, daemon = staged()
+    editor.open("x = \n")
+    asked = editor.send("textDocument/completion", textDocument=editor.document, position=position(0, 4))
+    daemon.answer("1")
+    assert [item["label"] for item in editor.result(asked)["items"]] == ["1"]
+
+
 def test_completion_items_begin_with_the_word_that_editors_filter_by(staged):
     editor, daemon = staged({})
     assert "." in editor.offers["completionProvider"]["triggerCharacters"]
