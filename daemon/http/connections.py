@@ -1,14 +1,45 @@
-"""Drops clients that are too slow. uvicorn times only the silence between two requests."""
+"""When a connection ends: if its client is too slow, but not while it is still sending a request that was refused."""
 
 import asyncio
 
 import h11
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokend.daemon.http import limits
 
 
+def draining(app: ASGIApp) -> ASGIApp:
+    """Sends an early refusal at once, but ends it only after the rest of the body, which is thrown away.
+
+    A client that asked to close the connection, as urllib does, would otherwise see a broken pipe and no cause.
+    """
+
+    async def drained(scope: Scope, receive: Receive, send: Send) -> None:
+        unread = True
+
+        async def read() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def write(message: Message) -> None:
+            if unread and message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                while unread:
+                    await read()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await app(scope, read, write)
+
+    return drained
+
+
 class TimedConnection(H11Protocol):
+    """uvicorn times only the silence between two requests."""
+
     _unreceived: asyncio.TimerHandle | None = None  # runs until a request has arrived whole
     _unread: asyncio.TimerHandle | None = None  # runs while the client is not reading
 

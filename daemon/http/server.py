@@ -20,7 +20,7 @@ from tokend.daemon.client import Client
 from tokend.daemon.flags import daemon_options
 from tokend.daemon.http import limits
 from tokend.daemon.http.command import KEY_VARIABLE
-from tokend.daemon.http.connections import TimedConnection
+from tokend.daemon.http.connections import TimedConnection, draining
 from tokend.daemon.http.daemons import Models
 from tokend.daemon.http.guard import Guard, is_loopback
 from tokend.daemon.http.routes import Routes
@@ -69,7 +69,7 @@ async def _run(listener: socket.socket, models: Models, key: str | None, origins
     if origins:
         app = CORSMiddleware(app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     config = uvicorn.Config(
-        app,
+        draining(app),
         http=TimedConnection,
         ws="none",
         lifespan="off",

@@ -156,6 +156,12 @@ def test_a_bad_body_is_refused_in_the_dialects_shape(server, body, status):
     assert got == status and answer["error"]["type"] == "invalid_request_error"
 
 
+def test_a_client_that_will_close_the_connection_still_learns_why_its_large_body_was_refused(server):
+    body, closing = b" " * (2 * limits.BODY_BYTES), {"Connection": "close"}
+    assert server.fetch(CHAT, body, closing)[0] == 413
+    assert server.fetch(CHAT, body, closing | {"Origin": "https://page.example"})[0] == 403
+
+
 def test_a_body_may_begin_with_a_byte_order_mark(server):
     assert server.fetch(CHAT, json.dumps(BODY).encode("utf-8-sig"))[0] == 200
 
