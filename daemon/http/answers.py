@@ -83,13 +83,13 @@ class Answer:
 
     def __init__(self, body: Body, model: str, commands: Sequence[Generate]) -> None:
         self.model = model
-        self.warnings = body.warnings
+        self.warnings, self.names = body.warnings, body.names
         self.choices = [Choice(index, command) for index, command in enumerate(commands)]
         self.id = os.urandom(12).hex()
         self.created = int(time.time())
 
     def opening(self) -> bytes:
-        """Once every command has been accepted, so that its prompt's length is known."""
+        """Once the first commands have been accepted, so that their prompts' lengths are known."""
         return b""
 
     def admitted(self, choice: Choice) -> bytes:

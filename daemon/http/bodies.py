@@ -38,6 +38,13 @@ class Body(Struct, kw_only=True, dict=True):
 
     def __post_init__(self) -> None:
         self.warnings: list[str] = []  # for the answer to carry
+        self.names = dict(self.NAMES)
+
+    def note_origin(self, num_messages: int, where: str) -> None:
+        """The translated messages up to this count that have no origin yet came from `where` in the request."""
+        while num_messages and (name := f"messages[{num_messages - 1}]") not in self.names:
+            self.names[name] = where
+            num_messages -= 1
 
     @property
     def num_copies(self) -> int:

@@ -27,5 +27,6 @@ async def count_tokens(body: Body, command: Generate, client: AsyncClient, **fie
     given = {name: getattr(command, name) for name in ("messages", "tools", "template_args")}
     done = await client.call(Tokenize(session=unused_session(), **given))
     if done.omitted:
-        body.warnings.append(f"this model's chat template cannot show {', '.join(done.omitted)}")
+        unshown = ", ".join(body.names.get(name, name) for name in done.omitted)
+        body.warnings.append(f"this model's chat template cannot show {unshown}")
     return CountAnswer(body, fields | {"input_tokens": len(done.tokens or ())})

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from tokend.daemon.async_client import AsyncClient
+from tokend.daemon.http import limits
 from tokend.daemon.http.errors import Refusal
 from tokend.daemon.selection import Available, available_models, find_available
 from tokend.kernels.errors import NotFound
@@ -22,6 +23,7 @@ class Daemon:
         self._path, self._options = path, options
         self._attaching: asyncio.Task[AsyncClient] | None = None
         self._num_users = 0
+        self._num_spare_lanes = limits.SPARE_LANES
         self._linger: asyncio.Task[None] | None = None
 
     @asynccontextmanager
@@ -37,6 +39,16 @@ class Daemon:
             self._num_users -= 1
             if not self._num_users:
                 self._linger = asyncio.create_task(self._detach_later())
+
+    @contextmanager
+    def lanes(self, num_choices: int) -> Iterator[int]:
+        """How many of a request's choices may run at once. It never waits for another request's."""
+        borrowed = min(max(num_choices - 1, 0), limits.CHOICES_AT_ONCE - 1, self._num_spare_lanes)
+        self._num_spare_lanes -= borrowed
+        try:
+            yield 1 + borrowed
+        finally:
+            self._num_spare_lanes += borrowed
 
     def _client(self) -> AsyncClient | None:
         task = self._attaching

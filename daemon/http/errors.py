@@ -21,6 +21,8 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _QUOTED_NAME = re.compile(r"`([\w.\[\]]+)`")
 
+_FIELD = re.compile(r"(?<=`)(messages\[\d+\]|\w+)(?=[`.\[])")  # what a quoted path begins with
+
 
 class Refusal(Exception):
     """`param` is the field that it concerns: the first name that the message quotes."""
@@ -55,7 +57,7 @@ def refusal_for(error: Refusal | TokendError, names: Mapping[str, str] | None = 
         return Overflow(int(error.details["needed"]), int(error.details["available"]))
     if isinstance(error, Disconnected):
         return Refusal(f"{error.message}; send the request again, which starts another", 503, "daemon_lost")
-    message = re.sub(r"(?<=`)\w+(?=[`.\[])", lambda name: (names or {}).get(name[0], name[0]), error.message)
+    message = _FIELD.sub(lambda name: (names or {}).get(name[0], name[0]), error.message)
     return Refusal(message, _STATUSES.get(error.code, 500), error.code)
 
 

@@ -16,7 +16,7 @@ from tokend.daemon.http.answers import COMMENT, Answer, Choice, data_event, name
 from tokend.daemon.http.bodies import Body
 from tokend.daemon.http.daemons import Daemon
 from tokend.daemon.http.errors import ErrorShape, Refusal, refusal_for
-from tokend.daemon.http.submission import choose_calls_or_formats, submit
+from tokend.daemon.http.submission import check_later_prompts, choose_calls_or_formats, submit
 from tokend.daemon.link import Disconnected
 from tokend.daemon.protocol.events import Progress, encode_line
 from tokend.kernels.errors import TokendError
@@ -44,7 +44,7 @@ class Exchange(Response):
     def __init__(
         self, daemon: Daemon, translate: Translate, body: Body, shape: ErrorShape, stopping: asyncio.Future[None]
     ) -> None:
-        self._daemon, self._translate, self._stream, self._names = daemon, translate, body.stream, body.NAMES
+        self._daemon, self._translate, self._stream, self._names = daemon, translate, body.stream, body.names
         self._shape, self._stopping = shape, stopping
         self._answer: Answer | None = None
         self._accepted = self._started = False
@@ -87,15 +87,22 @@ class Exchange(Response):
             client = await stack.enter_async_context(self._daemon.attached())
             answer = self._answer = await self._translate(client)
             await choose_calls_or_formats(answer, client, self._note_acceptance)
-            replies = await submit(answer, answer.choices, client, stack)
+            num_lanes = stack.enter_context(self._daemon.lanes(len(answer.choices)))
+            await check_later_prompts(answer, num_lanes, client)
+            first, later = answer.choices[:num_lanes], iter(answer.choices[num_lanes:])
+            replies = await submit(answer, first, client, stack)
             self._note_acceptance()
             self._held = answer.opening()
-            relays = [
-                asyncio.create_task(self._relay(answer, *pair)) for pair in zip(answer.choices, replies, strict=True)
-            ]
-            for relay in relays:
-                stack.callback(relay.cancel)
-            await asyncio.gather(*relays)
+
+            async def run_lane(choice: Choice, reply: AsyncReply) -> None:
+                await self._relay(answer, choice, reply)
+                for following in later:  # which the lanes share
+                    await self._relay(answer, following, *await submit(answer, [following], client, stack))
+
+            lanes = [asyncio.create_task(run_lane(*pair)) for pair in zip(first, replies, strict=True)]
+            for lane in lanes:
+                stack.callback(lane.cancel)
+            await asyncio.gather(*lanes)
         return answer
 
     def _note_acceptance(self) -> None:

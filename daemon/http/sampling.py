@@ -38,7 +38,15 @@ class SamplingBody(Body, kw_only=True):
         **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "lora", "stop_token_ids"), ([],)),
         **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"), ()),
         **dict.fromkeys(("chat_template", "multimodal_data", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-        "skip_special_tokens": (True,),
+        **dict.fromkeys(("guided_json_object", "logits_processors", "prompt_embeds", "structural_tag"), ()),
+        **dict.fromkeys(("grammar_triggers", "image_data", "preserved_tokens"), ([],)),
+        **dict.fromkeys(("generation_prompt", "reasoning_budget_message"), ("",)),
+        **dict.fromkeys(("post_sampling_probs", "safe_prompt"), (False,)),
+        **dict.fromkeys(("include_reasoning", "parse_tool_calls", "skip_special_tokens"), (True,)),
+        **dict.fromkeys(("add_special_tokens", "max_new_tokens", "random_seed", "repetition_detection"), ()),
+        **dict.fromkeys(("enable_thinking", "thinking_budget", "thinking_token_budget"), ()),
+        # The protocol's own names, which whoever knows it may try here.
+        **dict.fromkeys(("choices", "max_lines", "min_indent", "penalty_window", "regex", "template_args"), ()),
         **dict.fromkeys(("format", "num_predict", "options", "think"), ("", {})),  # ollama's
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -23,12 +24,24 @@ async def submit(answer: Answer, choices: list[Choice], client: AsyncClient, sta
     return replies
 
 
+async def check_later_prompts(answer: Answer, num_lanes: int, client: AsyncClient) -> None:
+    """Has the daemon accept each prompt that must wait for a lane, so that a bad one is refused before any answer."""
+    unseen = [
+        choice
+        for before, choice in pairwise(answer.choices[num_lanes - 1 :])
+        if replace(choice.command, seed=before.command.seed) != before.command
+    ]
+    for start in range(0, len(unseen), num_lanes):
+        async with AsyncExitStack() as stack:
+            await submit(answer, unseen[start : start + num_lanes], client, stack)
+
+
 def _accept(answer: Answer, choice: Choice, announcement: Token | Progress) -> None:
     """Refuses a conversation if the model would not see what it is told, or which tools it may call."""
     assert isinstance(announcement, Progress)
     command, choice.num_prompt_tokens = choice.command, announcement.total
     for name in announcement.omitted or ():
-        unshown = f"this model's chat template cannot show `{name}`"
+        unshown = f"this model's chat template cannot show `{answer.names.get(name, name)}`"
         if name == "tools":
             if command.tool_choice == "auto":
                 raise Refusal(f"{unshown}; leave them out, or use a model that calls tools", code="unsupported")

@@ -152,10 +152,12 @@ class MessagesBody(SamplingBody, kw_only=True):
         parts = (_BILLING_HEADER.sub("", text) for text in part_texts(self.system, "system"))
         system = _BETWEEN_BLOCKS.join(filter(None, parts))
         messages = [{"role": "system", "content": system}] if system else []
+        self.note_origin(len(messages), "system")
         for index, given in enumerate(self.messages):
             blocks = [{"type": "text", "text": given.content}] if isinstance(given.content, str) else given.content
             where = f"messages[{index}].content"
             messages += [_reply(blocks, where)] if given.role == "assistant" else _turns(given.role, blocks, where)
+            self.note_origin(len(messages), f"messages[{index}]")
         if len(messages) > 1 and messages[-1] == {"role": "assistant", "content": ""}:  # there is nothing to continue
             messages.pop()
         return messages

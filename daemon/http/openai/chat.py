@@ -99,7 +99,9 @@ class ChatBody(ChoicesBody, kw_only=True):
     top_logprobs: NumAlternatives = 0
     prediction: Prediction | None = None
     reasoning_effort: Effort | None = None
+    reasoning_budget: Limit | None = None  # the protocol's name, and then llama.cpp's two
     reasoning_budget_tokens: Limit | None = None
+    thinking_budget_tokens: Limit | None = None
     reasoning: Reasoning | None = None
     thinking: Thinking | None = None
     chat_template_kwargs: JsonObject = {}
@@ -120,7 +122,8 @@ class ChatBody(ChoicesBody, kw_only=True):
             return "none", None
         unlimited = -1 if reasoning.enabled or self.thinking else None
         effort = self.reasoning_effort or reasoning.effort
-        budget = first_given(self.reasoning_budget_tokens, reasoning.max_tokens, thinking.budget_tokens)
+        named = self.reasoning_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens
+        budget = first_given(*named, reasoning.max_tokens, thinking.budget_tokens)
         return effort, first_given(budget, None if effort else unlimited)
 
 

@@ -142,8 +142,10 @@ class ResponsesBody(OpenAIBody, kw_only=True):
         if text.verbosity not in (None, "medium"):
             raise unsupported("text.verbosity")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        self.note_origin(len(messages), "instructions")
         for where, item in items:
             _add_item(messages, item, where)
+            self.note_origin(len(messages), where)
         if not messages:
             raise Refusal("`input` is missing or empty; give a text, or at least one item")
         tools = [

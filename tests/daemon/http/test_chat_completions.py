@@ -102,6 +102,7 @@ def test_a_stop_string_ends_the_answer(ask):
 @pytest.mark.parametrize(
     "fields",
     [
+        {"reasoning_budget": 6},
         {"reasoning_budget_tokens": 6},
         {"reasoning": {"max_tokens": 6}},
         {"thinking": {"type": "enabled", "budget_tokens": 6}},
@@ -240,6 +241,8 @@ def test_fields_that_cannot_change_the_answer_are_ignored_and_unknown_ones_are_n
         ({"web_search_options": {}}, "web_search_options"),
         ({"functions": FUNCTIONS}, "functions"),
         ({"mirostat": 2}, "mirostat"),
+        ({"regex": "a+"}, "regex"),
+        ({"enable_thinking": False}, "enable_thinking"),
         ({"max_output_tokens": 5}, "max_output_tokens"),
         ({"system": "Be brief."}, "system"),
         ({"options": {"num_ctx": 5}}, "options"),

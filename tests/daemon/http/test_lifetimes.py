@@ -1,5 +1,6 @@
 """Long answers, clients and daemons that go away, the server's own end, and models that lack something."""
 
+import contextlib
 import http.client
 import os
 import signal
@@ -11,6 +12,8 @@ from http_models import FUNCTIONS, SILENT, USER
 from http_server import HttpServer, events_of, eventually
 from tiny_models import write_tiny_model
 from wire import PATIENCE, TOKEND
+
+from tokend.daemon.http import limits
 
 BODIES = {
     "/v1/chat/completions": {"messages": USER},
@@ -55,6 +58,29 @@ def test_a_long_prefill_keeps_an_unstreamed_answer_alive_until_its_client_leaves
         connection.close()
         until_running(daemon, 0)
         assert daemon.call("stats")["sessions"] == {}
+
+
+def test_requests_with_many_choices_that_nobody_reads_leave_room_for_others(server):
+    with server.daemon() as daemon:
+        unread = [server.send(CHAT, BODIES[CHAT] | SILENT | {"n": 128, "stream": True}) for _ in range(5)]
+        until_running(daemon, len(unread) + limits.SPARE_LANES)
+        assert len(server.fetch(CHAT, SHORT | {"n": 3})[1]["choices"]) == 3
+        for connection in unread:
+            connection.close()
+        until_running(daemon, 0)
+        with contextlib.closing(server.send(CHAT, BODIES[CHAT] | SILENT | {"n": 128})):
+            until_running(daemon, limits.CHOICES_AT_ONCE)
+        until_running(daemon, 0)
+
+
+def test_choices_that_wait_for_a_lane_get_their_own_answers_and_are_refused_early(server):
+    prompts, fields = [[token] for token in range(40, 80)], {"max_tokens": 4, "temperature": 1, "seed": 1}
+    choices = server.fetch("/v1/completions", {"prompt": prompts, **fields})[1]["choices"]
+    with server.daemon() as daemon:
+        expected = [daemon.call("generate", tokens=prompt, **fields)["text"] for prompt in prompts]
+    assert [choice["text"] for choice in choices] == expected
+    status, answer = server.fetch("/v1/completions", {"prompt": [*prompts, [10**6]], "stream": True, **fields})
+    assert status == 400 and answer["error"]["param"].startswith("prompt")
 
 
 def test_an_answer_after_heartbeats_is_still_json(server):
@@ -122,6 +148,11 @@ def test_a_models_advice_gives_the_defaults_and_what_it_lacks_is_said(tmp_path):
         turn = [{"role": "assistant", "content": "No."}, *USER]
         assert refused(CHAT, messages=[*USER, *turn, *turn]) == (400, "messages[0]")
         assert "`messages[1]`, an earlier" in server.fetch(CHAT, SHORT | {"messages": USER + turn})[1]["warnings"][0]
+        assert refused("/v1/responses", instructions="Hm.", input=[*USER, *turn, *turn]) == (400, "instructions")
+        results = [{"type": "tool_result", "tool_use_id": id, "content": "Low."} for id in "ab"]
+        blocks = {"messages": [*USER, turn[0], {"role": "user", "content": results}, *turn], "system": "Hm."}
+        counted = server.fetch("/v1/messages/count_tokens", blocks)[1]
+        assert counted["warnings"][0].endswith("system, messages[0], messages[1], messages[3]")
         assert refused("/v1/completions", prompt="a", suffix="b") == (400, "suffix")
         forced = server.fetch(CHAT, {"messages": USER, "tools": tools, "tool_choice": "required", "max_tokens": 1})[1]
         assert "cannot show `tools`" in forced["warnings"][0]

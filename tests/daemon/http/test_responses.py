@@ -188,3 +188,9 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(client, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.responses.create(model="m", input="x", stream=True, extra_body=fields)
     assert refusal.value.param == param
+
+
+def test_an_error_from_the_daemon_names_the_requests_own_item(server):
+    call = {"type": "function_call", "call_id": "a", "name": "tide", "arguments": "[1]"}
+    status, answer = server.fetch("/v1/responses", {"instructions": "Be brief.", "input": [*USER, call]})
+    assert status == 400 and answer["error"]["param"].startswith("input[1]")
