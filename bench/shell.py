@@ -50,6 +50,8 @@ def warm(ask: list[str], client: Client, options: argparse.Namespace) -> None:
     same = Generate(messages=[{"role": "user", "content": "Hello"}], max_tokens=1)
     added = added_ms(command([*ask, "Hello"]), lambda: client.call(same), turns)
     print(f"a warm ask adds {added:.0f} ms to the daemon's own time (goal: under 100)")
+    bare = added_ms(command([PYTHON, "-c", ""]), lambda: None, turns)
+    print(f"Python takes {bare:.0f} ms to start and do nothing, which shows how busy the machine's host is")
 
 
 def file(ask: list[str], _: Client, options: argparse.Namespace) -> None:

@@ -25,9 +25,11 @@ exec_in_environment() {
   shift 2
   case $need in gpu) venv=$root/.venv-tokend/gpu ;; *) venv=$root/.venv-tokend/cpu ;; esac
 
-  # Contents, not times: a copy or a checkout can move a file's time either way.
-  signature=$root$(cd "$root" && find pyproject.toml requirements.lock setup.py bin/lib/set_up.py kernels/cpu/native \
-    -type f ! -name '.*' ! -name '*~' -exec cksum {} + 2>/dev/null | cksum)
+  # Contents, not times: a copy or a checkout can move a file's time either way. Globs, as `find` would double the cost.
+  sums=$(cd "$root" && exec cksum pyproject.toml requirements.lock setup.py bin/lib/set_up.py \
+    kernels/cpu/native/*.[ch] kernels/cpu/native/*/*.[ch] 2>/dev/null) || true
+  signature=$root
+  for word in $sums; do signature="$signature $word"; done
 
   stamp=
   { read -r stamp <"$venv/ready.$need"; } 2>/dev/null || true
