@@ -15,6 +15,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.fitting import Refusal, Tools, fit
@@ -41,6 +42,27 @@ class GenerationTag(Extension):
         return caller()
 
 
+class OwnList(list[object]):
+    """A list that the template began as `[]`, which therefore does not outlive one rendering."""
+
+
+class MakeOwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Call(nodes.EnvironmentAttribute("own_list"), [], [], None, None, lineno=node.lineno)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Unlike transformers', it lets a template change its own lists: those in files of Kimi K2 keep a queue of ids."""
+
+    own_list = OwnList
+
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        is_own_change = isinstance(obj, OwnList) and attr in ("append", "extend", "insert", "pop")
+        return is_own_change or super().is_safe_attribute(obj, attr, value)
+
+
 def raise_exception(message: object) -> NoReturn:
     raise Refusal(message)
 
@@ -57,13 +79,11 @@ def to_json(
 
 @cache
 def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, "jinja2.ext.loopcontrols"]
-    )
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, "jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment.from_string(source)
+    return environment.from_string(MakeOwnLists().visit(environment.parse(source)).set_environment(environment))
 
 
 def render(source: str, variables: dict[str, Any]) -> tuple[str, list[str]]:

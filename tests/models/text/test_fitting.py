@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from jinja2.exceptions import SecurityError
 
 from tokend.models.text.messages import prepare_messages
 from tokend.models.text.template_worker import render
@@ -151,6 +152,18 @@ def test_kimis_calls_are_named_in_their_ids():
     text, omitted = render(each(calls + "{{ m.tool_call_id }}{{ m.content }}"), variables)
     shown = "functions.f:0 f-arg;functions.g:1 g-arg;functions.f:0Ffunctions.g:1G"
     assert (text.replace("<|tool_call_argument_begin|>", " "), omitted) == (shown, [])
+
+
+def test_a_template_may_change_its_own_lists_and_no_others():
+    queue = "{% set queue = namespace(names=[]) %}" + each(
+        "{% for c in m.tool_calls or [] %}{% set _ = queue.names.append(c.function.name) %}{% endfor %}"
+        "{% if m.role == 'tool' %}{{ queue.names.pop(0) }}={{ m.content }};{% endif %}"
+    )
+    variables = {"messages": prepare_messages([calling("f", "g"), *RESULTS]), "tools": None}
+    assert [render(queue + "{{ queue.names }}", variables) for _ in range(2)] == [("f=F;g=G;[]", [])] * 2
+    for change in "messages.pop()", "messages[0].tool_calls.append(1)", "[].__class__.append(messages, 1)":
+        with pytest.raises(SecurityError):
+            render(f"{{{{ {change} }}}}", variables)
 
 
 def test_what_no_form_shows_is_named():
