@@ -112,7 +112,7 @@ def _announce(prompt: Prompt, sequence: Sequence) -> None:
     """Says now how long the input is, and when the sequence is admitted how much of it was cached."""
     request, total = sequence.request, len(prompt.tokens) - prompt.num_kept_tokens
 
-    def admitted() -> None:
+    def admitted(sequence: Sequence) -> None:  # to close over it would make a cycle, which a cancel would leave behind
         cached = _num_reused_tokens(prompt, sequence) - prompt.num_kept_tokens
         request.sink.send(Progress(id=None, done=cached, total=total, cached=cached))
 

@@ -65,6 +65,8 @@ class Scheduler:
                 return ticks[-1]
             # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
             if ticks and (overdue := next((tick for tick in ticks if tick.passed_over >= PATIENCE), None)):
+                for sequence in overdue.sequences:  # or its next chunk could come too late, and be dropped in turn
+                    sequence.waited = overdue.passed_over
                 self.queues.drop(overdue)
                 continue
             if not free:

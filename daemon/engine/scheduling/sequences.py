@@ -41,7 +41,7 @@ class Sequence:
         self.max_position = 0  # so far; preemption may set the position back
         self.forks: set[int] = set()  # positions from which others are expected to go on
         self.progress_total: int | None = None  # if set, `progress` events count up to this
-        self.on_admission: abc.Callable[[], None] | None = None  # called once, when `num_cached_tokens` is known
+        self.on_admission: abc.Callable[[Sequence], None] | None = None  # once, when `num_cached_tokens` is known
         self.disk: DiskWriter | None = None  # if set, it is offered the prompt once that is computed
         self._recurrent = False
         self._number = next(_numbers)
@@ -103,7 +103,7 @@ class Sequence:
         if self.num_cached_tokens is None:
             self.num_cached_tokens = match.position
         if self.on_admission is not None:
-            self.on_admission()
+            self.on_admission(self)
             self.on_admission = None
         if self._recurrent:
             if self.request.priority is Priority.INTERACTIVE:

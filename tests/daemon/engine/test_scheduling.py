@@ -30,11 +30,12 @@ def lengths(rig):
 
 
 def mid_step(rig, act):
-    """Turns the engine once, and calls `act` in its step. Returns its result."""
+    """Turns the engine once, and calls `act` in its step, if there is one. Returns its result."""
     results = []
     rig.backend.before_run = lambda _: results.append(act())
     rig.engine.step()
-    return results[0]
+    rig.backend.before_run = None
+    return results[0] if results else None
 
 
 def test_sessions_decode_in_one_batch(rig):
@@ -134,8 +135,24 @@ def test_a_short_request_overtakes_a_long_prefill_of_its_own_priority(tiny_model
     mid_step(rig, lambda: (setattr(rig.executor, "holding", False), rig.executor.release()))
     rig.until(lambda: len(short.tokens) == 30)
     assert not reading.endings and lengths(rig)[0] == [256]
-    assert max(map(sum, lengths(rig)[2:])) == 33 and sum(map(sum, lengths(rig)[2:])) <= 5 * 30
+    assert max(map(sum, lengths(rig)[2:])) < 40 and sum(map(sum, lengths(rig)[2:])) <= 5 * 30
     rig.wait(reading, short)
+    assert rig.assert_exact("long", long) == 0
+
+
+def test_a_long_prefill_goes_on_though_each_of_its_own_steps_is_cut_short(rig):
+    """A client asks again as soon as it is answered, so the prefill never has the time for a whole tick."""
+    long = noise(1, 400)
+    reading = rig.send(prefill(long), "long")
+
+    def ask():
+        rig.engine.cancel(rig.send(prefill([1]), "gone").request)  # to stop the step, as tokenizing would
+        return rig.send(generate(noise(len(rig.calls), 3), 5, speculate=False))
+
+    while not reading.endings:
+        assert len(rig.calls) < 600, "it starves"
+        if short := mid_step(rig, ask):
+            rig.until(lambda: len(short.tokens) == 5)
     assert rig.assert_exact("long", long) == 0
 
 
@@ -288,6 +305,21 @@ def test_nothing_of_a_finished_command_stays_in_memory(rig, fate):
         assert bool(rig.wait(call).error) == (fate == "error")
         del tokens, call.command
         assert watched() is None
+    finally:
+        gc.enable()
+
+
+def test_a_sequence_that_was_to_announce_its_admission_is_freed_if_that_never_comes(tiny_model):
+    rig = Rig(tiny_model(), room=1000)
+    first = rig.send(generate(noise(1, 700), 200), None)
+    rig.until(lambda: first.tokens)
+    gc.disable()
+    try:
+        call = rig.send(generate(noise(2, 700), 2), announce=True)
+        rig.until(lambda: call.request.sequences)
+        watched = weakref.ref(*call.request.sequences)
+        rig.engine.cancel(call.request)
+        assert rig.wait(call).progressed == [(0, 700)] and watched() is None
     finally:
         gc.enable()
 
