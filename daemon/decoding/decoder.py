@@ -131,7 +131,7 @@ class Decoder:
 
     def end(self, finish: Finish) -> Advance:
         """Stop early and release held text. Healed tokens that were not yet spelt again come back, without running."""
-        self.finish = self.finish or finish
+        self.finish = self.finish or ("stop" if self._text.stopped else finish)  # a blocked one may have met a stop
         tokens = list(self._processor.missing)
         for token in tokens:
             self._text.push(token, self._processor.take(token), Pick(token))

@@ -147,7 +147,7 @@ class Call:
         self.command = command
         self.request = self.done = self.error = None
         self.context = None  # its session's tokens as it ended
-        self.tokens, self.progressed = [], []
+        self.tokens, self.events, self.progressed = [], [], []
         self.endings = 0
         self.slow = False
 
@@ -157,6 +157,7 @@ class Call:
             self.progressed.append((event.done, event.total))
         elif isinstance(event, Token):
             self.tokens.append(event.token)
+            self.events.append(event)
         elif isinstance(event, Done):
             self.done, self.context, self.endings = event, list(self.request.session.tokens), 1
         else:

@@ -31,6 +31,9 @@ _REASON_CHARS = 600  # llguidance quotes the grammar
 _TOO_COSTLY = (
     f"it nests too deeply, or takes over {CPU_SECONDS} seconds or {MEMORY_MIB} MiB to compile or to allow one token"
 )
+# llguidance's advice for these is to change settings that a command does not have.
+_OUT_OF_FUEL = "lexer precomputation failed", "fuel exhausted"
+_TOO_INTRICATE = "a pattern in it is too intricate; use smaller counts, fewer optional parts, or fewer patterns at once"
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Answer).decode
 
 
@@ -223,9 +226,8 @@ class Constraint:
         except WorkerDied:
             raise self._refusal(_TOO_COSTLY) from None
         if answer.error:
-            raise self._refusal(
-                answer.error.removesuffix("<non-verbose/>").partition("<backtrace>")[0].strip()[:_REASON_CHARS]
-            )
+            reason = answer.error.removesuffix("<non-verbose/>").partition("<backtrace>")[0].strip()[:_REASON_CHARS]
+            raise self._refusal(_TOO_INTRICATE if reason.startswith(_OUT_OF_FUEL) else reason)
         return answer
 
     def _mask_in(self, answer: Answer) -> Mask | None:

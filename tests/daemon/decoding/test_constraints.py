@@ -157,6 +157,7 @@ def test_the_schema_true_allows_any_value(start):
         ({"choices": []}, "choices"),
         ({"regex": "a+", "constraint_from": 2}, "constraint_from"),
         ({"regex": "a+", "constraint_from": 0}, "position 0"),
+        ({"grammar": "start: T\nT: " + " & ".join(f"/.*{each}.{{24}}/" for each in "etaoins")}, "smaller counts"),
     ],
     ids=lambda value: str(value)[:40],
 )

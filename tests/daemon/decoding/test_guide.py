@@ -10,7 +10,8 @@ from decoding_driver import Run, babbling, decoders_of, tokenizer_of
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.replies import ReplySetting
-from tokend.daemon.protocol.commands import FunctionName, NamedToolChoice
+from tokend.daemon.protocol.commands import Decode, FunctionName, NamedToolChoice
+from tokend.kernels.sampling import Pick
 from tokend.models.sandbox.pool import WorkerPool
 from tokend.models.text.conventions import choose_convention
 
@@ -115,6 +116,18 @@ def test_a_decode_that_ends_inside_a_call_keeps_its_worker(smol, monkeypatch):
     monkeypatch.setattr(WorkerPool, "_fork", lambda pool, key: forks.append(key) or fork(pool, key))
     done = Chat(smol, TIDE + END, tools=[*TOOLS, tool("unseen")]).reply(cuts=[3] * 20, speculate=False)
     assert len(calls_in(done)) == 1 and len(forks) == 1
+
+
+def test_a_stop_is_not_taken_for_a_deadline_that_falls_while_the_grammar_compiles(smol):
+    chat = Chat(smol, TIDE + END)
+    decoder = chat.decoders.open(Decode(stop=["<tool_call>"]), chat.prompt, 999, chat.setting)
+    for token in chat.tokenizer.encode("<tool_call>"):
+        decoder.draws(0)
+        decoder.accept([Pick(token)])
+    assert decoder.blocked and decoder.finish is None
+    decoder.end("deadline")
+    decoder.close()
+    assert decoder.finish == "stop"
 
 
 def test_a_mask_that_takes_many_new_lexer_states_is_not_refused(smol):
