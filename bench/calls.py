@@ -106,6 +106,10 @@ def main() -> None:
             raise SystemExit(f"the model made no call that could be held: {first.text!r}")
         print(f"A call of {len(first.tokens)} tokens, after a prompt of {len(free['tokens']):,}.")
         print(f"A daemon's first call adds {timings(first).decode - timings(again).decode:.0f} ms.", flush=True)
+        # This needs another grammar, as other tools would, but the same prompt.
+        anew = client.submit(Generate(**held, speculate=False, parallel_tool_calls=False))
+        pause = np.diff([time.perf_counter() for _ in anew]).max()
+        print(f"The first call to another 50 tools pauses for {1000 * pause:.0f} ms.", flush=True)
         compare_pieces(client, {"free": free, "held": free if args.control else held}, first.tokens, args.turns)
         pairs = [[timings(client.call(Generate(**each))).decode for each in (free, held)] for _ in range(3)]
         ratio = statistics.median(one / other for one, other in pairs)
