@@ -8,11 +8,14 @@ class TextSink(Protocol):
     def write(self, text: str, /) -> object: ...
 
 
-class _OneLine(logging.Formatter):
-    """A message may quote a user's text, which must not move a terminal's cursor or forge another line."""
+def printable(text: str) -> str:
+    """A user's text or a file's name, in a form that cannot move a terminal's cursor or forge another line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
+
+class _OneLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "tokend: " + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in record.getMessage())
+        return "tokend: " + printable(record.getMessage())
 
 
 def log_to(stream: TextSink) -> None:

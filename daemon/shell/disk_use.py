@@ -10,7 +10,7 @@ from tokend.daemon.settings import Settings
 from tokend.daemon.shell.console import remark, write
 from tokend.daemon.shell.tables import print_json, print_table
 from tokend.models import stored
-from tokend.models.cache import cache_path, users_folder
+from tokend.models.cache import cache_path
 from tokend.models.progress import size_text
 
 Row = dict[str, Any]
@@ -56,7 +56,9 @@ def prompt_cache_files() -> list[Path]:
 
 
 def _rows() -> tuple[list[Row], list[Row]]:
-    from tokend.models.inventory import holdings, parts, size_of  # late, so that completion does not wait for it
+    # Imported late, so that completion does not wait for them.
+    from tokend.daemon.shell.conversations import state_folder
+    from tokend.models.inventory import holdings, parts, size_of
 
     aliases = {alias: path for alias in Settings().aliases if (path := file_here(alias))}
     default = file_here(None)
@@ -80,7 +82,7 @@ def _rows() -> tuple[list[Row], list[Row]]:
     def folder(name: str, kind: str, path: str, files: list[Path]) -> Row:
         return {"name": name, "kind": kind, "bytes": size_of(files), "path": path}
 
-    state, benchmarks = users_folder("XDG_STATE_HOME", "~/.local/state"), cache_path("random-models")
+    state, benchmarks = str(state_folder()), cache_path("random-models")
     others = [
         folder("prompt cache", "prompts", cache_path("prompts"), prompt_cache_files()),
         folder("conversations", "conversations", state, _files_in(state)),

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 
 from tokend.daemon import background
+from tokend.daemon.log import printable
 from tokend.daemon.selection import Selection, same_file
 from tokend.daemon.shell.console import remark, write
 from tokend.daemon.shell.disk_use import prompt_cache_files
-from tokend.daemon.shell.tables import printable
 from tokend.kernels.errors import BadRequest, IOFailure, NotFound
 from tokend.models import stored
 from tokend.models.folders import folder_home

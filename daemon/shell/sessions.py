@@ -1,12 +1,12 @@
 """`tokend sessions`: the conversations that `ask` and `chat` have kept."""
 
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 from tokend.daemon.shell import console
 from tokend.daemon.shell.conversations import conversation_files, read_conversation
+from tokend.daemon.shell.tables import print_json
 from tokend.kernels.errors import TokendError
 
 _OPENING_CHARS = 48
@@ -14,7 +14,7 @@ _OPENING_CHARS = 48
 
 def list_sessions(as_json: bool) -> int:
     if as_json:
-        console.write(json.dumps(_sessions(), indent=2) + "\n")
+        print_json(_sessions())
     elif text := sessions_table():
         console.write(text)
     else:

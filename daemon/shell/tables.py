@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 
+from tokend.daemon.log import printable
 from tokend.daemon.shell.console import write
 
 
@@ -17,8 +18,3 @@ def print_table(rows: Sequence[Sequence[str]], numeric: Collection[int] = ()) ->
     for row in rows:
         cells = (cell.rjust(widths[i]) if i in numeric else cell.ljust(widths[i]) for i, cell in enumerate(row))
         write("  ".join(cells).rstrip() + "\n")
-
-
-def printable(text: str) -> str:
-    """A file's name may hold anything, and must not move the cursor."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
