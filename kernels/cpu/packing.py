@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import weakref
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
@@ -50,29 +51,53 @@ def _codebook_image(kind: WeightType) -> bytes:
     return header + words.astype(np.uint8).tobytes() + bytes(_ALIGNMENT)
 
 
+class _Packed:
+    """Where one weight's panels are. They last as long as a shard holds this."""
+
+    def __init__(self, region: Region, offset: int) -> None:
+        self.region, self.address = region, region.address + offset
+
+
+# A prediction head's shard finds the output matrix and the embedding here, where the model's shard put them.
+_in_use: weakref.WeakValueDictionary[Weight, _Packed] = weakref.WeakValueDictionary()
+
+
+def _lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    *offsets, size = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+    return offsets, size
+
+
+def _pack(weights: list[Weight], threads: int) -> dict[Weight, _Packed]:
+    offsets, size = _lay_out(_matrix_bytes(weight) * (weight.experts or 1) for weight in weights)
+    region = Region(size, "the weights; choose a smaller model or quantization")
+    packed = {weight: _Packed(region, offset) for weight, offset in zip(weights, offsets, strict=True)}
+    jobs = [job for weight, place in packed.items() for job in _jobs(weight, place.address)]
+    # One call, so that the copy goes on while another thread holds the GIL.
+    library().tk_repack(ctypes.c_void_p(threads), (abi.Repack * len(jobs))(*jobs), ctypes.c_int64(len(jobs)))
+    return packed
+
+
 class PackedWeights:
-    """One region, which also holds the weights' scales and codebooks."""
+    """A shard's weights, with their scales and codebooks."""
 
     def __init__(self, weights: Iterable[Weight], threads: int) -> None:
         distinct = dict.fromkeys(weights)
+        self._packed = {weight: place for weight in distinct if (place := _in_use.get(weight))}
+        self._packed |= _pack([weight for weight in distinct if weight not in self._packed], threads)
+        _in_use.update(self._packed)
         tables: dict[object, bytes] = {}  # a codebook by its type, and a scale by its weight
         for weight in distinct:
             if weight.type in CODEBOOK_TYPES:
                 tables[weight.type] = _codebook_image(weight.type)
             if weight.scale is not None:
                 tables[weight] = weight.scale.astype(np.float32).reshape(weight.experts or 1).tobytes()
-        sizes = [_matrix_bytes(weight) * (weight.experts or 1) for weight in distinct] + list(map(len, tables.values()))
-        *offsets, size = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-        self.region = Region(size, "the weights; choose a smaller model or quantization")
-        addresses = (self.region.address + offset for offset in offsets)
-        self.addresses = {weight: next(addresses) for weight in distinct}
-        self._tables = {key: next(addresses) for key in tables}
+        offsets, size = _lay_out(map(len, tables.values()))
+        region = Region(size, "the weights' scales")
+        self._tables = {key: region.address + offset for key, offset in zip(tables, offsets, strict=True)}
         for key, table in tables.items():
             ctypes.memmove(self._tables[key], table, len(table))
-        jobs = [job for weight, address in self.addresses.items() for job in _jobs(weight, address)]
-        # One call, so that the copy goes on while another thread holds the GIL.
-        library().tk_repack(ctypes.c_void_p(threads), (abi.Repack * len(jobs))(*jobs), ctypes.c_int64(len(jobs)))
+        self.regions = [*dict.fromkeys(place.region for place in self._packed.values()), region]
 
     def matrix(self, weight: Weight, bias: int | None) -> abi.Matrix:
         scale, book = self._tables.get(weight), self._tables.get(weight.type)
-        return abi.Matrix(self.addresses[weight], bias, scale, book, weight.type, weight.rows, weight.columns)
+        return abi.Matrix(self._packed[weight].address, bias, scale, book, weight.type, weight.rows, weight.columns)

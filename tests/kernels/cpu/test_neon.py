@@ -33,7 +33,8 @@ def replay(emulator, shard, step, ops, next_op, end, *_):
     """Stands in for the shard's `run_plan`."""
     results = [step.frame.arena.bytes, *(region.bytes for region in shard.state.regions.values())]
     tables = [*step.tables.rows, step.tables.lanes, step.tables.tables]
-    objects = [ops, step.frame.batch, *results, shard.weights.region.bytes, *shard.plan.referenced, *tables]
+    weights = [region.bytes for region in shard.weights.regions]
+    objects = [ops, step.frame.batch, *results, *weights, *shard.plan.referenced, *tables]
     parts = [np.frombuffer(thing, np.uint8) for thing in objects]
     offsets = np.cumsum([0, *(-(-part.size // 64) * 64 for part in parts)])
     image, pointers = np.zeros(offsets[-1], np.uint8), []
