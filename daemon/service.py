@@ -16,6 +16,7 @@ from tokend.daemon.protocol.commands import BaseCommand
 from tokend.daemon.protocol.events import PROTOCOL, ModelInfo, Ready
 from tokend.daemon.version import __version__
 from tokend.kernels.backend import Backend
+from tokend.kernels.errors import Unsupported
 from tokend.models.load import Model
 from tokend.models.sampling_advice import sampling_advice
 from tokend.models.text.template_features import reads_tools, shows_thoughts
@@ -68,6 +69,8 @@ class Service:
         """
         request = Request(command, sink, received)
         try:
+            if type(command) not in OPS:
+                raise Unsupported(f"`{command.__struct_config__.tag}` needs an encoder, and this is a language model")
             request.op = OPS[type(command)](command, request, self._runtime)
             turn = next(request.op)
             assert isinstance(turn, Turn), "an op yields its turn first"

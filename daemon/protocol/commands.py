@@ -169,6 +169,21 @@ class Score(BaseCommand, tag="score", kw_only=True):
     continuations: Annotated[list[str | TokenIds], _SOME]
 
 
+class Embed(BaseCommand, tag="embed", kw_only=True):
+    """Give a unit vector for each input. A string gets the model's special tokens, and ids are taken as they are."""
+
+    inputs: Annotated[list[str | TokenIds], _ANY]
+    truncate: bool = False
+
+
+class Rerank(BaseCommand, tag="rerank", kw_only=True):
+    """Score how well each document answers the query."""
+
+    query: str
+    documents: Annotated[list[str], _ANY]
+    truncate: bool = False
+
+
 class Tokenize(InputCommand, tag="tokenize"):
     """Give the tokens that a prefill of this input would set."""
 
@@ -208,6 +223,8 @@ Command = (
     | Rewind
     | Logits
     | Score
+    | Embed
+    | Rerank
     | Tokenize
     | Detokenize
     | Drop

@@ -132,7 +132,8 @@ def _explain_unknown(name: str, op: str) -> BadRequest:
 
 def _suggest(name: str, known: Collection[str]) -> str:
     name = _clip(name).lower()
-    close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, n=1, cutoff=0.7)
+    meant = _OTHER_NAMES[name] if _OTHER_NAMES.get(name) in known else name
+    close = difflib.get_close_matches(meant, known, n=1, cutoff=0.7)
     return f"did you mean `{close[0]}`?" if close else f"leave it out, or use one of {listing(list(known), 'or')}"
 
 

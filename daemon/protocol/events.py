@@ -21,6 +21,8 @@ class ModelInfo(Struct, omit_defaults=True):
     vocab: int
     context: int
     sampling: dict[str, int | float] = {}  # what the model's file advises, under the names of a decode's fields
+    width: int | None = None  # of the vectors that `embed` gives
+    prompts: dict[str, str] = {}  # what an embedder's makers put before each kind of text, such as a "query"
 
 
 class Alternative(Struct, omit_defaults=True):
@@ -148,6 +150,11 @@ class Done(CommandEvent, tag="done", kw_only=True):
     unenforced_tools: list[str] | None = None  # those whose calls were held to a syntax, and not to their schemas
     stop: str | None = None  # the stop string that ended the decode
     prompt_logprobs: list[PromptToken] | None = None
+    # Of `embed` and `rerank`, with an entry for each input or document.
+    embeddings: list[list[float]] | None = None
+    relevance: list[float] | None = None
+    token_counts: list[int] | None = None
+    truncated: list[int] | None = None  # the indices of those that were cut to fit
 
 
 class Error(CommandEvent, tag="error", kw_only=True):

@@ -8,7 +8,9 @@ NESTING = 128
 
 NAME_CHARS = 4096  # of an id, a session, a snapshot's name or path, and a stop string
 STOPS = 1024
-LIST_ITEMS = 1 << 16  # messages, tools, files, choices and continuations
+LIST_ITEMS = 1 << 16  # messages, tools, files, choices, continuations, inputs and documents
+ENCODED_TOKENS = 1 << 22  # in one `embed` or `rerank`
+VECTOR_NUMBERS = 1 << 22  # in one `done.embeddings`
 LOGPROBS = 1024
 PROMPT_LOGPROBS = 1 << 19  # in one `done`, alternatives included
 HINT_CHARS = MIB  # of a prediction, a regex or a grammar
