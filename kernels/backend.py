@@ -17,6 +17,7 @@ from tokend.kernels.state import KVCache, PageTables, Pool, Recurrent, StateLayo
 from tokend.kernels.weights import Floats
 
 Halves = NDArray[np.float16]
+Positions = NDArray[np.int32]  # [tokens, graph.AXES]
 
 
 class Lane(Struct, frozen=True):
@@ -30,6 +31,10 @@ class Lane(Struct, frozen=True):
     # Recurrent state is never changed in place, so a dropped step or a rejected draft leaves nothing to undo.
     resume: int | None = None  # the slot with the state after `start` tokens; None at position 0
     saves: Sequence[tuple[int, int]] = ()  # rising (index into `tokens`, slot to hold the state after that token)
+    # Rising (index into `tokens`, [rows, the graph's embedding width]). Their tokens are placeholder ids.
+    embeddings: Sequence[tuple[int, Floats]] = ()
+    positions: Positions | None = None  # what rope and tables read, if not start + index. The cache still goes by that
+    spans: Sequence[tuple[int, int]] = ()  # rising (start, stop) indexes into `tokens`, of rows that see each other
 
 
 class Interrupt:

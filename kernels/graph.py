@@ -6,11 +6,16 @@ Every value is float32, with one row per token of the batch, and is written once
 from collections.abc import Iterator
 from enum import IntEnum
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
+from numpy.typing import NDArray
 
 from tokend.kernels.state import KVCache, Recurrent, StateLayout
 from tokend.kernels.weights import Floats, Weight
+
+AXES = 3  # of a row's position. They are equal for text, and an image's rows have a time, a height and a width
+WHOLE_SPAN = 1 << 30  # as a lookahead
 
 
 class Rows(Struct, frozen=True):
@@ -29,11 +34,13 @@ class Rope(Struct, frozen=True, eq=False):
     """Turns pair i of each head by position * frequencies[i], and scales it by `magnitude`.
 
     With n frequencies, pair i is elements (2i, 2i + 1) if `interleaved`, else (i, n + i). The rest pass unchanged.
+    Pair i takes its position from axis `axes[i]`, or from axis 0.
     """
 
     frequencies: Floats
     interleaved: bool
     magnitude: float = 1.0
+    axes: NDArray[np.integer] | None = None
 
 
 class Activation(IntEnum):
@@ -44,6 +51,7 @@ class Activation(IntEnum):
     # For gated nodes alone: g * sigmoid(1.702 g) * (u + 1), with g = min(gate, 7) and u = clamp(up, -7, 7).
     CLAMPED_SWIGLU = 4
     RELU_SQUARED = 5
+    GELU_ERF = 6  # x times the normal distribution function
 
 
 class Routing(Struct, frozen=True, eq=False):
@@ -81,10 +89,18 @@ class Node(Struct, frozen=True, eq=False):
 
 
 class Embed(Node, frozen=True):
-    """The table's row for each token, or for each position."""
+    """The table's row for each token, or for each position on `axis`."""
 
     table: Weight
     by_position: bool
+    axis: int = 0
+
+
+class Given(Node, frozen=True):
+    """out.width columns, from `start`, of the embedding that a row brings. Any other row is `otherwise`'s, or zeros."""
+
+    start: int
+    otherwise: Rows | None
 
 
 class Norm(Node, frozen=True):
@@ -144,8 +160,14 @@ class Scale(Node, frozen=True):
     factor: float
 
 
+class Clamp(Node, frozen=True):
+    x: Rows
+    low: float
+    high: float
+
+
 class ScaleByPosition(Node, frozen=True):
-    """x * (1 + growth * ln(1 + position // period))."""
+    """x * (1 + growth * ln(1 + position // period)), by axis 0."""
 
     x: Rows
     growth: float
@@ -177,7 +199,9 @@ class Attention(Node, frozen=True):
 
     Query head h reads cache head h // (query heads / cache heads). Without k and v it reads a cache that an
     earlier layer wrote. A latent cache takes no v. A sink is one more score in its head's softmax, not scaled, with
-    a value of zero.
+    a value of zero. A row in a lane's span also sees up to `lookahead` later rows of that span.
+
+    No step is set aside between storing and attending, so layers and steps can take turns with one cache.
     """
 
     q: Rows
@@ -187,6 +211,7 @@ class Attention(Node, frozen=True):
     rope: Rope | None
     scale: float
     sinks: Floats | None  # [query heads]
+    lookahead: int = 0
 
 
 class Experts(Node, frozen=True):
@@ -274,7 +299,7 @@ class Graph(Struct, frozen=True, eq=False):
     embed: tuple[Node, ...]
     layers: tuple[tuple[Node, ...], ...]
     hidden: Rows  # the last layer's result, and all that the head reads
-    head: tuple[Node, ...]
+    head: tuple[Node, ...]  # empty in an encoder, which ends in `hidden`
     logits: Rows
     state: StateLayout
     vocab: int
@@ -282,6 +307,11 @@ class Graph(Struct, frozen=True, eq=False):
     def nodes(self) -> Iterator[Node]:
         for part in (self.embed, *self.layers, self.head):
             yield from part
+
+    @property
+    def embedding_width(self) -> int:
+        """Of the embeddings that rows may bring; 0 if the graph reads none."""
+        return max((node.start + node.out.width for node in self.nodes() if isinstance(node, Given)), default=0)
 
     def stage(self, layers: range) -> Stage:
         """Some consecutive layers; the first layer brings the embedding with it."""
@@ -292,6 +322,6 @@ class Graph(Struct, frozen=True, eq=False):
             return tuple(node.out for part in parts[:cut] for node in part if node.out in read)
 
         nodes = tuple(node for index in layers for node in parts[index])
-        caches = tuple(node.cache for node in nodes if isinstance(node, Attention) and node.k is not None)
+        caches = {node.cache: None for node in nodes if isinstance(node, Attention) and node.k is not None}
         blocks = tuple(node.block for node in nodes if isinstance(node, Recurrence))
-        return Stage(nodes, crossing(layers.start), crossing(layers.stop), StateLayout(caches, blocks))
+        return Stage(nodes, crossing(layers.start), crossing(layers.stop), StateLayout(tuple(caches), blocks))

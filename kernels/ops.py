@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from tokend.kernels import graph
 from tokend.kernels.errors import BadModel
-from tokend.kernels.graph import Activation, Graph, Linear, Node, Rope, Routing, Rows
+from tokend.kernels.graph import AXES, WHOLE_SPAN, Activation, Graph, Linear, Node, Rope, Routing, Rows
 from tokend.kernels.state import KVCache, Recurrent, StateLayout
 from tokend.kernels.weights import Floats, Weight
 
@@ -63,8 +65,33 @@ class Ops:
         self._caches: list[KVCache] = []
         self._blocks: list[Recurrent] = []
         self._written: set[KVCache | Recurrent] = set()
+        self._scratch: dict[tuple[int, int, int | None], KVCache] = {}
 
     def record(
+        self,
+        embed: Callable[["Ops"], Rows],
+        layer: Callable[["Ops", Rows, int], Rows],
+        head: Callable[["Ops", Rows], Rows],
+        layer_count: int,
+    ) -> Graph:
+        model = self._record(embed, layer, head, layer_count)
+        for table in self._token_tables():
+            name, rows = table.name, table.rows
+            _require(rows == model.vocab, f"{name} has {rows} rows, but the model gives {model.vocab} logits")
+        return model
+
+    def record_encoder(
+        self, embed: Callable[["Ops"], Rows], layer: Callable[["Ops", Rows, int], Rows], layer_count: int
+    ) -> Graph:
+        """A graph that ends in its last layer's rows, for `kernels/encoder.py`."""
+        model = self._record(embed, layer, lambda _, x: x, layer_count)
+        _require(not self._blocks, "an encoder cannot have recurrent layers")
+        return replace(model, vocab=min((table.rows for table in self._token_tables()), default=1))
+
+    def _token_tables(self) -> list[Weight]:
+        return [node.table for node in self._nodes if isinstance(node, graph.Embed) and not node.by_position]
+
+    def _record(
         self,
         embed: Callable[["Ops"], Rows],
         layer: Callable[["Ops", Rows, int], Rows],
@@ -79,10 +106,6 @@ class Ops:
             ends.append(len(self._nodes))
         logits = head(self, x)
         first, *layers, last = (tuple(self._nodes[a:b]) for a, b in zip([0, *ends], [*ends, None], strict=True))
-        for node in self._nodes:
-            if isinstance(node, graph.Embed) and not node.by_position:
-                name, rows = node.table.name, node.table.rows
-                _require(rows == logits.width, f"{name} has {rows} rows, but the model gives {logits.width} logits")
         state = StateLayout(tuple(self._caches), tuple(self._blocks))
         return Graph(first, tuple(layers), x, last, logits, state, logits.width)
 
@@ -106,6 +129,13 @@ class Ops:
         self._caches.append(KVCache(len(self._caches), heads, head_size, window, value_size, latent))
         return self._caches[-1]
 
+    def scratch_cache(self, heads: int, head_size: int, window: int | None = None) -> KVCache:
+        """For an encoder, whose lanes are whole inputs: each layer overwrites the one before's keys and values."""
+        key = heads, head_size, window
+        if key not in self._scratch:
+            self._scratch[key] = self.kv_cache(*key)
+        return self._scratch[key]
+
     def recurrent(self, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int) -> Recurrent:
         block = Recurrent(len(self._blocks), key_heads, value_heads, key_size, value_size, taps)
         sized = min(key_heads, value_heads, key_size, value_size, taps) > 0
@@ -114,9 +144,17 @@ class Ops:
         self._blocks.append(block)
         return block
 
-    def embed(self, table: Weight, *, by_position: bool = False) -> Rows:
+    def embed(self, table: Weight, *, by_position: bool = False, axis: int = 0) -> Rows:
         _check_linear(Linear(table), table.columns)
-        return self._add(graph.Embed, table.columns, table, by_position)
+        _require(0 <= axis < AXES, f"positions have no axis {axis}")
+        return self._add(graph.Embed, table.columns, table, by_position, axis)
+
+    def given(self, width: int, start: int = 0, otherwise: Rows | None = None) -> Rows:
+        """Columns of the embeddings that rows bring, as an image's do."""
+        _require(width > 0 and start >= 0, f"an embedding has no columns {start} to {start + width}")
+        fits = otherwise is None or otherwise.width == width
+        _require(fits, f"embeddings of {width} columns cannot stand in for {otherwise and otherwise.width}")
+        return self._add(graph.Given, width, start, otherwise)
 
     def rms_norm(self, x: Rows, gain: Floats | None, eps: float, *, size: int | None = None) -> Rows:
         """With `size`, each head of that many columns is normalized alone, with one gain for all or one for each."""
@@ -165,6 +203,10 @@ class Ops:
     def scale(self, x: Rows, factor: float) -> Rows:
         return self._add(graph.Scale, x.width, x, factor)
 
+    def clamp(self, x: Rows, low: float, high: float) -> Rows:
+        _require(low <= high, f"nothing lies between {low} and {high}")
+        return self._add(graph.Clamp, x.width, x, low, high)
+
     def scale_by_position(self, x: Rows, growth: float, period: int) -> Rows:
         _require(0 < period < 2**31, f"a scale cannot step every {period} tokens")
         return self._add(graph.ScaleByPosition, x.width, x, growth, period)
@@ -189,6 +231,7 @@ class Ops:
         rope: Rope | None = None,
         scale: float | None = None,
         sinks: Floats | None = None,
+        lookahead: int = 0,
     ) -> Rows:
         """`scale` is 1 / sqrt(head size) unless given."""
         width = cache.heads * cache.head_size
@@ -200,12 +243,17 @@ class Ops:
             widths = [x.width if x else 0 for x in (k, v)]
             fits = widths == [width, cache.heads * cache.stored_value_size]
             _require(fits, f"the keys and values do not make {heads}")
-            self._claim(cache)
+            if cache not in self._scratch.values():
+                self._claim(cache)
         _require(rope is None or 2 * rope.frequencies.size <= cache.head_size, f"the rope is wider than {heads}")
+        if rope is not None and rope.axes is not None:
+            fits = rope.axes.shape == rope.frequencies.shape and set(rope.axes.tolist()) <= set(range(AXES))
+            _require(fits, f"the rope does not give each pair one of {AXES} axes")
+        _require(0 <= lookahead <= WHOLE_SPAN, f"attention cannot look {lookahead} tokens ahead")
         _require_shape(sinks, "the attention sinks' weight", q.width // cache.head_size)
         scale = cache.head_size**-0.5 if scale is None else scale
         out_width = q.width // cache.head_size * cache.value_size
-        return self._add(graph.Attention, out_width, q, k, v, cache, rope, scale, sinks)
+        return self._add(graph.Attention, out_width, q, k, v, cache, rope, scale, sinks, lookahead)
 
     def experts(
         self,

@@ -26,7 +26,7 @@ class Batch(Structure):
         ("counts", c_int64 * 3),
         ("rows arenas", c_void_p * 3),
         ("lane_count", c_int64),
-        ("lanes tables", c_void_p),
+        ("lanes tables extras", c_void_p),
         ("pools", c_void_p * 3),
         ("unit_strides", c_int64 * 3),
         ("scratch", c_void_p),
@@ -59,7 +59,11 @@ class Rope(Structure):
 
 
 class EmbedOp(Structure):
-    _fields_ = _fields(("out", Value), ("table", Matrix), ("by_position", c_int64))
+    _fields_ = _fields(("out", Value), ("table", Matrix), ("by_position axis", c_int64))
+
+
+class GivenOp(Structure):
+    _fields_ = _fields(("out otherwise", Value), ("start", c_int64))
 
 
 class GatherOp(Structure):
@@ -84,6 +88,10 @@ class ActivateOp(Structure):
 
 class ScaleOp(Structure):
     _fields_ = _fields(("out x", Value), ("factor", c_double))
+
+
+class ClampOp(Structure):
+    _fields_ = _fields(("out x", Value), ("low high", c_double))
 
 
 class ColumnsOp(Structure):
@@ -113,7 +121,7 @@ class ProjectOp(Structure):
 
 
 class TurnsOp(Structure):
-    _fields_ = _fields(("out", Value), ("frequencies", c_void_p), ("magnitude", c_double))
+    _fields_ = _fields(("out", Value), ("frequencies axes", c_void_p), ("magnitude", c_double))
 
 
 class StoreOp(Structure):
@@ -122,7 +130,13 @@ class StoreOp(Structure):
 
 class AttendOp(Structure):
     _fields_ = _fields(
-        ("out q", Value), ("cache", Cache), ("rope", Rope), ("scale", c_double), ("sinks", c_void_p), ("blocks", Value)
+        ("out q", Value),
+        ("cache", Cache),
+        ("rope", Rope),
+        ("scale", c_double),
+        ("lookahead", c_int64),
+        ("sinks", c_void_p),
+        ("blocks", Value),
     )
 
 
@@ -189,6 +203,8 @@ OP_KINDS: tuple[type[Structure], ...] = (
     ProjectHeadsOp,
     ConvolveOp,
     ScanOp,
+    GivenOp,
+    ClampOp,
 )
 
 

@@ -3,11 +3,17 @@
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+
 from tokend.kernels.backend import Lane
 from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.abi import RowSet
+from tokend.kernels.graph import AXES
+from tokend.kernels.lanes import is_plain, later_rows, row_positions
+from tokend.kernels.weights import Floats
 
 _ROW_WORDS = 4
+_EXTRAS = np.dtype([("embedding", np.uintp), ("axes", np.int32, AXES), ("later_rows", np.int32)])
 
 
 class BatchTables:
@@ -30,6 +36,17 @@ class BatchTables:
             self.lanes.extend((first_row, len(lane.tokens), full, window, resume, saves, len(lane.saves)))
         self.counts = [len(rows) // _ROW_WORDS for rows in self.rows]
         self._lane_count = len(lanes)
+        self._embeddings: list[Floats] = []  # kept alive for the addresses in `_extras`
+        self._extras = None if all(map(is_plain, lanes)) else np.concatenate(list(map(self._extras_of, lanes)))
+
+    def _extras_of(self, lane: Lane) -> np.ndarray:
+        extras = np.zeros(len(lane.tokens), _EXTRAS)
+        extras["axes"], extras["later_rows"] = row_positions(lane), later_rows(lane)
+        for index, given in lane.embeddings:
+            rows = np.ascontiguousarray(given)
+            self._embeddings.append(rows)
+            extras["embedding"][index : index + len(rows)] = rows.ctypes.data + np.arange(len(rows)) * rows.strides[0]
+        return extras
 
     def _add(self, numbers: Sequence[int]) -> int:
         start = len(self.tables)
@@ -39,4 +56,5 @@ class BatchTables:
     def describe(self, batch: abi.Batch) -> None:
         batch.rows[:] = [rows.buffer_info()[0] for rows in self.rows]
         batch.lane_count = self._lane_count
+        batch.extras = None if self._extras is None else self._extras.ctypes.data
         batch.lanes, batch.tables = self.lanes.buffer_info()[0], self.tables.buffer_info()[0]

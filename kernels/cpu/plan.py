@@ -51,12 +51,12 @@ class Plan:
 
     def __init__(self, model: Graph, stage: Stage, with_head: bool, weights: PackedWeights, store: HostStore) -> None:
         self.layout = ArenaLayout()
-        self.referenced: list[ctypes.Structure | Floats] = []  # all that the ops point to, but for weights
+        self.referenced: list[ctypes.Structure | np.ndarray] = []  # all that the ops point to, but for weights
         self._weights, self._store = weights, store
         self._ops: list[abi.Op] = []
         self._values: dict[Rows, Value] = {}  # as computed
         self._derived: dict[Rows, dict[tuple[RowSet, bool], Value]] = {}  # by (rows, whether quantized)
-        self._turns: dict[tuple[bytes, float, RowSet], Value] = {}
+        self._turns: dict[tuple[bytes, bytes, float, RowSet], Value] = {}
         self._working: list[Value] = []
 
         self.takes = [self._define(x, RowSet.ALL) for x in stage.takes]
@@ -106,7 +106,9 @@ class Plan:
         read: Callable[[Rows], Value] = lambda x: self._floats(x, rows)  # noqa: E731
         match node:
             case graph.Embed():
-                return abi.EmbedOp(out, self._matrix(Linear(node.table)), node.by_position)
+                return abi.EmbedOp(out, self._matrix(Linear(node.table)), node.by_position, node.axis)
+            case graph.Given():
+                return abi.GivenOp(out, read(node.otherwise) if node.otherwise else Value(), node.start)
             case graph.Norm():
                 vectors = self._vector(node.gain), self._vector(node.bias)
                 gain_width = 0 if node.gain is None else node.gain.size
@@ -121,6 +123,8 @@ class Plan:
                 return abi.MultiplyOp(out, read(node.a), read(node.b))
             case graph.Scale():
                 return abi.ScaleOp(out, read(node.x), node.factor)
+            case graph.Clamp():
+                return abi.ClampOp(out, read(node.x), node.low, node.high)
             case graph.ScaleByPosition():
                 return abi.ScaleByPositionOp(out, read(node.x), node.period, node.growth)
             case graph.Concat():
@@ -153,12 +157,12 @@ class Plan:
         kv = node.cache
         sizes = kv.heads, kv.head_size, kv.value_size
         cache = abi.Cache(kv.pool, self._store.offsets[kv], *sizes, kv.latent, kv.window or 0)
-        if node.k is not None:
+        q, rope = self._floats(node.q, rows), self._rope(node.rope, rows)
+        if node.k is not None:  # last, so that no op comes between storing and attending
             k, v = self._floats(node.k, RowSet.ALL), self._floats(node.v, RowSet.ALL) if node.v else Value()
             self._emit(abi.StoreOp(k, v, cache, self._rope(node.rope, RowSet.ALL)))
-        q, rope = self._floats(node.q, rows), self._rope(node.rope, rows)
         blocks = self._space(rows, 3 * node.q.width // kv.head_size)
-        return abi.AttendOp(out, q, cache, rope, node.scale, self._vector(node.sinks), blocks)
+        return abi.AttendOp(out, q, cache, rope, node.scale, node.lookahead, self._vector(node.sinks), blocks)
 
     def _experts(self, node: graph.Experts, out: Value, rows: RowSet) -> abi.ExpertsOp:
         scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate or node.up, node.up])
@@ -209,10 +213,12 @@ class Plan:
     def _rope(self, rope: graph.Rope | None, rows: RowSet) -> abi.Rope:
         if rope is None or not rope.frequencies.size:
             return abi.Rope()
-        key = rope.frequencies.tobytes(), rope.magnitude, rows
+        axes = np.zeros(rope.frequencies.size, np.int32) if rope.axes is None else rope.axes.astype(np.int32)
+        key = rope.frequencies.tobytes(), axes.tobytes(), rope.magnitude, rows
         if key not in self._turns:
             self._turns[key] = self.layout.allocate(rows, 2 * rope.frequencies.size)
-            self._emit(abi.TurnsOp(self._turns[key], self._vector(rope.frequencies), rope.magnitude))
+            self.referenced.append(axes)
+            self._emit(abi.TurnsOp(self._turns[key], self._vector(rope.frequencies), axes.ctypes.data, rope.magnitude))
         return abi.Rope(self._turns[key], rope.interleaved)
 
     def _define(self, x: Rows, rows: RowSet) -> Value:

@@ -96,7 +96,7 @@ class CudaShard:
         self._checker.check(lanes, self.state.capacity)
         plan = self._plan(self._body, Shape.of(lanes))
         batch, tokens = plan.program.batch, sum(len(lane.tokens) for lane in lanes)
-        inputs = {batch.buffer: torch.from_numpy(batch.describe(lanes))}
+        inputs = batch.contents(lanes)
         for value, given in zip(plan.program.takes, taken, strict=True):
             tensor = given if isinstance(given, Tensor) else torch.tensor(given)
             if tensor.shape != (tokens, value.width):

@@ -12,7 +12,7 @@ from tokend.kernels.gpu.matrices import FORMS, Form
 from tokend.kernels.gpu.ops import attention, delta_net, experts, matmul, rope
 from tokend.kernels.gpu.ops.convolve import convolve
 from tokend.kernels.gpu.ops.matmul import Routes
-from tokend.kernels.gpu.ops.rows import concat, norm, pointwise, position_factors
+from tokend.kernels.gpu.ops.rows import concat, given, norm, pointwise, position_factors
 from tokend.kernels.gpu.ops.scan import selective_scan
 from tokend.kernels.gpu.ops.values import Halves, Result
 from tokend.kernels.gpu.parameters import Parameters
@@ -82,10 +82,12 @@ class Lowering:
         values, floats, emit = self._values, self._parameters.floats, self._launches.append
         match node:
             case graph.Embed():
-                indexes = self._batch["positions" if node.by_position else "tokens"]
+                indexes = self._batch.axis(node.axis) if node.by_position else self._batch["tokens"]
                 padded, call = matmul.embed(self._parameters.matrix([Linear(node.table)]), indexes, self._rows)
                 values[node.out] = padded.columns(0, node.out.width)
                 emit(call)
+            case graph.Given():
+                emit(given(node, values[node.otherwise] if node.otherwise else None, self._batch, self._result(node)))
             case graph.Norm() if self._belongs_to_attention(node, layer):
                 self._head_norms[node.out] = node
             case graph.Norm():
@@ -105,8 +107,10 @@ class Lowering:
                 emit(pointwise(values[node.a], self._result(node), times=values[node.b]))
             case graph.Scale():
                 emit(pointwise(values[node.x], self._result(node), factor=node.factor))
+            case graph.Clamp():
+                emit(pointwise(values[node.x], self._result(node), bounds=(node.low, node.high)))
             case graph.ScaleByPosition():
-                factors = self._run(position_factors(self._batch["positions"], self._rows, node.growth, node.period))
+                factors = self._run(position_factors(self._batch.axis(0), self._rows, node.growth, node.period))
                 emit(pointwise(values[node.x], self._result(node), times=factors))
             case graph.Concat():
                 values[node.out] = self._run(concat(node, values[node.a], values[node.b]))
@@ -193,9 +197,9 @@ class Lowering:
                 return rope.Heads(self._values[pending.x], float(pending.eps), floats(pending.gain))
             return rope.Heads(self._values[rows])
 
-        frequencies = floats(node.rope.frequencies) if node.rope else None
+        frequencies, axes = (floats(node.rope.frequencies), floats(node.rope.axes)) if node.rope else (None, None)
         q, k, v = heads(node.q), heads(node.k), heads(node.v)
-        queries, call = rope.rope_and_store(node, q, k, v, frequencies, pages, self._batch)
+        queries, call = rope.rope_and_store(node, q, k, v, frequencies, axes, pages, self._batch)
         self._launches.append(call)
         self._launches += attention.attend(node, queries, floats(node.sinks), pages, self._batch, self._result(node))
 

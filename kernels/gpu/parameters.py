@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokend.kernels.gpu.matrices import lay_out, pack, packed_shape
 from tokend.kernels.gpu.ops.matmul import Matrix
 from tokend.kernels.graph import Linear
-from tokend.kernels.weights import Floats, Weight
+from tokend.kernels.weights import Weight
 
 
 class Parameters:
@@ -35,7 +36,7 @@ class Parameters:
             self._matrices[key] = Matrix(layout, self._packed(weights), self._bias(linears, layout.rows))
         return self._matrices[key]
 
-    def floats(self, array: Floats | None) -> Tensor | None:
+    def floats(self, array: np.ndarray | None) -> Tensor | None:
         if array is None:
             return None
         if id(array) not in self._floats:

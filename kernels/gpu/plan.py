@@ -20,8 +20,9 @@ class Placement:
     def __init__(self, program: Program) -> None:
         self.program = program
         launches = list(chain(*program.layers))
-        ends = [program.batch.buffer, *(value.view.buffer for value in (*program.takes, *program.gives))]
-        self.born = dict.fromkeys(ends[: 1 + len(program.takes)], -1)
+        described = [buffer for buffer in (program.batch.buffer, program.batch.embeddings) if buffer is not None]
+        ends = [*described, *(value.view.buffer for value in (*program.takes, *program.gives))]
+        self.born = dict.fromkeys(ends[: len(described) + len(program.takes)], -1)
         self.last_used = dict(self.born)
         for index, call in enumerate(launches):
             for buffer in call.buffers():

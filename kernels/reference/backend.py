@@ -71,7 +71,7 @@ class ReferenceShard:
             return [evaluation.values[rows].contiguous().numpy() for rows in self._stage.gives]
         outputs: list[int] = []
         scored: list[int] = []
-        for lane, rows in evaluation.spans():
+        for lane, rows in evaluation.lane_rows():
             outputs += [rows.start + index for index in lane.outputs]
             scored += outputs[len(outputs) - lane.logits :]
         hidden = evaluation.values[self._graph.hidden].numpy()

@@ -9,6 +9,7 @@ from torch.nn import functional
 from tokend.kernels import graph
 from tokend.kernels.backend import Lane, StateStore
 from tokend.kernels.graph import Activation, Linear, Node, Rope, Routing, Rows
+from tokend.kernels.lanes import later_rows, row_positions
 from tokend.kernels.state import Recurrent
 from tokend.kernels.weights import Floats, Weight
 
@@ -41,6 +42,8 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
             return functional.silu(x)
         case Activation.GELU:
             return functional.gelu(x, approximate="tanh")
+        case Activation.GELU_ERF:
+            return functional.gelu(x)
         case Activation.SIGMOID:
             return x.sigmoid()
         case Activation.TANH:
@@ -70,11 +73,12 @@ def normalize(node: graph.Norm, x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, rope: Rope | None) -> Tensor:
-    """x is [tokens, heads, head size]."""
+    """x is [tokens, heads, head size], and `positions` is [tokens, axes]."""
     if rope is None:
         return x
     pairs = rope.frequencies.size
-    angles = positions[:, None, None] * torch.tensor(rope.frequencies)
+    axes = [0] * pairs if rope.axes is None else rope.axes.tolist()
+    angles = positions[:, None, axes] * torch.tensor(rope.frequencies)
     cos, sin = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
     first = slice(0, 2 * pairs, 2) if rope.interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if rope.interleaved else slice(pairs, 2 * pairs)
@@ -125,7 +129,7 @@ class Evaluation:
     def run(self, node: Node) -> None:
         self.values[node.out] = self._compute(node)
 
-    def spans(self) -> Iterator[tuple[Lane, slice]]:
+    def lane_rows(self) -> Iterator[tuple[Lane, slice]]:
         """Each lane, and its rows."""
         first = 0
         for lane in self._lanes:
@@ -136,12 +140,11 @@ class Evaluation:
         values = self.values
         match node:
             case graph.Embed():
-                picks = [
-                    position if node.by_position else token
-                    for lane in self._lanes
-                    for position, token in enumerate(lane.tokens, lane.start)
-                ]
+                tokens = [token for lane in self._lanes for token in lane.tokens]
+                picks = self._positions(node.axis).tolist() if node.by_position else tokens
                 return torch.tensor(node.table.floats(rows=picks))
+            case graph.Given():
+                return torch.cat([self._given(node, lane, rows) for lane, rows in self.lane_rows()])
             case graph.Norm():
                 return normalize(node, values[node.x])
             case graph.Project():
@@ -160,9 +163,10 @@ class Evaluation:
                 return values[node.a] * values[node.b]
             case graph.Scale():
                 return values[node.x] * node.factor
+            case graph.Clamp():
+                return values[node.x].clamp(node.low, node.high)
             case graph.ScaleByPosition():
-                positions = torch.cat([torch.arange(len(lane.tokens)) + lane.start for lane in self._lanes])
-                return values[node.x] * (1 + node.growth * (positions[:, None] // node.period).log1p())
+                return values[node.x] * (1 + node.growth * (self._positions(0)[:, None] // node.period).log1p())
             case graph.Concat():
                 a = values[node.a].repeat(1, node.groups if node.shared else 1)
                 return torch.cat([cut(x, x.shape[1] // node.groups) for x in (a, values[node.b])], dim=-1).flatten(1)
@@ -172,14 +176,24 @@ class Evaluation:
             case graph.Experts():
                 return self._experts(node)
             case graph.Attention():
-                return torch.cat([self._attention(node, lane, rows) for lane, rows in self.spans()])
+                return torch.cat([self._attention(node, lane, rows) for lane, rows in self.lane_rows()])
             case graph.Convolve():
-                return torch.cat([self._convolve(node, lane, rows) for lane, rows in self.spans()])
+                return torch.cat([self._convolve(node, lane, rows) for lane, rows in self.lane_rows()])
             case graph.SelectiveScan():
-                return torch.cat([self._selective_scan(node, lane, rows) for lane, rows in self.spans()])
+                return torch.cat([self._selective_scan(node, lane, rows) for lane, rows in self.lane_rows()])
             case graph.DeltaNet():
-                return torch.cat([self._delta_net(node, lane, rows) for lane, rows in self.spans()])
+                return torch.cat([self._delta_net(node, lane, rows) for lane, rows in self.lane_rows()])
         raise TypeError(f"the reference backend does not define {type(node).__name__}")
+
+    def _positions(self, axis: int) -> Tensor:
+        return torch.cat([torch.tensor(row_positions(lane)[:, axis]) for lane in self._lanes])
+
+    def _given(self, node: graph.Given, lane: Lane, rows: slice) -> Tensor:
+        width = node.out.width
+        out = self.values[node.otherwise][rows].clone() if node.otherwise else torch.zeros(len(lane.tokens), width)
+        for index, brought in lane.embeddings:
+            out[index : index + len(brought)] = torch.tensor(brought[:, node.start : node.start + width])
+        return out
 
     def _gated(self, node: graph.Gated | graph.Experts, x: Tensor, expert: int | None = None) -> Tensor:
         ups = self._matrices.apply(node.up, x, expert)
@@ -201,7 +215,7 @@ class Evaluation:
 
     def _attention(self, node: graph.Attention, lane: Lane, rows: slice) -> Tensor:
         cache, stop = node.cache, lane.start + len(lane.tokens)
-        positions = torch.arange(lane.start, stop)
+        positions = torch.tensor(row_positions(lane))
 
         def heads(x: Rows) -> Tensor:
             return cut(self.values[x][rows], cache.head_size)
@@ -220,9 +234,10 @@ class Evaluation:
         )
         if cache.latent:
             values = keys[..., -cache.value_size :]
-        age = positions[:, None] - torch.arange(first, stop)
+        age = torch.arange(lane.start, stop)[:, None] - torch.arange(first, stop)
+        ahead = torch.tensor(later_rows(lane)).clamp(max=node.lookahead)[:, None]
         scores = torch.einsum("qhd,khd->hqk", q, keys) * node.scale
-        scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
+        scores = scores.masked_fill((age < -ahead) | (age >= window), -torch.inf)
         if node.sinks is not None:
             scores = torch.cat([scores, torch.tensor(node.sinks)[:, None, None].expand(-1, len(q), 1)], dim=-1)
         shares = scores.softmax(-1)[..., : len(keys)]

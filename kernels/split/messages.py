@@ -12,8 +12,8 @@ from tokend.kernels.sampling import Draw
 from tokend.kernels.state import KVCache, PageTables, Pool, Recurrent
 from tokend.kernels.weights import Floats
 
-VERSION = 1
-_DTYPES = ("<f4", "<f2", "<u4")
+VERSION = 2
+_DTYPES = ("<f4", "<f2", "<u4", "<i4")
 
 
 class _Message(Struct, frozen=True, tag=True):

@@ -25,7 +25,7 @@ from tokend.kernels.gpu.parameters import Parameters
 from tokend.kernels.gpu.plan import bind
 from tokend.kernels.gpu.sampler import DeviceLogits
 from tokend.kernels.gpu.store import Pools
-from tokend.kernels.graph import Activation, Linear, Rope, Routing
+from tokend.kernels.graph import WHOLE_SPAN, Activation, Linear, Rope, Routing
 from tokend.kernels.ops import Ops
 from tokend.kernels.sampling import Draw, Sampling
 from tokend.kernels.state import Pool
@@ -97,6 +97,12 @@ def mamba(ops, x):
     return ops.selective_scan(xbc, ops.columns(x, 0, 64), groups=8, state_size=128, **constants)
 
 
+def image_encoder(ops, x):
+    x = ops.activate(ops.clamp(ops.given(1152, otherwise=x), -9.0, 9.0), Activation.GELU_ERF)
+    rope = Rope(floats(36), False, axes=np.arange(36) // 18)
+    return ops.attention(x, x, x, ops.scratch_cache(16, 72), rope=rope, lookahead=WHOLE_SPAN)
+
+
 def every_form(ops, x):
     kinds = {form: kind for kind, form in FORMS.items()}.values()
     return ops.linear(x, *(linear(kind, 1024, 1024) for kind in kinds))[0]
@@ -115,6 +121,7 @@ MODELS = [
     (8192, WeightType.F16, delta_net, [DECODE]),
     (128 * 192, WeightType.F16, deepseek_v3, [DECODE]),
     (6144, WeightType.F16, mamba, [DECODE]),
+    (1152, WeightType.F16, image_encoder, [Shape(4096, 1, 4096, embedding_width=1152)]),
     (1024, WeightType.F16, every_form, [DECODE]),
     (1024, WeightType.IQ2_XS, most_staged, [PREFILL]),
 ]

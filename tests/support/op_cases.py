@@ -138,6 +138,11 @@ def _(make, x):
     return make.ops.scale_by_position(x, 0.4, 3)
 
 
+@case("clamp", 19)
+def _(make, x):
+    return make.ops.clamp(x, -0.3, 0.7)
+
+
 @case("concat", 15, groups=1)
 @case("concat-heads", 15, groups=3)
 @case("concat-shared", 15, groups=5, shared=True)

@@ -12,7 +12,7 @@
 
 enum { PAGE_TOKENS = 32, MAX_LATENT_SIZE = 640, MAX_EXPERTS = 4096, MAX_PROJECTIONS = 4 };
 
-typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU_SQUARED } Activation;
+typedef enum { SILU, GELU, SIGMOID, TANH, CLAMPED_SWIGLU, RELU_SQUARED, GELU_ERF } Activation;
 
 /* Each set is a subset of the one before, so that work whose result nobody reads is left out. */
 enum { ALL_ROWS, OUTPUT_ROWS, LOGIT_ROWS, ROW_SETS };
@@ -21,6 +21,13 @@ typedef struct {
     int32_t token, position, lane;
     int32_t source; /* this row's index in the set before */
 } Row;
+
+/* What a row has beyond its token, in a batch that is not plain text. */
+typedef struct {
+    const float *embedding; /* or NULL */
+    int32_t axes[3];        /* its position for rope and tables */
+    int32_t later_rows;     /* in its span */
+} Extras;
 
 typedef struct {
     int32_t first_row, count;
@@ -37,11 +44,19 @@ typedef struct {
     int64_t lane_count;
     const Lane *lanes;
     const int32_t *tables;
+    const Extras *extras; /* for each of ALL_ROWS, or NULL */
     char *pools[3]; /* full pages, window pages, recurrent slots */
     int64_t unit_strides[3];
     char *scratch; /* for use within one op */
     int64_t scratch_bytes;
 } Batch;
+
+INLINE Extras extras_of(const Batch *batch, int64_t set, int64_t row) {
+    const int32_t position = batch->rows[set][row].position;
+    if (!batch->extras) return (Extras){.axes = {position, position, position}};
+    for (; set != ALL_ROWS; set--) row = batch->rows[set][row].source;
+    return batch->extras[row];
+}
 
 /* A buffer of [rows of the set, stride bytes]. `offset` is per row too, so that one plan serves any batch. */
 typedef struct {
@@ -80,18 +95,20 @@ typedef struct { int64_t pool, offset, heads, head_size, value_size, latent, win
 /* Each row of `turns` holds n cosines, then n sines. */
 typedef struct { Value turns; int64_t interleaved; } Rope;
 
-typedef struct { Value out; Matrix table; int64_t by_position; } EmbedOp;
+typedef struct { Value out; Matrix table; int64_t by_position, axis; } EmbedOp;
+typedef struct { Value out, otherwise; int64_t start; } GivenOp;
 typedef struct { Value out, x; } UnaryOp; /* gather and quantize */
 typedef struct { Value out, a, b; } BinaryOp;
 typedef struct { Value out, x; int64_t activation; } ActivateOp;
 typedef struct { Value out, x; double factor; } ScaleOp;
+typedef struct { Value out, x; double low, high; } ClampOp;
 typedef struct { Value out, x; int64_t start, groups; } ColumnsOp;
 typedef struct { Value out, x; int64_t period; double growth; } ScaleByPositionOp;
 typedef struct { Value out, a, b; int64_t groups, shared; } ConcatOp;
 typedef struct { Value out, x; int64_t size, centered, gain_width; double eps; const float *gain, *bias; } NormOp;
 typedef struct { Value out; Input x; Matrix matrix; } ProjectHeadsOp;
 typedef struct { Input x; int64_t count; Projection projections[MAX_PROJECTIONS]; } ProjectOp;
-typedef struct { Value out; const float *frequencies; double magnitude; } TurnsOp;
+typedef struct { Value out; const float *frequencies; const int32_t *axes; double magnitude; } TurnsOp;
 typedef struct { Value k, v; Cache cache; Rope rope; } StoreOp;
 
 typedef struct {
@@ -99,6 +116,7 @@ typedef struct {
     Cache cache;
     Rope rope;
     double scale;
+    int64_t lookahead;
     const float *sinks;
     Value blocks; /* working space: three int32 for each query head */
 } AttendOp;
@@ -145,7 +163,7 @@ typedef struct {
 typedef enum {
     OP_EMBED, OP_GATHER, OP_QUANTIZE, OP_ADD, OP_MULTIPLY, OP_ACTIVATE, OP_SCALE, OP_COLUMNS, OP_NORM,
     OP_PROJECT, OP_TURNS, OP_STORE, OP_ATTEND, OP_EXPERTS, OP_DELTA, OP_SCALE_BY_POSITION, OP_CONCAT,
-    OP_PROJECT_HEADS, OP_CONVOLVE, OP_SCAN,
+    OP_PROJECT_HEADS, OP_CONVOLVE, OP_SCAN, OP_GIVEN, OP_CLAMP,
 } OpKind;
 
 typedef struct { int64_t kind; const void *arguments; } Op;

@@ -51,7 +51,7 @@ def _spread(node: Attention, batch: Batch) -> int:
     """The programs that share a tile's spans: enough for one each, or else one for all."""
     spans = batch.shape.context // SPAN.value
     if node.cache.window is not None:
-        spans = min(spans, triton.cdiv(node.cache.window + batch.tile_tokens, SPAN.value) + 1)
+        spans = min(spans, triton.cdiv(node.cache.window + batch.tile_tokens + node.lookahead, SPAN.value) + 1)
     rows = batch.shape.rows
     return spans if rows <= _MAX_SPREAD_ROWS and rows * spans <= _MAX_PARTIAL_ROWS else 1
 
@@ -72,7 +72,9 @@ def attend(
         "masses": Buffer(torch.float32, partial_heads),
         "sums": Buffer(torch.float32, partial_heads * size),
         "spread": spread,
+        "later": batch["later"],
         "WINDOW": node.cache.window or 0,
+        "LOOKAHEAD": node.lookahead,
     }
     spans = launch(
         _attend,
@@ -118,6 +120,13 @@ def _merge(peak, mass, total, other_peak, other_mass, other_total):
     return merged, mass * own + other_mass * other, total * own + other_total * other
 
 
+@triton.jit
+def _last_seen(position, later, live, LOOKAHEAD: tl.constexpr):
+    if LOOKAHEAD:
+        position += tl.minimum(tl.load(later, mask=live, other=0), LOOKAHEAD)
+    return position
+
+
 @triton.jit(do_not_specialize=["spread"])
 def _attend(
     queries,
@@ -129,6 +138,7 @@ def _attend(
     masses,
     sums,
     tiles,
+    later,
     scale,
     spread,
     PAGE_STRIDE: tl.constexpr,
@@ -136,6 +146,7 @@ def _attend(
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -147,7 +158,7 @@ def _attend(
     first_row = tl.load(tiles + 2 * tl.program_id(0))
     tokens = tl.load(tiles + 2 * tl.program_id(0) + 1)
     start = tl.load(positions + first_row)
-    stop = start + tokens
+    stop = _last_seen(start + tokens - 1, later + first_row + tokens - 1, tokens > 0, LOOKAHEAD) + 1
     oldest = tl.maximum(start - WINDOW + 1, 0) if WINDOW else 0
     first_span = oldest // SPAN + tl.program_id(1)
     if (tokens == 0) | (first_span * SPAN >= stop):
@@ -159,6 +170,7 @@ def _attend(
     query = (tl.program_id(2) // CACHE_HEADS * QUERIES if LEAD else 0) + tl.arange(0, QUERIES)[:, None]
     token, head = query // GROUP, cache_head * GROUP + query % GROUP
     row, position, live = (first_row + token).to(tl.int64), start + token, token < tokens
+    last = _last_seen(position, later + row, live, LOOKAHEAD)
     column, lead_column = LEAD + tl.arange(0, COLUMNS)[None, :], tl.arange(0, LEAD_COLUMNS)[None, :]
     value_column = value_block * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[None, :]
     queries += (row * (CACHE_HEADS * GROUP) + head) * SIZE
@@ -189,7 +201,7 @@ def _attend(
                 values = page_at + CACHE_HEADS * PAGE_TOKENS * SIZE + slot * VALUE_SIZE
                 v = tl.load(values + value_column, mask=written & (value_column < VALUE_SIZE), other=0.0)
 
-            seen = key[None, :] <= position
+            seen = key[None, :] <= last
             if WINDOW:
                 seen &= key[None, :] > position - WINDOW
             scores = tl.where(seen, products * scale, -float("inf"))
@@ -214,6 +226,7 @@ def _finish(
     sums,
     sinks,
     positions,
+    later,
     live_rows,
     out,
     halves,
@@ -221,6 +234,7 @@ def _finish(
     spread,
     count,
     WINDOW: tl.constexpr,
+    LOOKAHEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     STAGES: tl.constexpr,
@@ -234,7 +248,8 @@ def _finish(
     live = row < tl.load(live_rows)
     position = tl.load(positions + row, mask=live, other=0)
     first_span = tl.maximum(position - WINDOW + 1, 0) // SPAN if WINDOW else 0
-    partials = tl.where(live, tl.minimum(position // SPAN - first_span + 1, spread), 0)
+    last_span = _last_seen(position, later + row, live, LOOKAHEAD) // SPAN
+    partials = tl.where(live, tl.minimum(last_span - first_span + 1, spread), 0)
 
     peak = tl.full((ROWS, HEADS, 1), NO_SCORE, tl.float32)
     mass = tl.full((ROWS, HEADS, 1), 0.0, tl.float32)

@@ -46,7 +46,14 @@ def page_arguments(node: Attention, pages: Tensor, batch: Batch) -> dict[str, ob
 
 
 def rope_and_store(
-    node: Attention, q: Heads, k: Heads, v: Heads, frequencies: Tensor | None, pages: Tensor, batch: Batch
+    node: Attention,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    frequencies: Tensor | None,
+    axes: Tensor | None,
+    pages: Tensor,
+    batch: Batch,
 ) -> tuple[Buffer, Launch]:
     """Returns the queries, as float16."""
     rows, heads = batch.shape.rows, node.q.width // node.cache.head_size
@@ -65,6 +72,9 @@ def rope_and_store(
         **page_arguments(node, pages, batch),
         queries=queries,
         frequencies=frequencies,
+        axes=axes,
+        rope_positions=batch.axis(0),
+        axis_stride=batch.axis_stride,
         magnitude=float(node.rope.magnitude) if node.rope else 1.0,
         live_rows=batch["live"],
         QUERY_HEADS=heads,
@@ -74,7 +84,7 @@ def rope_and_store(
     )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "axis_stride"])
 def _rope_and_store(
     q,
     q_eps,
@@ -91,6 +101,9 @@ def _rope_and_store(
     table_at,
     queries,
     frequencies,
+    axes,
+    rope_positions,
+    axis_stride,
     magnitude,
     live_rows,
     count,
@@ -122,7 +135,12 @@ def _rope_and_store(
         pair = element // 2 if INTERLEAVED else element % PAIRS
         partner = element + tl.where(first, 1, -1) * (1 if INTERLEAVED else PAIRS)
         turned = element < 2 * PAIRS
-        angle = position.to(tl.float32) * tl.load(frequencies + pair, mask=turned, other=0.0)
+        position_at = rope_positions + row
+        if axes is not None:
+            position_at += tl.load(axes + pair, mask=turned, other=0.0).to(tl.int32) * axis_stride
+        angle = tl.load(position_at, mask=live, other=0).to(tl.float32) * tl.load(
+            frequencies + pair, mask=turned, other=0.0
+        )
         turn = (turned, partner, tl.cos(angle) * magnitude, tl.sin(angle) * tl.where(first, -magnitude, magnitude))
 
     QUERY_BLOCKS: tl.constexpr = (QUERY_HEADS + HEADS - 1) // HEADS

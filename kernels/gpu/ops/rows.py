@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokend.kernels.gpu.batch import Batch
 from tokend.kernels.gpu.launch import Launch, Value, View, operand
 from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Result, launch_by_rows, read, write
-from tokend.kernels.graph import Activation, Concat, Norm
+from tokend.kernels.graph import Activation, Concat, Given, Norm
 
 
 def norm(node: Norm, x: Value, gain: Tensor | None, bias: Tensor | None, result: Result) -> Launch:
@@ -34,27 +35,47 @@ def pointwise(
     times: Value | None = None,
     plus: Value | None = None,
     factor: float = 1.0,
+    bounds: tuple[float, float] | None = None,
     start: int = 0,
     groups: int = 1,
 ) -> Launch:
-    """activation(x) * times * factor + plus. `start` and `groups` choose columns of x, as a Columns node does."""
-    columns = result.width if result.halves else min(result.width, TILE_ELEMENTS)
-    return launch_by_rows(
+    """activation(x) * times * factor + plus, kept within `bounds`. `start` and `groups` are as a Columns node's."""
+    low, high = map(float, bounds) if bounds else (None, None)
+    return _launch_by_columns(
         _pointwise,
         x.rows,
-        1,
-        columns,
-        triton.cdiv(result.width, columns),
+        result,
         **operand("x", x.columns(start, x.width - start)),
         **operand("times", times),
         **operand("plus", plus),
         factor=float(factor),
-        **result.arguments(),
+        low=low,
+        high=high,
         ACTIVATION="" if activation is None else activation.name,
         BROADCAST=times is not None and times.width == 1,
         TAKEN=result.width // groups,
         SKIPPED=(x.width - result.width) // groups if groups > 1 else 0,
     )
+
+
+def given(node: Given, otherwise: Value | None, batch: Batch, result: Result) -> Launch:
+    return _launch_by_columns(
+        _given,
+        batch.shape.rows,
+        result,
+        embeddings=batch.embeddings,
+        brought=batch["brought"],
+        **operand("otherwise", otherwise),
+        START=node.start,
+        EMBEDDING_WIDTH=batch.shape.embedding_width,
+    )
+
+
+def _launch_by_columns(kernel: object, rows: int, result: Result, **arguments: object) -> Launch:
+    """Programs divide the columns, unless they make halves, which are scaled by the whole row."""
+    columns = result.width if result.halves else min(result.width, TILE_ELEMENTS)
+    blocks = triton.cdiv(result.width, columns)
+    return launch_by_rows(kernel, rows, 1, columns, blocks, **arguments, **result.arguments())
 
 
 def position_factors(positions: View, rows: int, growth: float, period: int) -> tuple[Value, Launch]:
@@ -88,6 +109,8 @@ def activate(y, ACTIVATION: tl.constexpr):
         y *= tl.sigmoid(y)
     elif ACTIVATION == "GELU":
         y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))  # 2 sqrt(2 / pi)
+    elif ACTIVATION == "GELU_ERF":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == "SIGMOID":
         y = tl.sigmoid(y)
     elif ACTIVATION == "TANH":
@@ -107,6 +130,36 @@ def _position_factors(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     periods = tl.load(positions + row, mask=row < count, other=0) // PERIOD
     tl.store(out + row, 1.0 + growth * tl.log(1.0 + periods.to(tl.float32)), mask=row < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _given(
+    embeddings,
+    brought,
+    otherwise,
+    out,
+    halves,
+    scales,
+    count,
+    OTHERWISE_STRIDE: tl.constexpr,
+    OTHERWISE_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    EMBEDDING_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    live, inside = row < count, column < WIDTH
+    y = tl.zeros((ROWS, 1, COLUMNS), tl.float32)
+    if otherwise is not None:
+        y = read(otherwise, OTHERWISE_STRIDE, OTHERWISE_PARTS, row, column, live & inside)
+    if embeddings is not None:
+        own = tl.load(brought + row, mask=live, other=0) != 0
+        y = tl.where(own, read(embeddings, EMBEDDING_WIDTH, 1, row, START + column, own & inside), y)
+    write(y, out, halves, scales, WIDTH, row, column, live, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -179,6 +232,8 @@ def _pointwise(
     times,
     plus,
     factor,
+    low,
+    high,
     out,
     halves,
     scales,
@@ -214,4 +269,6 @@ def _pointwise(
     y *= factor
     if plus is not None:
         y += read(plus, PLUS_STRIDE, PLUS_PARTS, row, column, live & inside)
+    if low is not None:
+        y = tl.where(y > high, high, tl.where(y < low, low, y))
     write(y, out, halves, scales, WIDTH, row, column, live, inside)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tiny_models import FAMILIES
 
 from tokend.kernels.backend import Interrupt, Lane
-from tokend.kernels.cpu import machine
+from tokend.kernels.cpu import abi, machine
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.errors import BadRequest, OutOfMemory, Unsupported
 from tokend.kernels.state import PageTables, Pool
@@ -47,7 +47,7 @@ def test_a_step_set_aside_at_every_op_ends_as_it_would_have(open_shard):
     while (result := step.run(interrupt)) is None:
         shard.start([Lane(TOKENS[::-1], 0, OTHER_PAGES, [89], 1)]).run()
         pauses += 1
-    assert pauses == len(shard.plan.ops) - 1
+    assert pauses == sum(abi.OP_KINDS[op.kind] is not abi.StoreOp for op in shard.plan.ops) - 1
     np.testing.assert_array_equal(result.hidden, wanted)
 
 

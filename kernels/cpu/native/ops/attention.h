@@ -159,8 +159,11 @@ INLINE int64_t query_head(const AttendJob *job, const QueryBlock *block, int64_t
 
 /* What query q of the block sees. */
 INLINE Query query_range(const AttendJob *job, const QueryBlock *block, int q) {
-    const int64_t to = job->batch->rows[job->op->q.set][query_row(job, block, q)].position + 1;
-    return (Query){.from = job->op->cache.window ? MAX(0, to - job->op->cache.window) : 0, .to = to};
+    const AttendOp *op = job->op;
+    const int64_t row = query_row(job, block, q), next = job->batch->rows[op->q.set][row].position + 1;
+    const int64_t later = op->lookahead ? extras_of(job->batch, op->q.set, row).later_rows : 0;
+    return (Query){.from = op->cache.window ? MAX(0, next - op->cache.window) : 0,
+                   .to = next + MIN(later, op->lookahead)};
 }
 
 INLINE int64_t first_segment(const AttendJob *job, const QueryBlock *block) {

@@ -20,8 +20,18 @@ static void for_rows(const Batch *batch, const void *op, Value shape, RowFunctio
 
 static void embed_row(const Batch *batch, const void *arguments, int64_t row) {
     const EmbedOp *op = arguments;
-    const Row *at = &batch->rows[op->out.set][row];
-    read_matrix_row(&op->table, op->by_position ? at->position : at->token, row_of(batch, op->out, row));
+    const int64_t set = op->out.set;
+    const int32_t index = op->by_position ? extras_of(batch, set, row).axes[op->axis] : batch->rows[set][row].token;
+    read_matrix_row(&op->table, index, row_of(batch, op->out, row));
+}
+
+static void given_row(const Batch *batch, const void *arguments, int64_t row) {
+    const GivenOp *op = arguments;
+    const float *embedding = extras_of(batch, op->out.set, row).embedding;
+    void *out = row_of(batch, op->out, row);
+    if (embedding) memcpy(out, embedding + op->start, op->out.stride);
+    else if (op->otherwise.width) memcpy(out, row_of(batch, op->otherwise, row), op->out.stride);
+    else memset(out, 0, op->out.stride);
 }
 
 /* Into the next, smaller set of rows. */
@@ -59,9 +69,17 @@ static void scale_row(const Batch *batch, const void *arguments, int64_t row) {
     scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, op->factor);
 }
 
+static void clamp_row(const Batch *batch, const void *arguments, int64_t row) {
+    const ClampOp *op = arguments;
+    const float *x = row_of(batch, op->x, row);
+    float *out = row_of(batch, op->out, row);
+    for (int64_t i = 0, left = op->out.width; left > 0; i += LANES, left -= LANES)
+        store_some(out + i, clamp(load_some(x + i, left), op->low, op->high), left);
+}
+
 static void scale_by_position_row(const Batch *batch, const void *arguments, int64_t row) {
     const ScaleByPositionOp *op = arguments;
-    const double factor = 1 + op->growth * log1p(batch->rows[op->out.set][row].position / op->period);
+    const double factor = 1 + op->growth * log1p(extras_of(batch, op->out.set, row).axes[0] / op->period);
     scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, factor);
 }
 
@@ -119,8 +137,9 @@ static void turns_row(const Batch *batch, const void *arguments, int64_t row) {
     const TurnsOp *op = arguments;
     float *out = row_of(batch, op->out, row);
     const int64_t pairs = op->out.width / 2;
+    const Extras extras = extras_of(batch, op->out.set, row);
     for (int64_t i = 0; i < pairs; i++) {
-        double angle = (double)batch->rows[op->out.set][row].position * op->frequencies[i];
+        double angle = (double)extras.axes[op->axes[i]] * op->frequencies[i];
         out[i] = cos(angle) * op->magnitude;
         out[pairs + i] = sin(angle) * op->magnitude;
     }

@@ -11,6 +11,7 @@ static void run_op(const Batch *batch, const Op *op) {
         [OP_ADD] = add_row,           [OP_MULTIPLY] = multiply_row, [OP_ACTIVATE] = activate_row,
         [OP_SCALE] = scale_row,       [OP_COLUMNS] = columns_row,   [OP_NORM] = norm_row,
         [OP_TURNS] = turns_row,       [OP_CONCAT] = concat_row,     [OP_SCALE_BY_POSITION] = scale_by_position_row,
+        [OP_GIVEN] = given_row,       [OP_CLAMP] = clamp_row,
     };
     switch (op->kind) {
     case OP_PROJECT: run_project(batch, op->arguments); break;
@@ -30,8 +31,10 @@ RunPlan RUN_PLAN;
 
 int64_t RUN_PLAN(const Op *ops, int64_t next, int64_t end, const Batch *batch, const int32_t *interrupt) {
     while (next < end) {
-        run_op(batch, &ops[next++]);
-        if (interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) break;
+        const Op *op = &ops[next++];
+        run_op(batch, op);
+        /* Attention follows its store at once: in an encoder, another step would overwrite the same pages. */
+        if (op->kind != OP_STORE && interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) break;
     }
     return next;
 }

@@ -70,10 +70,20 @@ INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
+/* Within 1e-7 of the chance that a normal variable exceeds z >= 0 (Abramowitz and Stegun, 26.2.17). */
+INLINE Floats normal_tail(Floats z) {
+    const Floats t = 1.0f / fused(z, splat(0.2316419f), splat(1));
+    Floats series = splat(1.330274429f);
+    const float terms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    UNROLL for (int i = 0; i < 4; i++) series = fused(series, t, splat(terms[i]));
+    return series * t * 0.39894228f * exponential(-0.5f * z * z);
+}
+
 INLINE Floats activate(Activation activation, Floats x) {
     switch (activation) {
     case SILU: return x * sigmoid(x);
     case GELU: return x * sigmoid(x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case GELU_ERF: return maximum(splat(0), x) - absolute(x) * normal_tail(absolute(x));
     case SIGMOID: return sigmoid(x);
     case RELU_SQUARED: return maximum(splat(0), x) * maximum(splat(0), x);
     default: return 2.0f * sigmoid(2.0f * x) - 1.0f;
