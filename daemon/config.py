@@ -12,6 +12,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     model: str | None = None
     draft_model: str | None = None
+    drafts: list[str] | None = None
     device: str = "auto"
     threads: int | None = None
     split: list[float] | None = None

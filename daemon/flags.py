@@ -8,7 +8,7 @@ import math
 import os
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tokend.daemon.defaults import IDLE_SECONDS
+from tokend.daemon.defaults import DRAFT_SOURCES, IDLE_SECONDS
 from tokend.kernels.errors import BadRequest
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ def add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add = serve.add_argument_group("model").add_argument
     add("-m", "--model", metavar="M", help=f"{MODEL_HELP} (default: SmolLM2-360M-Instruct, fetched once)")
     add("--draft-model", metavar="M", help="a smaller model with the same vocabulary, to draft tokens")
+    add("--drafts", type=draft_sources, metavar="A,B", help=f"draft only from these: {', '.join(DRAFT_SOURCES)}")
 
     add = serve.add_argument_group("devices").add_argument
     add("--device", default="auto", metavar="D", help="auto, cpu, cuda[:N], reference, or a list such as cuda:0,cpu")
@@ -122,6 +123,13 @@ def seconds(text: str) -> float:
     if not 0 < (number := _number(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
     return number
+
+
+def draft_sources(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(DRAFT_SOURCES):
+        raise argparse.ArgumentTypeError(f"expected one or more of {','.join(DRAFT_SOURCES)}, got {text!r}")
+    return list(dict.fromkeys(names))
 
 
 def shares(text: str) -> list[float]:

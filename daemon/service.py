@@ -4,7 +4,7 @@ import os
 
 from tokend.daemon.config import Config
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.speculation.draft_model import DraftModel
+from tokend.daemon.draft_sources import open_sources
 from tokend.daemon.engine.engine import Engine
 from tokend.daemon.engine.executor import Executor
 from tokend.daemon.engine.request import Request, Sink, Turn
@@ -36,10 +36,9 @@ class Service:
         tokenizer: Tokenizer,
         backend: Backend,
         executor: Executor,
-        draft_model: DraftModel | None = None,
     ) -> None:
-        decoders = Decoders(tokenizer, draft_model)
-        self.engine = Engine(model, backend, config, decoders.costs, executor)
+        decoders = Decoders(tokenizer, open_sources(config, model, tokenizer, backend))
+        self.engine = Engine(model, backend, config, decoders, executor)
         conversations = Conversations(model.file, tokenizer)
         self._runtime = Runtime(self.engine, tokenizer, decoders, conversations)
         chats = "tokenizer.chat_template" in model.file.metadata
@@ -50,7 +49,7 @@ class Service:
             "reasoning": chats and shows_thoughts(conversations.template),
             "infill": self._runtime.can_infill,
             "disk_cache": config.cache_dir is not None,
-            "draft_model": draft_model is not None,
+            "draft_model": any(source.name == "model" for source in decoders.sources),
         }
         context = self.engine.context
         self.ready = Ready(

@@ -41,12 +41,7 @@ def open_service(config: Config, abort: Abort) -> Service:
 
     tokenizer = Tokenizer(model.file)
     backend = wait_for_backend()
-    draft_model = None
-    if config.draft_model is not None:
-        from tokend.daemon.decoding.speculation.draft_model import open_draft_model
-
-        draft_model = open_draft_model(resolve_model(config.draft_model), tokenizer, config.device, config.threads)
-    service = Service(config, model, tokenizer, backend, Executor(), draft_model)
+    service = Service(config, model, tokenizer, backend, Executor())
     gc.freeze()
     gc.enable()
     return service

@@ -9,28 +9,28 @@ The engine drives it so:
         if decoder.blocked:
             advance = decoder.unblock()
             continue
-        draft = decoder.draft(room, beside)
+        draft = decoders.draft({decoder: room, ...}, rows)[decoder]
         # Run a lane of the newest token and the draft, with logits for every row.
         if draws := decoder.draws(first_row, draft):    # if not, it is blocked, and draws from this row afterwards
-            advance = decoder.accept(logits.sample(draws))
+            advance = decoder.accept(logits.sample(draws), hidden)
     decoder.report(done)
 
 `open` and `unblock` may be slow, so they run off the engine's thread. `finish` may be set from the start (no room, or
 no tokens asked for). Any call may raise a TokendError, which ends this decode alone. However it ends, call `close`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
-from tokend.daemon.decoding.speculation.draft_model import DraftModel
-from tokend.daemon.decoding.speculation.drafter import Drafter
+from tokend.daemon.decoding.speculation.drafter import Draft, DraftGain, grow_drafts
 from tokend.daemon.decoding.speculation.estimates import StepCosts
-from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
+from tokend.daemon.decoding.speculation.ngrams import ContextSource
+from tokend.daemon.decoding.speculation.source import Proposer, Source, Verified
 from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.decoding.text import TextStream, cut_character
 from tokend.daemon.lazy import shared_property
@@ -39,6 +39,7 @@ from tokend.daemon.protocol.events import Done, Finish, Token
 from tokend.daemon.protocol.rules import CONSTRAINTS
 from tokend.kernels.errors import BadRequest, TokendError
 from tokend.kernels.sampling import Draw, Pick
+from tokend.kernels.weights import Floats
 from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Decoder:
         processor: LogitsProcessor,
         steering: Steering | None,
         text: TextStream,
-        drafter: Drafter | None,
+        proposers: Mapping[Source[Any], Proposer],
         lead: Sequence[int] = (),
         reply: "ReplyStream | None" = None,
     ) -> None:
@@ -70,7 +71,8 @@ class Decoder:
         self._reply = reply  # None outside a conversation
         self.healed = len(processor.missing)  # never the whole context
         self._command, self._limit = command, limit
-        self._processor, self._steering, self._text, self._drafter = processor, steering, text, drafter
+        self._processor, self._steering, self._text = processor, steering, text
+        self.proposers = proposers  # none if it does not speculate
         self._start = len(processor.context)
         self.max_length = min(self._start + command.max_tokens, limit)  # that the context can reach
         self._draft: Sequence[int] = ()
@@ -89,15 +91,12 @@ class Decoder:
         self.finish = self._why_finished()
         return self._advance([])
 
-    def draft(self, room: int, beside: int = 0) -> Sequence[int]:
-        """Up to `room` guesses at what follows the newest token, in a tick where other decodes have `beside` rows.
-
-        They fit `max_tokens` and the context limit. The engine may run only a leading part of them, or none.
-        """
+    def begin_draft(self, room: int) -> Draft | None:
+        """For `Decoders.draft` to grow. It fits `max_tokens` and the context limit."""
         room = min(room, self.max_length - len(self._processor.context) - 1)  # the last row gives one token more
-        if self._drafter is None or room <= 0 or self._processor.missing or not self._has_mask():
-            return ()
-        return self._drafter.draft(room, beside)
+        if not self._command.speculate or room <= 0 or self._processor.missing or not self._has_mask():
+            return None
+        return Draft(self._processor, self.proposers, room)
 
     def draws(self, row: int, draft: Sequence[int] = ()) -> list[Draw]:
         """A draw for the logits at `row` and one for each drafted token after it. Asking again is harmless.
@@ -111,9 +110,9 @@ class Decoder:
         self._draws = [self._processor.draw(row + at, draft[:at], alternatives) for at in range(len(draft) + 1)]
         return self._draws
 
-    def accept(self, picks: Sequence[Pick]) -> Advance:
-        """Takes the answers to the last `draws`: at least one token joins the context."""
-        tokens = []
+    def accept(self, picks: Sequence[Pick], hidden: Floats | None = None) -> Advance:
+        """Takes the answers to the last `draws`, and those rows' hidden rows: at least one token joins the context."""
+        tokens, position = [], len(self._processor.context) - 1
         self._drafted += len(self._draft)
         for pick, guess in zip(picks, [*self._draft, None], strict=True):
             if (token := pick.token) is None:
@@ -127,6 +126,8 @@ class Decoder:
             self.finish = None if self.blocked else self._why_finished(token)
             if self.finish is not None or token != guess or not self._still_holds(self._draws[len(tokens)]):
                 break
+        for proposer in self.proposers.values():
+            proposer.observe(Verified(position, self._draft, picks, hidden, len(tokens)))
         return self._advance(tokens)
 
     def end(self, finish: Finish) -> Advance:
@@ -147,11 +148,11 @@ class Decoder:
             self._reply.report(done)
 
     def close(self) -> None:
-        """Gives back the constraint's worker and the draft model's slot."""
+        """Gives back the constraint's worker and what the sources of drafts hold for it."""
         if self._steering is not None:
             self._steering.close()
-        if self._drafter is not None:
-            self._drafter.close()
+        for proposer in self.proposers.values():
+            proposer.close()
 
     def _has_mask(self) -> bool:
         if self._steering is not None:
@@ -188,11 +189,29 @@ class Decoder:
 
 
 class Decoders:
-    """What outlives a decode: the constraints' workers, the cost of a row, and the draft model."""
+    """What outlives a decode: the constraints' workers, the cost of a row, and the sources of drafts."""
 
-    def __init__(self, tokenizer: Tokenizer, draft_model: DraftModel | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, sources: Sequence[Source[Any]] | None = None) -> None:
         self.costs = StepCosts()
-        self._tokenizer, self._draft_model = tokenizer, draft_model
+        self.sources = [ContextSource(tokenizer)] if sources is None else sources
+        self._tokenizer = tokenizer
+
+    def draft(self, rooms: Mapping[Decoder, int], rows: int) -> dict[Decoder, Sequence[int] | Exception]:
+        """For each decode, up to so many guesses at what follows its newest token, or the fault that ends it.
+
+        The tick has `rows` rows of decodes before any draft. The engine may run only a leading part of a draft.
+        """
+        results: dict[Decoder, Sequence[int] | Exception] = {}
+        drafts = {}
+        for decoder, room in rooms.items():
+            try:
+                results[decoder] = ()
+                if draft := decoder.begin_draft(room):
+                    drafts[decoder] = draft
+            except Exception as error:
+                results[decoder] = error
+        grow_drafts(list(drafts.values()), self.sources, DraftGain(self.costs, rows))
+        return results | {decoder: draft.error or draft.tokens for decoder, draft in drafts.items()}
 
     def open(
         self, command: SamplingCommand, context: Sequence[int], limit: int, setting: "ReplySetting | None" = None
@@ -216,11 +235,11 @@ class Decoders:
             processor = LogitsProcessor(self._tokenizer, command, context, healing, steering)
             # A character that was cut before a constraint cannot be finished, and its U+FFFD would break that.
             fragment = cut_character(self._tokenizer, context[start:] if constraint else context, command.ignore_eos)
-            drafter = self._drafter(command, processor) if command.speculate else None
+            proposers = self._proposers(command, processor) if command.speculate else {}
             reply = None if setting is None else setting.stream(command, context, len(lead), guide)
             on_failure.pop_all()
         text = TextStream(self._tokenizer, command, fragment)
-        return Decoder(command, limit, processor, steering, text, drafter, lead, reply)
+        return Decoder(command, limit, processor, steering, text, proposers, lead, reply)
 
     def _guide(
         self,
@@ -246,12 +265,9 @@ class Decoders:
                 return Constraint(self._constraint_workers, field, value, command)
         return None
 
-    def _drafter(self, command: SamplingCommand, processor: LogitsProcessor) -> Drafter:
-        model, prediction = self._draft_model, command.prediction or ()
-        if isinstance(prediction, str):
-            prediction = self._tokenizer.encode(prediction, continuation=True)
-        guesses = None if model is None else ModelGuesses(model, self.costs, processor, command.max_tokens)
-        return Drafter(processor, prediction, self.costs, guesses)
+    def _proposers(self, command: SamplingCommand, processor: LogitsProcessor) -> dict[Source[Any], Proposer]:
+        opened = {source: source.open(processor, command, self.costs) for source in self.sources}
+        return {source: proposer for source, proposer in opened.items() if proposer is not None}
 
     @shared_property
     def _constraint_workers(self) -> "ConstraintWorkers":

@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from tokend.daemon.config import Config
-from tokend.daemon.decoding.speculation.estimates import StepCosts
+from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.engine.disk import DiskWriter
 from tokend.daemon.engine.driver import OpDriver, shutting_down
 from tokend.daemon.engine.executor import Executor
@@ -32,7 +32,7 @@ BETWEEN_TICKS_SECONDS = 0.02
 class Engine:
     """Ops use its attributes, on its thread. Any thread may call the methods from `submit` to `stats`."""
 
-    def __init__(self, model: Model, backend: Backend, config: Config, costs: StepCosts, executor: Executor) -> None:
+    def __init__(self, model: Model, backend: Backend, config: Config, decoders: Decoders, executor: Executor) -> None:
         """Raises a TokendError if the configuration cannot work."""
         budget = backend.state.default_budget() if config.cache_bytes is None else config.cache_bytes
         self.backend, self.origin = backend, Origin(model, backend)
@@ -48,7 +48,7 @@ class Engine:
             files = DiskCache(self.origin, config.cache_dir, config.cache_dir_bytes or DEFAULT_CAP)
             self.disk = DiskWriter(files, self.cache, self._inbox, executor)
         self._fail_fast = config.fail_fast
-        self._scheduler = Scheduler(backend, self.cache, costs, self.meter, self.context, model.graph.vocab)
+        self._scheduler = Scheduler(backend, self.cache, decoders, self.meter, self.context, model.graph.vocab)
         self._queues = self._scheduler.queues
         self._driver = OpDriver(self._inbox, executor, self._queues, self.registry, self.meter, config.fail_fast)
         self._tick_seconds = 0.0

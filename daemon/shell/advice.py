@@ -11,7 +11,7 @@ from tokend.daemon.shell.console import harmless
 from tokend.kernels.errors import ContextOverflow, TokendError, Unsupported
 
 _FLAG_OF_FIELD = {"json_schema": "--schema"}
-_SERVE_FLAGS = r"(?<![\w/-])--(cache-bytes|cache-dir-bytes|cache-dir|draft-model|split|no-peer-copy|trace)\b"
+_SERVE_FLAGS = r"(?<![\w/-])--(cache-bytes|cache-dir-bytes|cache-dir|draft-model|drafts|split|no-peer-copy|trace)\b"
 _SEND_TEXT = r"Send `text`.*"  # ends what is said of a chat template that is missing or broken
 
 

@@ -27,7 +27,8 @@ MAY_IMPORT = {
     | {f"daemon.protocol.{name}" for name in ("events", "limits", "stats")}
     | {"daemon.protocol.commands.BaseCommand"},
     "daemon.ops": CORE | {"daemon.engine"},
-    "daemon.service": CORE | {"daemon.engine", "daemon.ops"},
+    "daemon.draft_sources": CORE | {"daemon.defaults"},
+    "daemon.service": CORE | {"daemon.engine", "daemon.ops", "daemon.draft_sources"},
     "daemon.link": {"kernels.errors", "daemon.protocol"},
     "daemon.client": {"kernels.errors", "daemon.protocol", "daemon.link", "daemon.background"},
     "daemon.async_client": {

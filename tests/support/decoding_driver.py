@@ -62,11 +62,17 @@ class Run:
         context = [*context, *self.decoder.lead]
         self.context = context[: len(context) - self.decoder.healed]
         self.emitted, self.ticks = [], []
-        self._model, self._start = model, len(self.context)
+        self._decoders, self._model, self._start = decoders, model, len(self.context)
+
+    def draft(self, room=ROOM, beside=0):
+        draft = self._decoders.draft({self.decoder: room}, beside + 1)[self.decoder]
+        if isinstance(draft, Exception):
+            raise draft
+        return draft
 
     def tick(self, room=ROOM, beside=0, keep=None):
         """`keep` cuts the draft short, as an engine may that is low on memory."""
-        draft = self.decoder.draft(room, beside)[:keep] if self.ticks else ()
+        draft = self.draft(room, beside)[:keep] if self.ticks else ()
         rows = np.array([self._model([*self.context, *draft[:depth]]) for depth in range(len(draft) + 1)])
         if not self.decoder.draws(0, draft):
             self._note(self.decoder.unblock())

@@ -1,13 +1,11 @@
-"""Builds each tick's draft from forced tokens, copies and the draft model, for as long as another row pays."""
+"""Builds a tick's drafts from forced tokens and the sources' guesses, for as long as another row pays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.speculation.estimates import StepCosts
-from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
-from tokend.daemon.decoding.speculation.ngrams import NgramProposer
-
-_PREDICTION_TRIAL = 4  # with a prediction, so many tokens are drafted whatever they cost
+from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source
 
 
 class DraftGain:
@@ -16,82 +14,105 @@ class DraftGain:
     def __init__(self, costs: StepCosts, rows: int) -> None:
         self._costs, self._rows = costs, rows
         self._tokens = float(rows)
-        self._all_right = 1.0  # the chance that the whole draft so far is right
-        self._spent = 0.0  # on the draft model
+        self._spent = 0.0  # on guesses
 
-    def pays(self, chance: float, price: float = 0.0) -> bool:
+    def pays(self, tokens: float, price: float = 0.0) -> bool:
+        """Whether a row that is expected to give so many tokens raises the rate."""
         cost = self._costs.relative(self._rows)
         added = self._costs.relative(self._rows + 1) - cost + price
-        return self._all_right * chance * (cost + self._spent) > self._tokens * added
+        return tokens * (cost + self._spent) > self._tokens * added
 
     def spend(self, price: float) -> None:
         self._spent += price
 
-    def add(self, chance: float) -> None:
+    def add(self, tokens: float) -> None:
         self._rows += 1
-        self._all_right *= chance
-        self._tokens += self._all_right
+        self._tokens += tokens
 
 
-class Drafter:
-    def __init__(
-        self, processor: LogitsProcessor, prediction: Sequence[int], costs: StepCosts, model: ModelGuesses | None
-    ) -> None:
-        self._processor, self._costs, self._model = processor, costs, model
-        # A prediction may be long, so it is indexed now, off the engine's thread. The context alone is indexed at the
-        # first draft, which a decode of one token never reaches.
-        self._ngrams = NgramProposer(processor.context, prediction) if prediction else None
-        self._followed = len(processor.context)
-        self._untried = _PREDICTION_TRIAL if prediction else 0
+class Draft:
+    """One decode's draft, while it grows."""
 
-    def draft(self, room: int, beside: int) -> list[int]:
-        gain, copied = DraftGain(self._costs, beside + 1), self._follow_context().guesses()
-        draft: list[int] = []
-        while len(draft) < room:
-            copy = next(copied, None)
-            token = self._next_token(draft, gain, copy, insist=copy is not None and len(draft) < self._untried)
-            if token is None:
-                break
-            if copy is not None and token != copy[0]:
-                copied = iter(())
-            draft.append(token)
-        self._untried -= len(draft)
-        return draft
+    def __init__(self, processor: LogitsProcessor, proposers: Mapping[Source[Any], Proposer], room: int) -> None:
+        self.tokens: list[int] = []
+        self.error: Exception | None = None  # a fault in one decode's draft ends that decode alone
+        self.proposers = proposers
+        self.guess: Guess | None = None  # the best so far for the next token
+        self._processor, self._room = processor, room
+        self._all_right = 1.0  # the chance that every token so far is right
+        self._forced = self._insisted = False
 
-    def close(self) -> None:
-        if self._model is not None:
-            self._model.close()
+    @property
+    def expected_tokens(self) -> float:
+        """From the row of the present guess."""
+        return 0.0 if self.guess is None else self._all_right * self.guess.chance
 
-    def _follow_context(self) -> NgramProposer:
-        context = self._processor.context
-        if self._ngrams is None:
-            self._ngrams = NgramProposer(context[: self._followed], ())
-        for token in context[self._followed :]:
-            self._ngrams.take(token)
-        self._followed = len(context)
-        if self._model is not None:
-            self._model.judge()
-        return self._ngrams
+    def begin_token(self) -> None:
+        if not self.tokens:
+            for proposer in self.proposers.values():
+                proposer.follow()
+        forced = self._processor.forced(self.tokens)
+        self.guess = None if forced is None else Guess(forced, 1.0)
+        self._forced, self._insisted = forced is not None, False
 
-    def _next_token(
-        self, draft: list[int], gain: DraftGain, copy: tuple[int, float] | None, insist: bool
-    ) -> int | None:
-        guess, model = copy, self._model
-        if (forced := self._processor.forced(draft)) is not None:
-            guess = forced, 1.0
-        elif model and not insist and _prefers(model, gain, copy, not draft) and (drawn := model.guess(draft)):
-            gain.spend(model.price)
-            guess = drawn if copy is None or drawn[1] > copy[1] else copy
-            insist = model.on_trial and not draft
-        if guess is None or not (insist or gain.pays(guess[1])) or not self._processor.admits(draft, guess[0]):
-            return None
-        gain.add(guess[1])
-        return guess[0]
+    def asks(self, source: Source[Any], gain: DraftGain) -> bool:
+        """A guess that has a price must be likelier than a free one by that price."""
+        proposer = self.proposers.get(source)
+        if proposer is None or self._forced or self.error:
+            return False
+        if not (price := proposer.price):
+            return True
+        chance, rival = proposer.expected_chance, 0.0 if self.guess is None else self.guess.chance
+        if proposer.insists(self.tokens):
+            return chance > rival
+        return not self._insisted and chance - price > rival and gain.pays(self._all_right * chance, price)
+
+    def hear(self, source: Source[Any], guess: Guess, gain: DraftGain) -> None:
+        proposer, self.guess = self.proposers[source], guess
+        self._insisted = self._insisted or proposer.insists(self.tokens)
+        gain.spend(proposer.price)
+
+    def grow(self, gain: DraftGain) -> bool:
+        """Takes the guess if it pays. Returns whether the draft may grow further."""
+        tokens = self.expected_tokens
+        if self.guess is None or self.error or not (self._insisted or gain.pays(tokens)):
+            return False
+        if not self._processor.admits(self.tokens, self.guess.token):
+            return False
+        gain.add(tokens)
+        self._all_right = tokens
+        self.tokens.append(self.guess.token)
+        return len(self.tokens) < self._room
 
 
-def _prefers(model: ModelGuesses, gain: DraftGain, copy: tuple[int, float] | None, first: bool) -> bool:
-    """A copy is free, so the model must be likelier by what it costs."""
-    chance, price, rival = model.acceptance.chance, model.price, 0.0 if copy is None else copy[1]
-    if model.on_trial and first:
-        return chance > rival
-    return chance - price > rival and gain.pays(chance, price)
+def grow_drafts(drafts: Sequence[Draft], sources: Sequence[Source[Any]], gain: DraftGain) -> None:
+    """A token for each draft in a round, so that a source that runs a model can take one step for them all."""
+    while drafts:
+        for draft in drafts:
+            try:
+                draft.begin_token()
+            except Exception as error:
+                draft.error = error
+        for source in sources:
+            if asking := [draft for draft in drafts if draft.asks(source, gain)]:
+                _ask(source, asking, gain)
+        growing = []
+        for draft in sorted(drafts, key=lambda draft: -draft.expected_tokens):
+            try:
+                if draft.grow(gain):
+                    growing.append(draft)
+            except Exception as error:
+                draft.error = error
+        drafts = growing
+
+
+def _ask(source: Source[Any], drafts: Sequence[Draft], gain: DraftGain) -> None:
+    try:
+        guesses = source.guess([Ask(draft.proposers[source], draft.tokens, draft.guess) for draft in drafts])
+    except Exception as error:
+        for draft in drafts:
+            draft.error = error
+        return
+    for draft, guess in zip(drafts, guesses, strict=True):
+        if guess is not None:
+            draft.hear(source, guess, gain)

@@ -1,11 +1,16 @@
 """One decode's guesses by the draft model: how likely they are, and what they cost."""
 
+from array import array
 from bisect import bisect
 from collections.abc import Sequence
+
+import numpy as np
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Slot
 from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts
+from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source, likelier
+from tokend.daemon.protocol.commands import SamplingCommand
 
 _TRIAL_GUESSES = 6  # made whatever they cost, to measure them
 _READING_SHARE = 0.04  # of the longest that a decode could take, for the draft model to read its prompt
@@ -16,10 +21,15 @@ _CONFIDENCE_STEPS = (-1.5, -0.7, -0.2)  # the draft model's own log-probability 
 _PRIORS_BY_CONFIDENCE = (0.35, 0.55, 0.75, 0.93)
 
 
-class ModelGuesses:
-    def __init__(self, model: DraftModel, costs: StepCosts, processor: LogitsProcessor, max_tokens: int) -> None:
+class ModelGuesses(Proposer):
+    def __init__(
+        self, model: DraftModel, costs: StepCosts, processor: LogitsProcessor, max_tokens: int, vocab: int
+    ) -> None:
         self.acceptance = AcceptanceRate(_PRIOR)
         self._model, self._costs, self._processor = model, costs, processor
+        ids = np.array(processor.context, np.int32)
+        self._text = array("i", ids[(ids >= 0) & (ids < vocab)].tobytes())  # the context without its images
+        self._left_out = len(ids) - len(self._text)
         self._by_confidence = [AcceptanceRate(prior) for prior in _PRIORS_BY_CONFIDENCE]
         self._slot: Slot | None = None
         # Guesses not yet known to be right or wrong: the context's length then, and a draft that ends in the guess.
@@ -38,9 +48,17 @@ class ModelGuesses:
         ours, theirs = self._model.step_seconds, self._costs.unit_seconds
         return ours / theirs if ours and theirs else _FIRST_PRICE
 
-    def judge(self) -> None:
+    @property
+    def expected_chance(self) -> float:
+        return self.acceptance.chance
+
+    def insists(self, draft: Sequence[int]) -> bool:
+        return self.on_trial and not draft
+
+    def follow(self) -> None:
         """Learn from the last draft's guesses, as far as the context has followed them."""
-        context = self._processor.context
+        context = self._text
+        context += self._processor.context[len(context) + self._left_out :]
         for start, path, acceptance in self._unjudged:
             came = context[start : start + len(path)].tolist()
             if len(came) == len(path) and came[:-1] == path[:-1]:
@@ -48,11 +66,11 @@ class ModelGuesses:
                 self.acceptance.record(came == path)
         self._unjudged.clear()
 
-    def guess(self, draft: Sequence[int]) -> tuple[int, float] | None:
+    def guess(self, draft: Sequence[int]) -> Guess | None:
         """A token and its chance. It is drawn as the real one will be, so the two agree at any temperature."""
-        context = self._processor.context
+        context = self._text
         self._slot = self._slot or self._model.take_slot(context)
-        if self._slot is None or len(self._unjudged) >= MAX_GUESSES:
+        if self._slot is None or not context or len(self._unjudged) >= MAX_GUESSES:
             return None
         backlog = self._slot.backlog(context, draft, self._look_back())
         if not self._worth_catching_up(len(backlog)) or (logits := self._slot.run(backlog)) is None:
@@ -65,7 +83,7 @@ class ModelGuesses:
             return None
         acceptance = self._by_confidence[bisect(_CONFIDENCE_STEPS, pick.logprob)]
         self._unjudged.append((len(context), [*draft, pick.token], acceptance))
-        return pick.token, acceptance.chance
+        return Guess(pick.token, acceptance.chance)
 
     def close(self) -> None:
         if self._slot is not None:
@@ -80,3 +98,17 @@ class ModelGuesses:
         """Not between one long copy and the next: only once doing without has cost as much as catching up would."""
         self._forgone += max(self.acceptance.chance - self.price, 0)
         return self.on_trial or tokens <= 2 or self._forgone >= self.price * (self._costs.relative(tokens) - 1)
+
+
+class ModelSource(Source[ModelGuesses]):
+    name = "model"
+
+    def __init__(self, model: DraftModel, vocab: int) -> None:
+        self._model, self._vocab = model, vocab
+
+    def open(self, processor: LogitsProcessor, command: SamplingCommand, costs: StepCosts) -> ModelGuesses:
+        return ModelGuesses(self._model, costs, processor, command.max_tokens, self._vocab)
+
+    def guess(self, asks: Sequence[Ask[ModelGuesses]]) -> list[Guess | None]:
+        guesses = [ask.proposer.guess(ask.draft) for ask in asks]
+        return [guess and likelier(guess, ask.rival) for guess, ask in zip(guesses, asks, strict=True)]

@@ -1,14 +1,18 @@
 """Guesses that the text goes on as it did at some place in the context or the client's prediction."""
 
+import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
-from tokend.daemon.decoding.speculation.estimates import AcceptanceRate
+from tokend.daemon.decoding.logits_processor import LogitsProcessor
+from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts
+from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source, Verified
+from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.models.text.tokenizer import Tokenizer
 
 # An entry packs hashes of the four tokens before a position, the nearest first, above the position itself. In sorted
 # order, its neighbours are then the positions with the longest such match.
@@ -57,7 +61,7 @@ class SuffixIndex:
         return entry << _POSITION_BITS | position % (1 << _POSITION_BITS)
 
 
-_BOUNDARY = -1  # between the prediction and the context; it matches no token
+_BOUNDARY = -1  # between the prediction and the context, and for an image's rows. No copy goes past it
 
 # The chance that a copy goes on, by the tokens that match so far: 0, 1, 2, 3, 4 to 5, 6 to 9, 10 to 19, and more.
 _CLASS_OF_LENGTH = (0, 1, 2, 3, 4, 4, *[5] * 4, *[6] * 10, 7)
@@ -68,6 +72,7 @@ _PRIORS_RESUMED = (0.3, 0.45, 0.6, 0.7, 0.82, 0.9, 0.94, 0.97)
 _ESTABLISHED = 6  # a copy this long is worth returning to after a difference
 _SKIP = 24  # how far past the difference it may resume
 _PATIENCE = 48  # for how many tokens it is waited for
+_PREDICTION_TRIAL = 4  # with a prediction, so many tokens are drafted whatever they cost
 
 
 class Place(Struct, frozen=True):
@@ -76,26 +81,27 @@ class Place(Struct, frozen=True):
     resumed: bool  # whether it carries on an established copy, or the prediction
 
 
-class NgramProposer:
+class CopyFinder:
     """It guesses at every token, drafted or not, so acceptance rates are measured even while nothing is drafted."""
 
-    def __init__(self, context: "array[int]", prediction: Sequence[int]) -> None:
-        self._tokens = array("i", [*prediction, _BOUNDARY]) + context
+    def __init__(self, context: "array[int]", prediction: Sequence[int], vocab: int, copies: bool) -> None:
+        """Without `copies`, the context only says where in the prediction to look."""
+        self._tokens = array("i", [*prediction, _BOUNDARY]) + (context if copies else context[-_LONG:])
+        ids = np.frombuffer(self._tokens, np.int32)
+        ids[(ids < 0) | (ids >= vocab)] = _BOUNDARY
+        self._limit = math.inf if copies else len(prediction)
         self._index = SuffixIndex(self._tokens)
         self._rates = [[AcceptanceRate(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
         self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
         self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
 
-    def guesses(self) -> Iterator[tuple[int, float]]:
-        """The coming tokens, each with its chance if those before it are right."""
+    def guess(self, ahead: int) -> Guess | None:
+        """The token that comes after so many others of the copy."""
         if (place := self._place) is None:
-            return
+            return None
         period = len(self._tokens) - place.position  # a copy that reaches the end goes on to copy itself
-        for ahead in count():
-            token = self._tokens[place.position + ahead % period]
-            if token == _BOUNDARY:
-                return
-            yield token, self._rate_of(place.length + ahead, place.resumed).chance
+        token = self._tokens[place.position + ahead % period]
+        return None if token == _BOUNDARY else Guess(token, self._rate_of(place.length + ahead, place.resumed).chance)
 
     def take(self, token: int) -> None:
         place, continued = self._place, None
@@ -123,7 +129,9 @@ class NgramProposer:
         length, position = max(matches, default=(0, 0))
         if length:
             places.append(Place(position, length, False))
-        usable = [place for place in places if self._tokens[place.position] != _BOUNDARY]
+        usable = [
+            place for place in places if self._tokens[place.position] != _BOUNDARY and place.position < self._limit
+        ]
         return max(usable, key=self._merit, default=None)
 
     def _merit(self, place: Place) -> float:
@@ -146,3 +154,54 @@ class NgramProposer:
         while length < most and tokens[position - 1 - length] == tokens[-1 - length]:
             length += 1
         return length
+
+
+class ContextProposer(Proposer):
+    def __init__(self, context: "array[int]", prediction: Sequence[int], vocab: int, copies: bool) -> None:
+        self._context, self._followed, self._vocab = context, len(context), vocab
+        # A prediction may be long, so it is indexed now, off the engine's thread. The context alone is indexed at the
+        # first draft, which a decode of one token never reaches.
+        self._finder = CopyFinder(context, prediction, vocab, copies) if prediction else None
+        self._untried = _PREDICTION_TRIAL if prediction else 0
+        self._copied: list[int] = []  # in this draft
+
+    def insists(self, draft: Sequence[int]) -> bool:
+        return len(draft) < self._untried
+
+    def follow(self) -> None:
+        if self._finder is None:
+            self._finder = CopyFinder(self._context[: self._followed], (), self._vocab, copies=True)
+        for token in self._context[self._followed :]:
+            self._finder.take(token)
+        self._followed = len(self._context)
+        self._copied.clear()
+
+    def guess(self, draft: Sequence[int]) -> Guess | None:
+        assert self._finder is not None
+        for ahead in range(len(self._copied), len(draft) + 1):
+            if (guess := self._finder.guess(ahead)) is None:
+                return None
+            self._copied.append(guess.token)
+        return guess if self._copied[:-1] == draft else None
+
+    def observe(self, rows: Verified) -> None:
+        self._untried -= len(rows.draft)
+
+
+class ContextSource(Source[ContextProposer]):
+    name = "context"
+
+    def __init__(self, tokenizer: Tokenizer, *, copies: bool = True) -> None:
+        """Without `copies`, it still follows a prediction, which the client asked for."""
+        self._tokenizer, self._copies = tokenizer, copies
+
+    def open(self, processor: LogitsProcessor, command: SamplingCommand, costs: StepCosts) -> ContextProposer | None:
+        prediction = command.prediction or ()
+        if isinstance(prediction, str):
+            prediction = self._tokenizer.encode(prediction, continuation=True)
+        if not (prediction or self._copies):
+            return None
+        return ContextProposer(processor.context, prediction, self._tokenizer.size, self._copies)
+
+    def guess(self, asks: Sequence[Ask[ContextProposer]]) -> list[Guess | None]:
+        return [ask.proposer.guess(ask.draft) for ask in asks]

@@ -5,7 +5,7 @@ from collections import abc
 
 import numpy as np
 
-from tokend.daemon.decoding.speculation.estimates import StepCosts
+from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
 from tokend.daemon.engine.meter import Meter
@@ -21,10 +21,10 @@ SCORED_LOGITS = 1 << 23  # in one tick, which bounds the memory of `score`
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, cache: Cache, costs: StepCosts, meter: Meter, context: int, vocab: int
+        self, backend: Backend, cache: Cache, decoders: Decoders, meter: Meter, context: int, vocab: int
     ) -> None:
         self.queues = SequenceQueues(cache, meter.counters)
-        self._backend, self._cache, self._costs, self._meter = backend, cache, costs, meter
+        self._backend, self._cache, self._decoders, self._meter = backend, cache, decoders, meter
         self._context = context
         self._budget = backend.chunk_tokens
         self._scored_rows = max(1, SCORED_LOGITS // vocab)
@@ -48,9 +48,9 @@ class Scheduler:
             for sequence in draws:
                 self.queues.end(sequence, error)
             return True
-        for sequence, pick in zip(draws, picks, strict=True):
+        for sequence, pick, row in zip(draws, picks, rows, strict=True):
             try:
-                sequence.accept([pick])
+                sequence.accept([pick], np.atleast_2d(row))
             except Exception as error:
                 self.queues.end(sequence, error)
         self._end_finished(ready)
@@ -93,7 +93,7 @@ class Scheduler:
         if result:
             self.queues.close(tick)
             if tick.decodes == tick.lanes:
-                self._costs.observe(tick.tokens, tick.seconds)
+                self._decoders.costs.observe(tick.tokens, tick.seconds)
             for sequence in tick.sequences:
                 sequence.suspect = False
             self._end_finished(tick.sequences)
@@ -122,27 +122,34 @@ class Scheduler:
         plan: list[PlannedLane] = []
         stalled: list[Sequence] = []
         pinned = taken = self._cache.pinned()
-        rows = sum(sequences[grant.index].decoding for grant in grants)
+        drafts = self._draft({sequences[grant.index]: grant.tokens - 1 for grant in grants})
         for grant in grants:
             sequence = sequences[grant.index]
-            count, frugal = self._fit(sequence, grant.tokens, taken)
+            if isinstance(draft := drafts.get(sequence, ()), Exception):
+                self.queues.end(sequence, draft)
+                continue
+            count, frugal = self._fit(sequence, 1 + len(draft) if sequence.decoding else grant.tokens, taken)
             if not count:
                 if not self._fit(sequence, 1, pinned)[0]:
                     stalled.append(sequence)
                 continue
             try:
-                entry = PlannedLane(sequence, *sequence.lane(count, rows - 1, frugal=frugal))
+                entry = PlannedLane(sequence, *sequence.lane(count, draft, frugal=frugal))
             except Exception as error:
                 self.queues.end(sequence, error)
                 continue
             plan.append(entry)
             taken = total(taken, entry.need())
-            rows += len(entry.tokens) - 1 if sequence.decoding else 0
         if not plan and 0 < len(grants) < len(sequences):  # those that made way need not wait for ones that cannot run
             granted = {grant.index for grant in grants}
             plan, other = self._plan([sequence for index, sequence in enumerate(sequences) if index not in granted])
             stalled += [other] if other else []
         return plan, min(stalled, key=lambda sequence: sequence.seniority, default=None)
+
+    def _draft(self, rooms: abc.Mapping[Sequence, int]) -> dict[Sequence, abc.Sequence[int] | Exception]:
+        decoders = {each: each.decoder for each in rooms if isinstance(each, DecodeSequence) and each.decoding}
+        drafts = self._decoders.draft({decoders[each]: rooms[each] for each in decoders}, len(decoders))
+        return {sequence: drafts[decoder] for sequence, decoder in decoders.items()}
 
     def _fit(self, sequence: Sequence, granted: int, taken: Units) -> tuple[int, bool]:
         """How many of the granted tokens memory allows, and whether only without spare checkpoints."""

@@ -125,8 +125,10 @@ class Sequence:
         start, end = self.block_table.position, self.block_table.position + count
         return [end] if frugal else sorted({*self._landmarks(start, end), end})
 
-    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
-        """The tokens to run, at most `count`, and their stops. `beside` is how many rows other decodes have."""
+    def lane(
+        self, count: int, draft: abc.Sequence[int], *, frugal: bool
+    ) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
+        """The tokens to run, at most `count`, and their stops. Only a decode has a `draft`."""
         start = self.block_table.position
         return self.tokens[start : start + count], self.stops(count, frugal=frugal)
 
@@ -200,10 +202,12 @@ class DecodeSequence(Sequence):
             return super().stops(count, frugal=frugal)
         return range(len(self.tokens), len(self.tokens) + count)
 
-    def lane(self, count: int, beside: int, *, frugal: bool) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
+    def lane(
+        self, count: int, draft: abc.Sequence[int], *, frugal: bool
+    ) -> tuple[abc.Sequence[int], abc.Sequence[int]]:
         if not self.decoding:
-            return super().lane(count, beside, frugal=frugal)
-        tokens = [self.tokens[-1], *(self.decoder.draft(count - 1, beside) if count > 1 else ())]
+            return super().lane(count, draft, frugal=frugal)
+        tokens = [self.tokens[-1], *draft[: count - 1]]
         return tokens, self.stops(len(tokens), frugal=frugal)
 
     def logit_rows(self, count: int) -> int:
@@ -216,7 +220,7 @@ class DecodeSequence(Sequence):
         if not picks:  # a prompt's lane, or one whose mask is late: the draw is then made from the hidden row
             super().absorb(lane, hidden, logits, row, picks)
             return
-        num_accepted = self.accept(picks)
+        num_accepted = self.accept(picks, hidden)
         end = lane.start + num_accepted
         landmarks = self._landmarks(lane.start, end)
         self.block_table.commit(end, list(hidden[:num_accepted]), landmarks)
@@ -224,11 +228,11 @@ class DecodeSequence(Sequence):
             self.block_table.thin()
         self._moved(lane.start)
 
-    def accept(self, picks: abc.Sequence[Pick]) -> int:
+    def accept(self, picks: abc.Sequence[Pick], hidden: Floats) -> int:
         """Returns how many of the lane's rows are kept: its first, and one for each draft that was right."""
         if self.request.decoding_since is None:
             self.request.decoding_since = time.monotonic()
-        advance = self.decoder.accept(picks)
+        advance = self.decoder.accept(picks, hidden)
         self.take(advance)
         return min(len(advance.tokens), len(picks))
 

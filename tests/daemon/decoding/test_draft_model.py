@@ -8,7 +8,7 @@ from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.speculation.draft_model import SLOTS, Slot, open_draft_model
-from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses
+from tokend.daemon.decoding.speculation.model_guesses import ModelGuesses, ModelSource
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
 from tokend.kernels.errors import ModelMismatch
@@ -37,7 +37,7 @@ def draft_model_of(path):
 
 
 def decoders_with(draft_model, path):
-    decoders = Decoders(tokenizer_of(path), draft_model)
+    decoders = Decoders(tokenizer_of(path), [ModelSource(draft_model, VOCAB)])
     decoders.costs.observe(1, DEAR)
     return decoders
 

@@ -102,3 +102,22 @@ def test_a_draft_model_changes_no_token(tiny_model):
 def test_a_draft_model_with_another_vocabulary_stops_the_start(tiny_model):
     run, [error] = pipe(tiny_model(), [], "--draft-model", tiny_model(vocab=320))
     assert (run.returncode, error["code"]) == (2, "model_mismatch") and "320 tokens" in error["message"]
+
+
+@pytest.mark.parametrize(
+    "names, code, cause",
+    [
+        ("context,head", "unsupported", "no prediction head"),
+        ("model", "unsupported", "no --draft-model"),
+        ("contexts", "bad_request", "context,memory,head,model"),
+        ("", "bad_request", "context,memory,head,model"),
+    ],
+)
+def test_a_source_of_drafts_that_is_not_at_hand_stops_the_start(tiny_model, names, code, cause):
+    run, [error] = pipe(tiny_model(), [], "--drafts", names)
+    assert run.returncode and error["code"] == code and "--drafts" in error["message"] and cause in error["message"]
+
+
+def test_a_draft_model_that_is_left_out_is_not_loaded(tiny_model):
+    with Daemon(tiny_model(), "--draft-model", tiny_model(vocab=320), "--drafts", "context") as daemon:
+        assert "draft_model" not in daemon.ready["features"]

@@ -120,7 +120,7 @@ def test_a_dropped_step_changes_nothing(decoders):
     run = recite(decoders, [62], answer, prediction=answer)
     run.tick()
     while run.decoder.finish is None:
-        run.decoder.draws(0, run.decoder.draft(48))
+        run.decoder.draws(0, run.draft())
         run.tick()
     assert run.finish().tokens == answer
 
