@@ -1,6 +1,7 @@
 """`logits` and `score`, which read a session and leave it as it is, and the scores of a prompt."""
 
 import binascii
+import math
 from functools import partial
 
 import numpy as np
@@ -72,7 +73,7 @@ def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[Non
         yield sequences
         for scored, sequence in zip(batch, sequences, strict=True):
             scored.logprobs += sequence.scores
-            scored.logprob = sum(scored.logprobs)
+            scored.logprob = math.fsum(scored.logprobs)  # `sum` rounds differently from Python 3.12 on
             scored.greedy = scored.greedy and sequence.greedy
     request.done.scores = scores
 

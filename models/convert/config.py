@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from tokend.kernels import elementary
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.weights import Floats
 from tokend.models.families.blocks.metadata import MAX_LAYERS
@@ -80,7 +81,7 @@ class RopeConfig(Struct):
 
     def yarn_multiplier(self, factor: float) -> float | None:
         """By how much the magnitude differs from YaRN's usual one. None where it does not."""
-        growth = 0.1 * math.log(max(factor, 1))
+        growth = 0.1 * elementary.log(max(factor, 1))
         if self.attention_factor:
             return self.attention_factor / (1 + growth)
         if self.mscale and self.mscale_all_dim:
@@ -167,9 +168,9 @@ class RotaryDecoder(Architecture, kw_only=True):
         rope = self.rope
         if rope.kind != "llama3":
             return {}
-        frequencies = self.rope_base ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        frequencies = elementary.power(self.rope_base, -np.arange(0, self.head_size, 2) / self.head_size)
         turns = self.trained_length * frequencies / (2 * math.pi)
-        kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+        kept = np.clip((turns - rope.low_freq_factor) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9), 0, 1)
         return {"rope_freqs.weight": (1 / (kept + (1 - kept) / (rope.factor or 1))).astype(np.float32)}
 
 

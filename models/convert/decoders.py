@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
+from tokend.kernels import elementary
 from tokend.kernels.weights import Floats
 from tokend.models.convert.config import (
     Architecture,
@@ -123,7 +124,7 @@ class Phi3(RotaryDecoder, kw_only=True):
         if rope.kind not in ("longrope", "su", "yarn") or not (rope.long_factor and rope.short_factor):
             raise unsupported(f"the rope scaling {rope.kind!r}", "longrope, with its long and short factors")
         factor = max(rope.factor or self.max_position_embeddings / trained, 1)
-        magnitude = rope.attention_factor or math.sqrt(1 + math.log(factor, trained))
+        magnitude = rope.attention_factor or math.sqrt(1 + elementary.log(factor) / elementary.log(trained))
         return {"original_context_length": trained, "attn_factor": magnitude}
 
     def extra_tensors(self) -> dict[str, Floats]:

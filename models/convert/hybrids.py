@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import field
 from numpy.typing import NDArray
 
+from tokend.kernels import elementary
 from tokend.kernels.errors import BadModel
 from tokend.models.convert.checkpoint import as_floats
 from tokend.models.convert.config import (
@@ -56,7 +57,7 @@ def _mamba_settings(*, kernel: int, state: int, groups: int, inner: int, heads: 
 
 def _rearrange_mamba(name: str, values: NDArray[Any], groups: int) -> NDArray[Any]:
     if name.endswith(".ssm_a"):  # the checkpoint holds the logarithm of each head's rate of decay
-        return -np.exp(as_floats(values)).reshape(-1, 1)
+        return -elementary.exp(as_floats(values)).astype(np.float32).reshape(-1, 1)
     if name.endswith(".ssm_d"):
         return values.reshape(-1, 1)
     if name.endswith(".ssm_norm.weight") and values.size % groups == 0:

@@ -4,6 +4,8 @@ The cache holds one vector per token: a key for the rope to turn, then the laten
 latent space, and its result out of it, so no head's own keys and values are ever made.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from tokend.kernels.graph import Routing, Rows
@@ -23,11 +25,12 @@ class DeepSeek2(Llama):
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         self.latent = read_latent_heads(metadata)
         super().__init__(metadata, tensors)
-        self.scale = self.head_size**-0.5
+        self.scale = 1 / math.sqrt(self.head_size)
         # The key is a tenth of `mscale_all_dim`, by which YaRN sharpens whole heads in place of their turned parts.
         if mscale := 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0.0):
             self.rope = replace(self.rope, magnitude=self.rope.magnitude / yarn_mscale(metadata))
-            self.scale *= yarn_mscale(metadata, mscale) ** 2
+            sharpening = yarn_mscale(metadata, mscale)
+            self.scale *= sharpening * sharpening
 
     def read_head_size(self) -> int:
         return self.latent.nope + self.latent.rope

@@ -3,6 +3,7 @@
 The converter has already added 1 to every norm's weight.
 """
 
+import math
 from typing import ClassVar
 
 from tokend.kernels.graph import Activation, Rope, Rows
@@ -29,7 +30,7 @@ class Gemma3(Adapter):
         self._ropes = read_rope(metadata, tensors, self.head_size), read_window_rope(metadata, self.window_head_size)
 
     def embed(self, ops: Ops) -> Rows:
-        return ops.scale(super().embed(ops), self.width**0.5)
+        return ops.scale(super().embed(ops), math.sqrt(self.width))
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w = self.tensors.layer(index)
@@ -42,7 +43,7 @@ class Gemma3(Adapter):
         w, heads = self.tensors.layer(index), self.heads(index)
         q, k, v = ops.linear(x, *heads.qkv(w))
         q, k = self.norm(ops, q, w, "attn_q_norm", heads.size), self.norm(ops, k, w, "attn_k_norm", heads.size)
-        scale = (self.width / heads.query if self.metadata.layers == _LAYERS_OF_27B else heads.size) ** -0.5
+        scale = 1 / math.sqrt(self.width / heads.query if self.metadata.layers == _LAYERS_OF_27B else heads.size)
         return ops.attention(q, k, v, heads.cache(ops, self.windows[index]), rope=self.rope(index), scale=scale)
 
     def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:

@@ -1,5 +1,7 @@
 """Gemma 4's text model: Gemma 3 with shared keys and values, an embedding per layer, and experts."""
 
+import math
+
 from tokend.kernels.graph import Rows
 from tokend.kernels.ops import Ops
 from tokend.kernels.state import KVCache
@@ -29,8 +31,8 @@ class Gemma4(Gemma3):
             # (norm(project(x) / sqrt(width)) + row * sqrt(size)) / sqrt(2), with the constants moved into the norm.
             (projected,) = ops.linear(x, w.linear("per_layer_model_proj", self.metadata.layers * size))
             table = w.weight("per_layer_token_embd", columns=projected.width)
-            gain = w.floats("per_layer_proj_norm", size) * 0.5**0.5
-            looked_up = ops.scale(ops.embed(table), (size / 2) ** 0.5)
+            gain = w.floats("per_layer_proj_norm", size) * math.sqrt(0.5)
+            looked_up = ops.scale(ops.embed(table), math.sqrt(size / 2))
             self._layer_inputs = ops.add(ops.rms_norm(projected, gain, self.eps * self.width, size=size), looked_up)
         return x
 
@@ -66,7 +68,7 @@ class Gemma4(Gemma3):
         # A dense model's configuration may count experts all the same.
         if not (self._routed and ("ffn_gate_inp" in w or "ffn_down_exps" in w)):
             return dense
-        router_gain = w.floats("ffn_gate_inp.scale", self.width) * self.width**-0.5
+        router_gain = w.floats("ffn_gate_inp.scale", self.width) / math.sqrt(self.width)
         (scores,) = ops.linear(ops.rms_norm(x, router_gain, self.eps), self.router(w))
         routed = self.experts(ops, self.norm(ops, x, w, "pre_ffw_norm_2"), scores, index)
         return ops.add(self.norm(ops, dense, w, "post_ffw_norm_1"), self.norm(ops, routed, w, "post_ffw_norm_2"))

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "elementary.h"
+
 // The clones do the same operations in the same order, so they round alike.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("avx2", "default")))
@@ -254,10 +256,14 @@ static inline double tempered(const Scores *scores, const Draw *draw, Key key) {
     return ((double)score_of(key) - score_of(scores->peak)) / draw->temperature;
 }
 
-static inline double noise(uint64_t bits) { return -log(-log(((double)(bits >> 12) + 0.5) * 0x1p-52)); }
+static inline double noise(uint64_t bits) { return -own_log(-own_log(((double)(bits >> 12) + 0.5) * 0x1p-52)); }
 
-// Bits whose upper half is below this cannot give a noise of `gap`, because -log(u) is at least 1 - u.
-static inline uint32_t least_upper_bits(double gap) { return (uint32_t)(fmax(1 - exp(-gap) - 0x1p-31, 0) * 0x1p32); }
+// Bits whose upper half is below this cannot give a noise of `gap`, because -log(u) is at least 1 - u. The factor
+// allows for single precision.
+static inline uint32_t least_upper_bits(double gap) {
+    const double least = 1 - exp_negative(MAX(gap, 0)) * (1 + 1e-5) - 0x1p-31;
+    return (uint32_t)(MAX(least, 0) * 0x1p32);
+}
 
 // Whether any token of a block may have bits that high. `counter` is the one before the block's first.
 VECTORIZED static int any_bits_reach(uint64_t counter, uint32_t least) {
@@ -269,7 +275,7 @@ VECTORIZED static int any_bits_reach(uint64_t counter, uint32_t least) {
 // Gumbel-max over the tokens from rank `lowest` up that pass min-p. Only those with a chance pay for logarithms.
 static int32_t best_with_noise(const Scores *scores, const Draw *draw, Rank lowest) {
     uint64_t stream = mix(draw->seed ^ mix(draw->position + GOLDEN));
-    double least_score = draw->min_p > 0 ? log(draw->min_p) : -INFINITY;
+    double least_score = draw->min_p > 0 ? own_log(draw->min_p) : -INFINITY;
     int32_t winner = best_token(scores);
     double record = noise(mix(stream + (winner + 1) * GOLDEN));
     for (int32_t block = 0; block < scores->blocks; block++) {
@@ -326,7 +332,7 @@ double tk_logprobs(const float *row, int32_t vocab, int32_t token, int32_t ranke
     Scores scores;
     if (!load_scores(&scores, row, vocab, ranked, scratch)) return NAN;
     weigh(&scores, 1, ANY_ALLOWED);
-    double normalizer = log(mass(&scores, ANY_ALLOWED));
+    double normalizer = own_log(mass(&scores, ANY_ALLOWED));
     if (ranked) {
         select_best(&scores, ranked);
         qsort(scores.ranks, ranked, sizeof(Rank), compare_descending);

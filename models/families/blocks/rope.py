@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tokend.kernels import elementary
+from tokend.kernels.elementary import Doubles
 from tokend.kernels.errors import BadModel
 from tokend.kernels.graph import Rope
 from tokend.kernels.weights import Floats
@@ -13,7 +14,6 @@ from tokend.models.families.blocks.tensors import Tensors
 
 DEFAULT_BASE = 10000.0
 _LONGROPE = ("rope_factors_short", "rope_factors_long")
-_Doubles = NDArray[np.float64]
 
 
 def read_rope(
@@ -50,7 +50,7 @@ def read_window_rope(metadata: Metadata, head_size: int) -> Rope:
 def yarn_mscale(metadata: Metadata, mscale: float = 1.0) -> float:
     """1 + 0.1 * mscale * ln(factor), by which YaRN sharpens attention. It is 1 in a file without YaRN."""
     kind, factor = _scaling(metadata)
-    return 1 + 0.1 * mscale * math.log(max(factor, 1)) if kind == "yarn" else 1.0
+    return 1 + 0.1 * mscale * elementary.log(max(factor, 1)) if kind == "yarn" else 1.0
 
 
 def original_context(metadata: Metadata) -> int:
@@ -92,20 +92,20 @@ def _yarn_magnitude(metadata: Metadata) -> float:
     return usual * stated
 
 
-def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float) -> _Doubles:
+def _frequencies(metadata: Metadata, width_key: str, head_size: int, base: float) -> Doubles:
     width = metadata.count(width_key, head_size, most=head_size)
     if width % 2:
         raise metadata.invalid(width_key, f"an even number of each head's {head_size} elements")
-    return np.power(base, -np.arange(0, width, 2, dtype=np.float64) / width)
+    return elementary.power(base, -np.arange(0, width, 2, dtype=np.float64) / width)
 
 
-def _yarn_ramp(metadata: Metadata, pairs: int, base: float) -> _Doubles:
+def _yarn_ramp(metadata: Metadata, pairs: int, base: float) -> Doubles:
     """How far each pair is slowed: 0 if it turned often over the trained length, rising to 1 if it hardly did."""
     trained = original_context(metadata)
 
     def pair_that_turns(key: str, default: float) -> float:
         turns = metadata.number(key, default, above=0)
-        return pairs * math.log(trained / (2 * math.pi * turns), base)
+        return pairs * elementary.log(trained / (2 * math.pi * turns)) / elementary.log(base)
 
     low, high = pair_that_turns("rope.scaling.yarn_beta_fast", 32), pair_that_turns("rope.scaling.yarn_beta_slow", 1)
     if metadata.flag("rope.scaling.yarn_truncate", True):
