@@ -11,6 +11,7 @@ class Config(Struct, frozen=True, kw_only=True):
     """None leaves the choice to the daemon."""
 
     model: str | None = None
+    lora: list[tuple[Path, float]] | None = None
     draft_model: str | None = None
     drafts: list[str] | None = None
     device: str = "auto"

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 MODEL_HELP = "a GGUF file, a Hugging Face folder, owner/repo[:QUANT], an alias, or the last part of a name in `models`"
+_MAX_LORA_SCALE = 100
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,6 +67,7 @@ def option(name: str, value: object) -> str:
 def add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add = serve.add_argument_group("model").add_argument
     add("-m", "--model", metavar="M", help=f"{MODEL_HELP} (default: SmolLM2-360M-Instruct, fetched once)")
+    add("--lora", type=lora, action="append", metavar="FILE[:SCALE]", help="a LoRA adapter in GGUF; repeatable")
     add("--draft-model", metavar="M", help="a smaller model with the same vocabulary, to draft tokens")
     add("--drafts", type=draft_sources, metavar="A,B", help=f"draft only from these: {', '.join(DRAFT_SOURCES)}")
 
@@ -94,6 +96,18 @@ def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty string")
     return Path(os.path.expanduser(text))
+
+
+def lora(text: str) -> tuple[Path, float]:
+    """A colon that no number follows is part of the file's name."""
+    name, _, ending = text.rpartition(":")
+    if not name or math.isnan(scale := _number(ending)):
+        return path(text), 1.0
+    if abs(scale) > _MAX_LORA_SCALE:
+        raise argparse.ArgumentTypeError(
+            f"expected a scale from -{_MAX_LORA_SCALE} to {_MAX_LORA_SCALE}, got {ending!r}"
+        )
+    return path(name), scale
 
 
 def _number(text: str) -> float:

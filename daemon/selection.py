@@ -46,7 +46,7 @@ class Selection:
         words = dict(self.settings.flags)
         for key in self.tables(path):
             words |= self.settings.models[key]
-        return [word for word in words.values() if word]
+        return [word for some in words.values() for word in some]
 
     def tables(self, path: str | None) -> list[str]:
         """The NAME of each [models.NAME] that applies. The name in use comes last, and so has the last word."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 1 << 20
 
-Flags = dict[str, str | None]  # by name, the word for `serve`; None for a switch that is turned off
+Flags = dict[str, list[str]]  # by name, the words for `serve`; none for a switch that is turned off
 
 _SECTIONS = ("model", "aliases", "flags", "models")
 # These say how one process is run, and the commands that start a background daemon choose them.
@@ -99,7 +99,8 @@ class Settings:
         for key, setting in self._table(table, value).items():
             if (name := key.replace("_", "-")) in words:
                 raise self._fault(f"{table}.{key}", f"{name} is set twice")
-            words[name] = self._flag(f"{table}.{key}", name, setting)
+            repeats = setting if name == "lora" and isinstance(setting, list) else [setting]
+            words[name] = [word for one in repeats if (word := self._flag(f"{table}.{key}", name, one))]
         return words
 
     def _flag(self, key: str, name: str, value: object) -> str | None:
@@ -114,6 +115,8 @@ class Settings:
             raise self._fault(key, f"it cannot be set here; {advice}")
         if name == "draft-model":
             value = self._model(key, value)
+        if name == "lora" and isinstance(value, str) and value:
+            value = os.path.join(os.path.dirname(self.path), os.path.expanduser(value))
         if isinstance(value, list):
             value = ",".join(map(str, value))
         word = f"--{name}" if isinstance(value, bool) else option(name, value)

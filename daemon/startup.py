@@ -17,6 +17,7 @@ from tokend.kernels.devices import host_rank, open_backend
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import Model, load_model
+from tokend.models.lora import open_loras
 
 if TYPE_CHECKING:
     from tokend.daemon.service import Service
@@ -64,11 +65,12 @@ def _identity(model: Model) -> str:
     """What all ranks must agree on."""
     from tokend.models.fingerprint import Fingerprint
 
-    return Fingerprint(model.file).value() + model.variant
+    return Fingerprint(model.file, model.loras).value() + model.variant
 
 
 def _open_model(config: Config) -> Model:
-    return load_model(open_gguf(resolve_model(config.model)), config.ctx)
+    loras = open_loras(config.lora or ())  # first, so that a mistyped name costs no download
+    return load_model(open_gguf(resolve_model(config.model)), config.ctx, loras)
 
 
 def _open_backend(model: Model, config: Config, abort: Abort) -> Backend:

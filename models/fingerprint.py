@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tokend.kernels.errors import IOFailure
 from tokend.models.cache import cache_folder
 from tokend.models.cancellation import check_cancelled
 from tokend.models.gguf_file import GGUFFile
+from tokend.models.lora import Lora
 
 _VERSION = 1
 _CHUNK_BYTES = 1 << 20
@@ -29,7 +31,8 @@ SETTLED_NS = 2 * 10**9
 class Fingerprint:
     """Make it when the model is loaded. It describes the files then open, whatever later becomes of their paths."""
 
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, loras: Sequence[Lora] = ()) -> None:
+        self._loras = [(Fingerprint(lora.file), lora.scale) for lora in loras]
         self._file = file.original or file
         self._loaded = self._stat()
         self._settled = all(time.time_ns() - part.st_ctime_ns > SETTLED_NS for part in self._loaded)
@@ -39,7 +42,9 @@ class Fingerprint:
     def value(self) -> str:
         with self._lock:
             if self._value is None:
-                self._value = self.remembered() or self._compute()
+                own = self.remembered() or self._compute()
+                added = [(lora.value(), scale) for lora, scale in self._loras]
+                self._value = xxhash.xxh3_128_hexdigest(repr((own, added)).encode()) if added else own
             return self._value
 
     def _stat(self) -> list[os.stat_result]:

@@ -2,19 +2,20 @@
 
 import importlib
 import reprlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.graph import Graph
-from tokend.kernels.ops import Ops
 from tokend.models import families, ollama
 from tokend.models.companions import companion_kind
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
 from tokend.models.gguf_file import GGUFFile
+from tokend.models.lora import Lora, LoraOps
 
 _WITH_UNDERSCORES = ("nemotron_h", "nemotron_h_moe")  # in any other module's name, an underscore stands for a hyphen
 
@@ -27,6 +28,7 @@ class Model(Struct, frozen=True, eq=False):
     graph: Graph
     # Empty, unless one file can give several graphs. Then it names this one, and belongs in the keys of saved state.
     variant: str = ""
+    loras: Sequence[Lora] = ()
 
 
 def architectures() -> list[str]:
@@ -37,7 +39,7 @@ def architectures() -> list[str]:
     )
 
 
-def load_model(file: GGUFFile, ctx: int | None = None) -> Model:
+def load_model(file: GGUFFile, ctx: int | None = None, loras: Sequence[Lora] = ()) -> Model:
     """Checks all that the maths depends on. It reads norms and biases, and only those matrices that it must reorder.
 
     `ctx` is the most tokens that a context will hold, or None for the trained length.
@@ -45,23 +47,26 @@ def load_model(file: GGUFFile, ctx: int | None = None) -> Model:
     if kind := companion_kind(file):
         raise Unsupported(f"{file.path} is {kind}, which goes with a model and is not one. Give the model itself.")
     file = ollama.translate(file)
+    ops = LoraOps(file, loras)
     try:
-        return _load(file, ctx)
+        model = _load(file, ctx, ops)
     except (BadModel, Unsupported) as error:
         if error.message.startswith(str(file.path)):
             raise
         advice = "Use another model" if isinstance(error, Unsupported) else "Download or convert the model again"
         raise type(error)(f"{file.path}: {error.message}. {ollama.ADVICE if file.original else advice}.") from None
+    ops.refuse_unused()
+    return model
 
 
-def _load(file: GGUFFile, ctx: int | None) -> Model:
+def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> Model:
     family = _architecture(file)
-    metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file)
+    metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file, replaced=ops.norms)
     if file.original:
         metadata.choices.add("ollama")  # state saved when its keys were ignored is not valid
     module = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}")
     adapter: Adapter = module.ADAPTER(metadata, tensors)
-    graph = Ops().record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
+    graph = ops.record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
     metadata.refuse_unread()
     tensors.refuse_unused(spare_layers=range(metadata.layers, metadata.blocks))
 
@@ -70,7 +75,7 @@ def _load(file: GGUFFile, ctx: int | None) -> Model:
         raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {graph.vocab} rows")
     name = file.metadata.get("general.name")
     name = name if isinstance(name, str) and name else file.path.stem
-    return Model(file, name, family, adapter.context, graph, ",".join(sorted(metadata.choices)))
+    return Model(file, name, family, adapter.context, graph, ",".join(sorted(metadata.choices)), ops.loras)
 
 
 def _architecture(file: GGUFFile) -> str:

@@ -39,7 +39,7 @@ _tokend() {
 complete -o bashdefault -o default -F _tokend tokend
 """
 _BY_METAVAR: dict[object, Any] = {
-    **dict.fromkeys(["FILE", "JSON|FILE", "SOCKET", "PATH"], shtab.FILE),
+    **dict.fromkeys(["FILE", "FILE[:SCALE]", "JSON|FILE", "SOCKET", "PATH"], shtab.FILE),
     **dict.fromkeys(["DIR", "SOURCE"], shtab.DIRECTORY),
     "M": _MODELS,
 }

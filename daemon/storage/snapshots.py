@@ -210,7 +210,7 @@ class OpenSnapshot:
             raise ModelMismatch(
                 f"{self._snapshot.path} was made with other weights ({metadata['model'][:_MAX_NAME]}, fingerprint "
                 f"{theirs[:12]}) than those loaded ({model.name}, {ours[:12]}); serve that model, in the same "
-                "quantization, or prefill the text again"
+                "quantization and with the same --lora, or prefill the text again"
             )
         tokens = self._snapshot.tokens
         if tokens.min() < 0 or tokens.max() >= model.graph.vocab:

@@ -18,7 +18,7 @@ class Origin:
 
     def __init__(self, model: Model, backend: Backend) -> None:
         self.model = model
-        self.fingerprint = Fingerprint(model.file)
+        self.fingerprint = Fingerprint(model.file, model.loras)
         self.arithmetic = f"{backend.arithmetic} {model.variant}" if model.variant else backend.arithmetic
         self.store = backend.state
         self.hidden_row = Spec("F32", (model.graph.hidden.width,))

@@ -232,3 +232,12 @@ def test_serve_takes_the_default_and_its_flags_under_its_own(configure, tiny_mod
     assert [first_event(*words)["model"]["context"] for words in ([], ["-m", "tiny", "--ctx=96"])] == [64, 96]
     configure("[flags]\nctx = 0")
     assert f"{os.environ['XDG_CONFIG_HOME']}/tokend/config.toml: flags.ctx" in first_event()["message"]
+
+
+def test_adapters_are_found_from_the_files_own_folder(configure, tmp_path):
+    configure('flags.lora = "all.gguf"\n[models.Smol]\nlora = ["a,b.gguf:0.5", "~/c.gguf"]')
+    assert flags("Only") == [f"--lora={tmp_path}/config/tokend/all.gguf"]
+    assert flags("Smol") == [f"--lora={tmp_path}/config/tokend/a,b.gguf:0.5", f"--lora={tmp_path}/c.gguf"]
+    configure('flags.lora = "all.gguf:inf"')
+    with pytest.raises(BadRequest, match=r"flags\.lora: expected a scale"):
+        Settings()

@@ -7,11 +7,12 @@ from tokend.kernels.devices import open_backend
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
+from tokend.models.lora import open_loras
 
 
-def forward(path, tokens, device="reference", chunk=50, ctx=None):
+def forward(path, tokens, device="reference", chunk=50, ctx=None, loras=()):
     """A row for each token. It runs in chunks, so that the stored state counts too."""
-    graph = load_model(open_gguf(path), ctx).graph
+    graph = load_model(open_gguf(path), ctx, open_loras(loras)).graph
     backend = open_backend(graph, device, threads=1)
     units = -(-len(tokens) // PAGE_TOKENS) + 2
     full, window, recurrent = sizes = [graph.state.unit_bytes(pool) for pool in Pool]

@@ -13,14 +13,21 @@ from tokend.models.gguf_file import GGUFFile
 class Tensors:
     """A name without a dot stands for its `.weight`."""
 
-    def __init__(self, file: GGUFFile, prefix: str = "", taken: set[str] | None = None) -> None:
+    def __init__(
+        self,
+        file: GGUFFile,
+        prefix: str = "",
+        taken: set[str] | None = None,
+        replaced: Mapping[str, Floats] | None = None,
+    ) -> None:
         self._file = file
+        self._replaced = replaced or {}  # small tensors, in place of the file's
         self._prefix = prefix
         self._taken = set() if taken is None else taken
         self._scaled: dict[str, Weight] = {}  # so that a tied table is one object, which backends load once
 
     def layer(self, index: int) -> "Tensors":
-        return Tensors(self._file, f"blk.{index}.", self._taken)
+        return Tensors(self._file, f"blk.{index}.", self._taken, self._replaced)
 
     def __contains__(self, name: str) -> bool:
         return self._full(name) in self._file.tensors
@@ -99,4 +106,4 @@ class Tensors:
         found = self._file.tensors[self._take(name)].shape
         if [size for size in found if size != 1] != [size for size in shape if size != 1]:
             raise BadModel(f"{name} has shape {list(found)}, where {list(shape)} is needed")
-        return self._file.floats(name).reshape(shape)
+        return (self._replaced[name] if name in self._replaced else self._file.floats(name)).reshape(shape)
