@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Logits
 from tokend.kernels.state import KVCache, PageTables, Pool, Recurrent, StateLayout
 from tokend.kernels.weights import Floats
@@ -115,6 +116,13 @@ class Backend(Protocol):
     def head(self, hidden: Floats) -> Logits:
         """Logits for hidden rows kept from earlier steps: the same bits as those steps would have given."""
 
+    def beside(self, graph: Graph) -> "Backend":
+        """A second graph, such as a prediction head, on the device of the last layer. It may raise Unsupported.
+
+        Weights that both graphs have are loaded once. If it borrows caches, its store is this one, and it runs where
+        they lie. Otherwise it has a store of its own. Its steps leave this backend's logits valid.
+        """
+
     def counters(self) -> Mapping[str, int]:
         """`plan_hits` and `plan_misses`."""
 
@@ -143,6 +151,8 @@ class Shard(Protocol):
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> ShardStep: ...
 
     def head(self, hidden: Floats) -> Logits: ...
+
+    def beside(self, graph: Graph) -> Backend: ...
 
     def counters(self) -> Mapping[str, int]: ...
 

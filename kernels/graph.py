@@ -303,6 +303,7 @@ class Graph(Struct, frozen=True, eq=False):
     logits: Rows
     state: StateLayout
     vocab: int
+    borrowed: tuple[KVCache, ...] = ()  # caches that it reads and another graph writes. If so, it has no state itself
 
     def nodes(self) -> Iterator[Node]:
         for part in (self.embed, *self.layers, self.head):

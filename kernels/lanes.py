@@ -49,6 +49,7 @@ class LaneChecker:
     """For a shard that keeps `layout`. It ignores what a lane says of pools that the shard does not use."""
 
     def __init__(self, graph: Graph, layout: StateLayout) -> None:
+        layout = StateLayout(graph.borrowed, ()) if graph.borrowed else layout
         self._axis_limits = [_MAX_POSITION] * AXES
         for node in graph.nodes():
             if isinstance(node, Embed) and node.by_position:

@@ -64,6 +64,7 @@ class Ops:
         self._nodes: list[Node] = []
         self._caches: list[KVCache] = []
         self._blocks: list[Recurrent] = []
+        self._borrowed: dict[KVCache, None] = {}
         self._written: set[KVCache | Recurrent] = set()
         self._scratch: dict[tuple[int, int, int | None], KVCache] = {}
 
@@ -107,7 +108,8 @@ class Ops:
         logits = head(self, x)
         first, *layers, last = (tuple(self._nodes[a:b]) for a, b in zip([0, *ends], [*ends, None], strict=True))
         state = StateLayout(tuple(self._caches), tuple(self._blocks))
-        return Graph(first, tuple(layers), x, last, logits, state, logits.width)
+        _require(not (self._borrowed and (self._caches or self._blocks)), "a graph cannot both keep and borrow state")
+        return Graph(first, tuple(layers), x, last, logits, state, logits.width, tuple(self._borrowed))
 
     def kv_cache(
         self,
@@ -135,6 +137,15 @@ class Ops:
         if key not in self._scratch:
             self._scratch[key] = self.kv_cache(*key)
         return self._scratch[key]
+
+    def borrow_cache(self, cache: KVCache, window: int | None) -> KVCache:
+        """To read a cache of the model that this graph runs beside. `window` may be narrower than the cache's own."""
+        fits = window == cache.window or (window is not None and 0 < window <= (cache.window or 0))
+        _require(fits, f"a window of {window} tokens cannot be read from one of {cache.window}")
+        cache = replace(cache, window=window)
+        self._borrowed[cache] = None
+        self._written.add(cache)
+        return cache
 
     def recurrent(self, key_heads: int, value_heads: int, key_size: int, value_size: int, taps: int) -> Recurrent:
         block = Recurrent(len(self._blocks), key_heads, value_heads, key_size, value_size, taps)

@@ -84,6 +84,10 @@ class StateLayout(Struct, frozen=True):
         """The widest window, if any layer has one."""
         return max((cache.window for cache in self.caches if cache.window), default=None)
 
+    def stored(self, cache: KVCache) -> KVCache:
+        """The one that holds the keys and values of `cache`, which may be borrowed with a narrower window."""
+        return next(own for own in self.caches if own.index == cache.index)
+
     def unit_bytes(self, pool: Pool) -> int:
         """0 for a pool that the model does not use."""
         if pool is Pool.RECURRENT:

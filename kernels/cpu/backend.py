@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from tokend.kernels.backend import Interrupt, Lane, StepResult
+from tokend.kernels.backend import Backend, Interrupt, Lane, StepResult
 from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.batch import BatchTables
 from tokend.kernels.cpu.frame import Frame
@@ -32,16 +32,17 @@ class CpuShard:
     device = "cpu"
     chunk_tokens = 256
 
-    def __init__(self, graph: Graph, layers: range, threads: int | None = None) -> None:
+    def __init__(self, graph: Graph, layers: range, threads: int | None = None, state: HostStore | None = None) -> None:
         instruction_set = chosen_instruction_set()
         self.arithmetic = f"cpu-{instruction_set}-{ARITHMETIC_VERSION}"
         self.run_plan = plan_runner(instruction_set)
-        self.threads = thread_pool(default_threads() if threads is None else threads)
+        self._thread_count = default_threads() if threads is None else threads
+        self.threads = thread_pool(self._thread_count)
         self.has_head = layers.stop == len(graph.layers)
         stage = graph.stage(layers)
         nodes = stage.nodes + graph.head if self.has_head else stage.nodes
         self.weights = PackedWeights((weight for node in nodes for weight in node.weights()), self.threads)
-        self.state = HostStore(stage.state)
+        self.state = state or HostStore(stage.state)
         self.plan = Plan(graph, stage, self.has_head, self.weights, self.state)
         self.scratch = Region(_SCRATCH_BYTES, "attention")
         self.spare_frame: Frame | None = None  # the last step's, with its logits in it
@@ -61,6 +62,10 @@ class CpuShard:
         frame.view(self.plan.head_input)[:] = hidden
         CpuStep(self, frame, BatchTables(()), self.plan.head_start).run()
         return frame.logits
+
+    def beside(self, graph: Graph) -> Backend:
+        state = self.state if graph.borrowed else None
+        return cast(Backend, CpuShard(graph, range(len(graph.layers)), self._thread_count, state))
 
     def counters(self) -> Mapping[str, int]:
         return {"plan_hits": self._hits, "plan_misses": self._misses}

@@ -156,7 +156,9 @@ class Plan:
     def _attention(self, node: graph.Attention, out: Value, rows: RowSet) -> abi.AttendOp:
         kv = node.cache
         sizes = kv.heads, kv.head_size, kv.value_size
-        cache = abi.Cache(kv.pool, self._store.offsets[kv], *sizes, kv.latent, kv.window or 0)
+        cache = abi.Cache(
+            kv.pool, self._store.offsets[self._store.layout.stored(kv)], *sizes, kv.latent, kv.window or 0
+        )
         q, rope = self._floats(node.q, rows), self._rope(node.rope, rows)
         if node.k is not None:  # last, so that no op comes between storing and attending
             k, v = self._floats(node.k, RowSet.ALL), self._floats(node.v, RowSet.ALL) if node.v else Value()

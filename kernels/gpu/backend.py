@@ -3,12 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tokend.kernels.backend import Interrupt, Lane, StepResult
+from tokend.kernels.backend import Backend, Interrupt, Lane, StepResult
 from tokend.kernels.gpu.batch import Batch, Shape, padded_rows
 from tokend.kernels.gpu.device import Device
 from tokend.kernels.gpu.launch import Buffer
@@ -71,23 +72,26 @@ class CudaStep:
 class CudaShard:
     chunk_tokens = 1024
 
-    def __init__(self, graph: Graph, layers: range, index: int) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, layers: range, index: int, beside: "CudaShard | None" = None) -> None:
+        self._graph, self._index = graph, index
         self._device = Device(index)
         self.device = self._device.name
         self.arithmetic = self._device.arithmetic
-        self.state = CudaStore(graph.stage(layers).state, self._device)
+        self.state: CudaStore = (
+            beside.state if beside and graph.borrowed else CudaStore(graph.stage(layers).state, self._device)
+        )
         self._checker = LaneChecker(graph, self.state.layout)
         self._body, self._head = sections(graph, layers)
         self._plans: OrderedDict[tuple[Section, Shape], Plan] = OrderedDict()
         self._counters = {"plan_hits": 0, "plan_misses": 0}
 
         # Lowering loads the weights that it meets. A dry run tells what they will need before any is read.
-        sized = Parameters(torch.device("meta"))
+        shared: Parameters | None = None if beside is None else beside._parameters
+        sized = Parameters(torch.device("meta"), shared)
         scratch_bytes = self._lower_largest(sized)
         what = f"the weights and working memory of {len(layers)} layers"
         with self._device.allocating(what, sized.nbytes + scratch_bytes, "use a smaller quantization"):
-            self._parameters = Parameters(self._device.place)
+            self._parameters: Parameters = Parameters(self._device.place, shared)
             self._lower_largest(self._parameters)
             self._device.release()
             self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device.place)
@@ -108,6 +112,9 @@ class CudaShard:
         with self._device.working():
             return self._run_head(torch.tensor(hidden))
 
+    def beside(self, graph: Graph) -> Backend:
+        return cast(Backend, CudaShard(graph, range(len(graph.layers)), self._index, self))
+
     def counters(self) -> Mapping[str, int]:
         return dict(self._counters)
 
@@ -115,7 +122,8 @@ class CudaShard:
         self._plans.clear()
         self._parameters = Parameters(self._device.place)
         self._scratch = self._scratch.new_empty(0)
-        self.state.reserve(0)
+        if not self._graph.borrowed:
+            self.state.reserve(0)
         self._device.release()
 
     def _lower_largest(self, parameters: Parameters) -> int:

@@ -15,8 +15,10 @@ from tokend.kernels.weights import Weight
 class Parameters:
     """On torch's `meta` device it reads nothing, and only counts bytes."""
 
-    def __init__(self, place: torch.device) -> None:
+    def __init__(self, place: torch.device, beside: "Parameters | None" = None) -> None:
+        """Matrices that `beside` holds are neither loaded again nor counted."""
         self._place = place
+        self._shared: dict[tuple[Weight, ...], Tensor] = {} if beside is None else beside._words
         self._words: dict[tuple[Weight, ...], Tensor] = {}
         self._matrices: dict[tuple[object, ...], Matrix] = {}
         # By the array's id, which is its own for as long as the graph holds the array.
@@ -44,6 +46,8 @@ class Parameters:
         return self._floats[id(array)]
 
     def _packed(self, weights: tuple[Weight, ...]) -> Tensor:
+        if weights in self._shared:
+            return self._shared[weights]
         if weights not in self._words:
             words = self._words[weights] = torch.empty(packed_shape(weights), dtype=torch.int32, device=self._place)
             if not words.is_meta:

@@ -49,6 +49,7 @@ class Pools:
         for block in layout.blocks:
             shapes[Pool.RECURRENT] |= {(block, "history"): block.history_shape, block: block.matrix_shape}
 
+        self._layout = layout
         self.whole: dict[Pool, Tensor] = {}
         self._views: dict[object, Tensor] = {}
         for pool, members in shapes.items():
@@ -60,6 +61,7 @@ class Pools:
 
     def pages(self, cache: KVCache) -> tuple[Tensor, Tensor]:
         """Keys and values, each [pages, heads, PAGE_TOKENS, elements]. A page's values directly follow its keys."""
+        cache = self._layout.stored(cache)
         return self._views[cache], self._views[cache, "values"]
 
     def slots(self, block: Recurrent) -> tuple[Tensor, Tensor]:

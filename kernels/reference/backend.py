@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 
-from tokend.kernels.backend import Interrupt, Lane, StepResult
+from tokend.kernels.backend import Backend, Interrupt, Lane, StepResult
 from tokend.kernels.cpu.sampler import HostLogits
 from tokend.kernels.graph import Graph, Node
 from tokend.kernels.lanes import LaneChecker
@@ -37,13 +38,13 @@ class ReferenceShard:
     arithmetic = "reference"
     chunk_tokens = 256
 
-    def __init__(self, graph: Graph, layers: range) -> None:
+    def __init__(self, graph: Graph, layers: range, beside: "ReferenceShard | None" = None) -> None:
         self._graph = graph
         self._stage = graph.stage(layers)
         self._has_head = layers.stop == len(graph.layers)
-        self._matrices = Matrices()
+        self._matrices: Matrices = Matrices() if beside is None else beside._matrices
         self._checker = LaneChecker(graph, self._stage.state)
-        self.state = ReferenceStore(self._stage.state)
+        self.state: ReferenceStore = beside.state if beside and graph.borrowed else ReferenceStore(self._stage.state)
 
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> ReferenceStep:
         self._checker.check(lanes, self.state.capacity)
@@ -58,6 +59,9 @@ class ReferenceShard:
         for node in self._graph.head:
             evaluation.run(node)
         return HostLogits(evaluation.values[self._graph.logits].numpy())
+
+    def beside(self, graph: Graph) -> Backend:
+        return cast(Backend, ReferenceShard(graph, range(len(graph.layers)), self))
 
     def counters(self) -> Mapping[str, int]:
         """It makes no plans."""

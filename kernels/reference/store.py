@@ -71,7 +71,7 @@ class ReferenceStore:
 
     def _page(self, cache: KVCache, number: int) -> Halves:
         """[position, head, the key's elements and then the value's]"""
-        pages = self._pages[cache]
+        pages = self._pages[self.layout.stored(cache)]
         if number not in pages:
             shape = PAGE_TOKENS, cache.heads, cache.head_size + cache.stored_value_size
             pages[number] = np.full(shape, np.nan, np.float16)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tokend.kernels.backend import Interrupt, Lane, Shard, Step, StepResult
+from tokend.kernels.backend import Backend, Interrupt, Lane, Shard, Step, StepResult
+from tokend.kernels.errors import Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Logits
 from tokend.kernels.split.store import SplitStore
@@ -35,6 +36,12 @@ class SplitBackend:
 
     def head(self, hidden: Floats) -> Logits:
         return self.parts[-1].shard.head(hidden)
+
+    def beside(self, graph: Graph) -> Backend:
+        for part in reversed(self.parts):
+            if {cache.index for cache in graph.borrowed} <= {cache.index for cache in part.shard.state.layout.caches}:
+                return part.shard.beside(graph)
+        raise Unsupported("this split puts the keys and values that it reads on different devices")
 
     def counters(self) -> Mapping[str, int]:
         total: Counter[str] = Counter()

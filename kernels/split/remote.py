@@ -8,8 +8,9 @@ from typing import TypeVar
 
 import msgspec
 
-from tokend.kernels.backend import Halves, Interrupt, Lane, ShardStep, StepResult
-from tokend.kernels.errors import IOFailure, TokendError
+from tokend.kernels.backend import Backend, Halves, Interrupt, Lane, ShardStep, StepResult
+from tokend.kernels.errors import IOFailure, TokendError, Unsupported
+from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Draw, Logits, Pick
 from tokend.kernels.split import messages
 from tokend.kernels.split.backend import on_host
@@ -101,6 +102,9 @@ class RemoteShard:
     def head(self, hidden: Floats) -> Logits:
         self._peer.tell(messages.Head(hidden))
         return _RemoteLogits(self._peer)
+
+    def beside(self, graph: Graph) -> Backend:
+        raise Unsupported("this split puts the layers that it runs beside on another host")
 
     def counters(self) -> Mapping[str, int]:
         return self._peer.counters
