@@ -8,8 +8,9 @@ from functools import partial
 from tokend.daemon.engine.executor import Executor, Task
 from tokend.daemon.engine.inbox import AT_ONCE, Inbox
 from tokend.daemon.engine.meter import Meter
-from tokend.daemon.engine.request import Offload, Priority, Request, Status, Turn
+from tokend.daemon.engine.request import Encode, Offload, Priority, Request, Status, Turn
 from tokend.daemon.engine.request_queue import Group, RequestQueue, group_of
+from tokend.daemon.engine.scheduling.encodings import EncodeQueue
 from tokend.daemon.engine.scheduling.queues import SequenceQueues
 from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.daemon.engine.sessions import Registry
@@ -29,6 +30,7 @@ class OpDriver:
         inbox: Inbox,
         executor: Executor,
         queues: SequenceQueues,
+        encodings: EncodeQueue,
         registry: Registry,
         meter: Meter,
         fail_fast: bool,
@@ -37,7 +39,7 @@ class OpDriver:
         self.started: set[Request] = set()  # those that have had their turn
         self.drained_from = sys.maxsize  # requests of this order and later are refused
         self.halted_from = sys.maxsize  # likewise, behind an error
-        self._inbox, self._executor, self._sequences = inbox, executor, queues
+        self._inbox, self._executor, self._sequences, self._encodings = inbox, executor, queues, encodings
         self._registry, self._meter, self._fail_fast = registry, meter, fail_fast
         self._calls: dict[Request, float] = {}  # when each began
 
@@ -71,8 +73,11 @@ class OpDriver:
         return started
 
     def collect(self) -> bool:
-        """Goes on with the ops whose sequences have ended."""
-        ended = bool(self._sequences.ended)
+        """Goes on with the ops whose sequences or encodings have ended."""
+        ended = bool(self._sequences.ended or self._encodings.ended)
+        while self._encodings.ended:
+            if (request := self._encodings.ended.popleft()).status is Status.ENCODING:
+                self._resume(request, self._encodings.take(request))
         while self._sequences.ended:
             sequence, error = self._sequences.ended.popleft()
             request = sequence.request
@@ -119,7 +124,9 @@ class OpDriver:
 
     def _stop(self, request: Request) -> None:
         """Raises the reason in the op. One that is in a call is left to it: the call may be using its pages."""
-        if request.status in (Status.WAITING, Status.RUNNING):
+        if request.status is Status.ENCODING:
+            self._encodings.take(request)
+        if request.status in (Status.WAITING, Status.RUNNING, Status.ENCODING):
             self._set_sequences(request, ())
             self._resume(request, self._why_stopped(request))
 
@@ -138,6 +145,9 @@ class OpDriver:
                 self._call(request, wait)
             elif reason := self._why_stopped(request):
                 self._resume(request, reason)
+            elif isinstance(wait, Encode):
+                request.status = Status.ENCODING
+                self._encodings.add(request, wait)
             else:
                 request.status = Status.RUNNING
                 self._set_sequences(request, wait)

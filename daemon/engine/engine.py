@@ -15,12 +15,15 @@ from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import Pools
 from tokend.daemon.engine.meter import Meter
 from tokend.daemon.engine.request import Request
+from tokend.daemon.engine.scheduling import slices
+from tokend.daemon.engine.scheduling.encodings import EncodeQueue, EncoderBatch
 from tokend.daemon.engine.scheduling.scheduler import Scheduler
+from tokend.daemon.engine.scheduling.tick import Tick
 from tokend.daemon.engine.sessions import Registry
 from tokend.daemon.protocol.events import Done
 from tokend.daemon.protocol.stats import MemoryStats, SessionStats, SnapshotStats
 from tokend.daemon.storage.state import Origin
-from tokend.kernels.backend import Backend
+from tokend.kernels.backend import Backend, Interrupt
 from tokend.kernels.errors import BadRequest, OutOfMemory
 from tokend.kernels.graph import Embed
 from tokend.models.load import Model
@@ -50,7 +53,10 @@ class Engine:
         self._fail_fast = config.fail_fast
         self._scheduler = Scheduler(backend, self.cache, decoders, self.meter, self.context, model.graph.vocab)
         self._queues = self._scheduler.queues
-        self._driver = OpDriver(self._inbox, executor, self._queues, self.registry, self.meter, config.fail_fast)
+        self._encodings, self._shares = EncodeQueue(self.meter), slices.TimeShares()
+        self._driver = OpDriver(
+            self._inbox, executor, self._queues, self._encodings, self.registry, self.meter, config.fail_fast
+        )
         self._tick_seconds = 0.0
 
     def submit(self, request: Request) -> None:
@@ -129,15 +135,12 @@ class Engine:
     def step(self) -> bool:
         """Moves requests on as far as they can go without the model, then runs a tick. False if there was no work."""
         moved = self._advance_requests()
-        if tick := self._scheduler.schedule():
-            began = time.monotonic()
-            try:
-                result = tick.run(self.backend, self._inbox.begin_step(tick.priority))
-                self._scheduler.commit(tick, result, began)
-            except Exception as error:
-                self._scheduler.isolate(tick, error)
-            self._tick_seconds = tick.seconds
-        moved = moved or tick is not None or bool(self._queues.ended)
+        tick, long_steps = self._scheduler.schedule(), self._encodings.schedule()
+        if long_steps:
+            self._run_slice([tick, *long_steps] if tick else [*long_steps])
+        elif tick:
+            self._run_tick(tick, self._inbox.begin_step(tick.priority))
+        moved = moved or bool(tick or long_steps or self._queues.ended)
         if moved and self.meter.trace:
             memory = self._memory()
             self.meter.trace.levels("memory", pinned=memory.pinned, evictable=memory.evictable)
@@ -146,6 +149,23 @@ class Engine:
     def check(self) -> None:
         """Asserts that no unit has leaked or is shared by mistake. Call it between steps, on their thread."""
         self.cache.check(block for sequence in self._queues.running for block in sequence.block_table.blocks())
+
+    def _run_slice(self, works: list[Tick | EncoderBatch]) -> None:
+        work, began = self._shares.choose(works), time.monotonic()
+        interrupt = self._inbox.begin_step(work.priority, began + slices.SLICE_SECONDS)
+        if isinstance(work, Tick):
+            self._run_tick(work, interrupt)
+        else:
+            self._encodings.run(work, interrupt)
+        self._shares.charge(time.monotonic() - began)
+
+    def _run_tick(self, tick: Tick, interrupt: Interrupt) -> None:
+        began = time.monotonic()
+        try:
+            self._scheduler.commit(tick, tick.run(self.backend, interrupt), began)
+        except Exception as error:
+            self._scheduler.isolate(tick, error)
+        self._tick_seconds = tick.seconds
 
     def _advance_requests(self) -> bool:
         driver, moved = self._driver, False

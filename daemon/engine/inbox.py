@@ -24,6 +24,7 @@ class Inbox:
         self._closed = False
         self._interrupt = Interrupt()
         self._step_priority = Priority.BACKGROUND  # of the latest step
+        self._slice_end: float | None = None  # when that step is interrupted in any case
         self._deadlines: list[tuple[float, Request]] = []  # a heap
         self._alarm = threading.Condition(self._lock)
         # A thread of its own, since the engine's may be deep in a step when a deadline passes.
@@ -73,10 +74,12 @@ class Inbox:
             if not self._news:
                 self._posted.wait(_seconds_until(until))
 
-    def begin_step(self, priority: Priority) -> Interrupt:
-        """Returns a flag that news raises if it is more urgent than this step."""
+    def begin_step(self, priority: Priority, until: float | None = None) -> Interrupt:
+        """Returns a flag that news raises if it is more urgent than this step, and that rises by itself `until`."""
         with self._lock:
-            self._step_priority = priority
+            self._step_priority, self._slice_end = priority, until
+            if until is not None:
+                self._alarm.notify()
             self._interrupt.clear()
             self._interrupt_if_urgent()
         return self._interrupt
@@ -103,7 +106,11 @@ class Inbox:
             while not self._closed:
                 while self._deadlines and self._deadlines[0][0] <= time.monotonic():
                     self.stop(heapq.heappop(self._deadlines)[1], "deadline")
-                self._alarm.wait(_seconds_until(self._deadlines[0][0] if self._deadlines else None))
+                if self._slice_end is not None and self._slice_end <= time.monotonic():
+                    self._slice_end = None
+                    self._interrupt.set()
+                moments = self._slice_end, self._deadlines[0][0] if self._deadlines else None
+                self._alarm.wait(_seconds_until(min(filter(None, moments), default=None)))
 
 
 def _seconds_until(moment: float | None) -> float | None:

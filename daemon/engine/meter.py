@@ -27,6 +27,11 @@ class Meter:
         if self.trace:
             self.trace.span("tick" if whole_seconds else "interrupted tick", began, ended, tokens=tokens, lanes=lanes)
 
+    def encoded(self, began: float, ended: float, rows: int, *, finished: bool) -> None:
+        self.counters.encoded_rows += rows * finished
+        if self.trace:
+            self.trace.span("encode" if finished else "interrupted encode", began, ended, rows=rows)
+
     def prefilled(self, num_cached_tokens: int, num_computed_tokens: int) -> None:
         self.counters.cached_tokens += num_cached_tokens
         self.counters.computed_tokens += num_computed_tokens

@@ -12,6 +12,7 @@ from tokend.daemon.protocol.events import CommandEvent, Done
 if TYPE_CHECKING:
     from tokend.daemon.engine.scheduling.sequences import Sequence
     from tokend.daemon.engine.sessions import Session
+    from tokend.kernels.encoder import Encoder, EncoderInput
 
 Result = TypeVar("Result")
 StopReason = Literal["cancelled", "deadline"]
@@ -48,14 +49,24 @@ class Offload(Struct, frozen=True):
     cancellable: bool = True  # `check_cancelled` raises in it once the request is stopped
 
 
+class Encode(Struct, frozen=True):
+    """Wait for an encoder to run on some inputs, in order. The op gets a list with the rows of each."""
+
+    encoder: "Encoder"
+    inputs: "abc.Sequence[EncoderInput]"
+    on_progress: abc.Callable[[int], None] | None = None  # after each step, with how many inputs are done
+    key: abc.Hashable = None  # waits with one key have the same inputs, which run once for all of them
+
+
 # An op may also wait for sequences to run. The last of them to end keeps its pages until the op yields others.
-Op: TypeAlias = abc.Generator["Turn | Offload | abc.Sequence[Sequence]", Any, Result]
+Op: TypeAlias = abc.Generator["Turn | Offload | Encode | abc.Sequence[Sequence]", Any, Result]
 
 
 class Status(Enum):
     SUBMITTED = auto()  # the engine's thread has not seen it yet
     WAITING = auto()  # for its turn
     RUNNING = auto()  # its sequences are with the scheduler
+    ENCODING = auto()  # its inputs are in the encoders' queue
     CALLING = auto()  # the executor is making its call
     RETURNED = auto()  # that call has ended, and left a `result`
     FINISHED = auto()

@@ -35,6 +35,7 @@ class Counters(Struct):
     computed_tokens: int = 0
     replayed_tokens: int = 0
     decoded_tokens: int = 0
+    encoded_rows: int = 0  # that encoders have read: patches of images, or tokens
     evictions: int = 0  # pages and checkpoints
     evicted_sessions: int = 0
     preemptions: int = 0  # running commands that gave up their memory for a while

@@ -60,6 +60,10 @@ class Tick:
     def priority(self) -> Priority:
         return min(sequence.request.priority for sequence in self.sequences)
 
+    @property
+    def line(self) -> abc.Hashable:
+        return self.priority
+
     def abandon(self, sequence: Sequence) -> bool:
         """Lets a sequence leave while its lane goes on. Returns whether the rest are still worth the step."""
         del self.sequences[sequence]
