@@ -50,6 +50,7 @@ class Draw(Struct, frozen=True):
     recent: Sequence[int] = ()  # the tokens that penalties count
     mask: NDArray[np.uint32] | None = None  # token t is allowed if bit t % 32 of word t // 32 is set
     alternatives: int | None = None  # how many of the best tokens to report; None skips log-probabilities
+    ranked: int = 0  # how many of the best tokens to put in `Pick.ranking`, which costs far less than `alternatives`
 
 
 class Pick(Struct, frozen=True):
@@ -58,6 +59,7 @@ class Pick(Struct, frozen=True):
     token: int | None  # None if the row holds a logit that is not finite, or the mask allows nothing
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
+    ranking: Sequence[tuple[int, float]] = ()  # the best tokens in order, each with its raw logit less the first's
 
 
 class Logits(Protocol):

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from ctypes import c_double, c_int32, c_int64, c_uint64, c_void_p
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokend.kernels.cpu.library import library
 from tokend.kernels.sampling import LOGPROB_FLOOR, Draw, Pick
@@ -33,6 +34,9 @@ class _NativeDraw(ctypes.Structure):
         ("penalized_tokens", c_void_p),
         ("counts", c_void_p),
         ("mask", c_void_p),
+        ("ranked", c_int32),
+        ("ranking", c_void_p),
+        ("gaps", c_void_p),
     )
 
 
@@ -66,13 +70,13 @@ class HostLogits:
     def sample(self, draws: Sequence[Draw]) -> list[Pick]:
         picks = []
         for draw in draws:
-            token = self._draw(draw)
+            token, ranking = self._draw(draw)
             if token < 0:
                 picks.append(Pick(None))
             elif draw.alternatives is None:
-                picks.append(Pick(token))
+                picks.append(Pick(token, ranking=ranking))
             else:
-                picks.append(self._with_logprobs(draw.row, token, draw.alternatives))
+                picks.append(replace(self._with_logprobs(draw.row, token, draw.alternatives), ranking=ranking))
         return picks
 
     def score(self, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
@@ -83,7 +87,7 @@ class HostLogits:
     def read(self, row: int) -> Floats:
         return np.array(self._rows[row])
 
-    def _draw(self, draw: Draw) -> int:
+    def _draw(self, draw: Draw) -> tuple[int, Sequence[tuple[int, float]]]:
         sampling = draw.sampling
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab else 0
         native = _NativeDraw(
@@ -112,8 +116,11 @@ class HostLogits:
             if mask.size * 32 < self._vocab:
                 raise ValueError(f"a mask of {mask.size} words does not cover {self._vocab} tokens")
             native.mask = mask.ctypes.data
-        token: int = _native().tk_sample(self._row(draw.row), self._vocab, native, self._scratch(top_k))
-        return token
+        if ranked := max(0, min(draw.ranked, self._vocab)):
+            ranking, gaps = array("i", [0]) * ranked, array("f", [0]) * ranked
+            native.ranked, native.ranking, native.gaps = ranked, _address(ranking), _address(gaps)
+        token: int = _native().tk_sample(self._row(draw.row), self._vocab, native, self._scratch(max(top_k, ranked)))
+        return token, list(zip(ranking, gaps, strict=True)) if ranked else ()
 
     def _with_logprobs(self, row: int, token: int, alternatives: int) -> Pick:
         ranked = max(0, min(alternatives, self._vocab))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 import triton
 from torch import Tensor
 
@@ -59,7 +60,7 @@ class DeviceLogits:
         with self._device.working():
             for first in range(0, len(draws), _DRAWS_AT_ONCE):
                 some = draws[first : first + _DRAWS_AT_ONCE]
-                picks += self._with_logprobs(some, self._choose(some))
+                picks += self._with_rankings(some, self._with_logprobs(some, self._choose(some)))
         return picks
 
     def score(self, rows: Sequence[int], tokens: Sequence[int]) -> list[float]:
@@ -142,6 +143,17 @@ class DeviceLogits:
         for index, ids in listed.items():
             (token, logprob), *top = [(token, next(logprobs)) for token in ids]
             picks[index] = Pick(token, logprob, top)
+        return picks
+
+    def _with_rankings(self, draws: Sequence[Draw], picks: list[Pick]) -> list[Pick]:
+        if asking := [index for index, draw in enumerate(draws) if draw.ranked > 0 and picks[index].token is not None]:
+            rows = [draws[index].row for index in asking]
+            best = self._best(rows, max(draws[index].ranked for index in asking))
+            logits = self._logits[self._upload(rows)[:, None], torch.tensor(best, device=self._logits.device)]
+            for index, tokens, gaps in zip(asking, best, (logits - logits[:, :1]).tolist(), strict=True):
+                picks[index] = replace(
+                    picks[index], ranking=list(zip(tokens, gaps, strict=True))[: draws[index].ranked]
+                )
         return picks
 
     def _best(self, rows: Sequence[int], count: int) -> list[list[int]]:

@@ -82,10 +82,12 @@ def sample(row, draw):
     if draw.sampling.temperature > 0:
         scores = kept_scores(row, draw) + noise(draw.sampling.seed, draw.position, len(row))
     token = int(scores.argmax())
+    with np.errstate(over="ignore"):
+        ranking = [(int(best), float(row[best] - row.max())) for best in best_first(row)[: draw.ranked]]
     if draw.alternatives is None:
-        return Pick(token)
+        return Pick(token, ranking=ranking)
     raw = logprobs(row)
-    return Pick(token, raw[token], [(int(best), raw[best]) for best in best_first(row)[: draw.alternatives]])
+    return Pick(token, raw[token], [(int(best), raw[best]) for best in best_first(row)[: draw.alternatives]], ranking)
 
 
 def random_rows(rng, vocab):
@@ -114,11 +116,12 @@ def random_draw(rng, row, vocab):
     )
     recent = rng.choice(rng.integers(vocab, size=20), one_of(0, 64)).tolist()
     mask = one_of(None, None, pack_mask(rng.random(vocab) < 0.5), pack_mask(rng.random(vocab) < 3 / vocab))
-    return Draw(row, int(rng.integers(100_000)), sampling, recent, mask, one_of(None, None, 0, 5))
+    return Draw(row, int(rng.integers(100_000)), sampling, recent, mask, one_of(None, None, 0, 5), one_of(0, 3, 8))
 
 
 def assert_same_pick(pick, expected, tolerance=1e-5):
     assert pick.token == expected.token
+    assert list(pick.ranking) == list(expected.ranking)
     assert (pick.logprob is None) == (expected.logprob is None)
     assert [token for token, _ in pick.top] == [token for token, _ in expected.top]
     if expected.logprob is not None:

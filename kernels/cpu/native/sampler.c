@@ -48,6 +48,9 @@ typedef struct {
     const int32_t *penalized_tokens;  // [penalized], distinct
     const int32_t *counts;            // [penalized]
     const uint32_t *mask;             // [(vocab + 31) / 32], or NULL
+    int32_t ranked;                   // at most the vocabulary's size
+    int32_t *ranking;                 // [ranked] receives the best tokens by their raw logits, in order
+    float *gaps;                      // [ranked] receives their logits, less the first's
 } Draw;
 
 static inline int32_t bits_of(float value) {
@@ -198,6 +201,13 @@ static int compare_descending(const void *a, const void *b) {
     return (first < second) - (first > second);
 }
 
+// Puts the best `wanted` tokens first in `scores->ranks`, in order.
+static void sort_best(Scores *scores, int32_t wanted) {
+    if (!wanted) return;
+    select_best(scores, wanted);
+    qsort(scores->ranks, wanted, sizeof(Rank), compare_descending);
+}
+
 // Probability
 
 // The lesser of two floats that are not negative, in a form that vectorizes. A NaN loses.
@@ -316,10 +326,16 @@ static int32_t draw_token(Scores *scores, const Draw *draw) {
 
 // Entry points
 
-// Returns the token, or -1 if a logit is not finite or the mask allows nothing. `scratch` has room to rank `top_k`.
+// Returns the token, or -1 if a logit is not finite or the mask allows nothing. `scratch` has room to rank `top_k`
+// tokens, and `ranked`.
 int32_t tk_sample(const float *row, int32_t vocab, const Draw *draw, void *scratch) {
     Scores scores;
-    if (!load_scores(&scores, row, vocab, draw->top_k, scratch)) return -1;
+    if (!load_scores(&scores, row, vocab, max_of(draw->top_k, draw->ranked), scratch)) return -1;
+    sort_best(&scores, draw->ranked);
+    for (int32_t i = 0; i < draw->ranked; i++) {
+        draw->ranking[i] = rank_token(scores.ranks[i]);
+        draw->gaps[i] = row[draw->ranking[i]] - score_of(scores.peak);
+    }
     adjust_scores(&scores, vocab, draw);
     if (scores.peak == BANNED) return -1;
     return draw->temperature > 0 ? draw_token(&scores, draw) : best_token(&scores);
@@ -333,10 +349,7 @@ double tk_logprobs(const float *row, int32_t vocab, int32_t token, int32_t ranke
     if (!load_scores(&scores, row, vocab, ranked, scratch)) return NAN;
     weigh(&scores, 1, ANY_ALLOWED);
     double normalizer = own_log(mass(&scores, ANY_ALLOWED));
-    if (ranked) {
-        select_best(&scores, ranked);
-        qsort(scores.ranks, ranked, sizeof(Rank), compare_descending);
-    }
+    sort_best(&scores, ranked);
     for (int32_t i = 0; i < ranked; i++) {
         tokens[i] = rank_token(scores.ranks[i]);
         logprobs[i] = logprob(row[tokens[i]], scores.peak, normalizer);
