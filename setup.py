@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +19,47 @@ NO_COMPILER = (
     "(Debian, Ubuntu), `dnf install gcc` (Fedora) or `xcode-select --install` (macOS), or set CC to gcc or clang."
 )
 
+# Older compilers and assemblers lack these. Each file is built only if its target and its instruction are known.
+VNNI_PROBE = """#if defined(__x86_64__)
+#include <immintrin.h>
+__attribute__((target("{0}"))) void probe({1} *x) {{ *x = {2}(x[0], x[1], x[2]); }}
+#endif
+"""
+OPTIONAL = {
+    "avx_vnni": VNNI_PROBE.format("avx2,avxvnni", "__m256i", "_mm256_dpbusd_avx_epi32"),
+    "avx512_vnni": VNNI_PROBE.format("avx512f,avx512vnni", "__m512i", "_mm512_dpbusd_epi32"),
+}
+
 
 class BuildKernels(build_ext):
     def build_extensions(self) -> None:
         """Try a trivial file first, to tell a missing compiler or C library from a fault in the kernels."""
-        with tempfile.TemporaryDirectory() as scratch:
-            probe = Path(scratch, "probe.c")
-            probe.write_text("#include <pthread.h>\n")
-            try:
-                self.compiler.compile([str(probe)], output_dir=scratch)
-            except (CompileError, OSError):
-                raise PlatformError(NO_COMPILER) from None
         compile_files = self.compiler.compile
+
+        def compiles(code: str) -> bool:
+            with tempfile.TemporaryDirectory() as scratch:
+                probe = Path(scratch, "probe.c")
+                probe.write_text(code)
+                try:
+                    compile_files([str(probe)], output_dir=scratch)
+                except (CompileError, OSError):
+                    return False
+            return True
+
+        if not compiles("#include <pthread.h>\n"):
+            raise PlatformError(NO_COMPILER)
+
+        def compile_if_known(source: str, options: dict[str, Any]) -> list[str]:
+            name = Path(source).stem
+            if name in OPTIONAL and not compiles(OPTIONAL[name]):
+                self.warn(f"leaving out the {name} kernels, whose instructions this compiler does not know")
+                return []
+            return list(compile_files([source], **options))
 
         def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
             """Each instruction set's file takes many seconds, and setuptools would take them in turn."""
             with ThreadPoolExecutor() as pool:
-                return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
+                return [path for paths in pool.map(compile_if_known, sources, repeat(options)) for path in paths]
 
         self.compiler.compile = compile_side_by_side
         super().build_extensions()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from native_build import FLAGS, NATIVE
-from op_cases import CASES, assert_close, assert_same_bits, case_contexts, case_graph, expected, run_contexts, tolerance
+from op_cases import CASES, assert_same_bits, case_contexts, case_graph, run_contexts
 from programs import require
 
 from tokend.kernels.cpu.backend import CpuShard
@@ -68,7 +68,7 @@ def run(emulator, name, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_matches_the_reference_with_the_same_bits_in_any_chunks(emulator, name):
-    whole = run(emulator, name)
-    assert_close(whole, expected(name), tolerance(name))
-    assert_same_bits(run(emulator, name, chunks=[2, 3, 1, 1, 260]), whole)
+def test_it_gives_the_bits_of_this_cpu_in_any_chunks(emulator, name):
+    native = run_contexts(CpuShard(case_graph(name), range(1), 1), case_contexts(name))
+    assert_same_bits(run(emulator, name), native)
+    assert_same_bits(run(emulator, name, chunks=[2, 3, 1, 1, 260]), native)

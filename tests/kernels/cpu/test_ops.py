@@ -1,4 +1,4 @@
-"""Every op of every instruction set: close to the reference, and the same bits in any batch."""
+"""Every op: close to the reference, and the same bits in any batch and any instruction set."""
 
 import pytest
 from op_cases import (
@@ -14,7 +14,7 @@ from op_cases import (
 
 from tokend.kernels.cpu.backend import CpuShard
 
-pytestmark = [pytest.mark.parametrize("name", CASES), pytest.mark.usefixtures("instruction_set")]
+pytestmark = pytest.mark.parametrize("name", CASES)
 
 
 def run(name, threads, **options):
@@ -25,7 +25,9 @@ def test_it_matches_the_reference(name):
     assert_close(run(name, 2), expected(name), tolerance(name))
 
 
-def test_its_bits_depend_on_no_chunk_lane_or_thread(name):
+def test_its_bits_depend_on_no_chunk_lane_thread_or_instruction_set(name, instruction_set, monkeypatch):
+    results = [run(name, 3, chunks=[1], together=False), run(name, 17, chunks=[2, 7, 3, 50, 4, 200])]
+    monkeypatch.setenv("TOKEND_ISA", "portable")
     whole = run(name, 1)
-    assert_same_bits(run(name, 3, chunks=[1], together=False), whole)
-    assert_same_bits(run(name, 17, chunks=[2, 7, 3, 50, 4, 200]), whole)
+    for result in results:
+        assert_same_bits(result, whole)

@@ -1,7 +1,8 @@
 /* 64-bit Arm with the dot-product instructions. */
 #if defined(__aarch64__)
 #include <arm_neon.h>
-#include <math.h>
+
+#include "target.h"
 
 #if defined(__linux__)
 #include <sys/auxv.h>
@@ -13,9 +14,9 @@ int tk_supports_neon(void) { return 0; }
 #endif
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+BEGIN_TARGET("dotprod")
 #else
-#pragma GCC target("arch=armv8.2-a+dotprod")
+BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 
 #define LANES 4
@@ -26,8 +27,11 @@ int tk_supports_neon(void) { return 0; }
 #define keep(vector) __asm__("" : "+w"(vector))
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
-INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
+
+/* Not vmaxq_f32 and vminq_f32, which treat NaN and the two zeros in another way. */
+INLINE Floats maximum(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+INLINE Floats minimum(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
+
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE void store_halves(void *to, Floats x) { vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x))); }
 INLINE Words load_shorts(const void *from) { return vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))); }
@@ -56,16 +60,9 @@ INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
 }
 
 INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)quad); }
-INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) { return dot_wide(partial, codes, quad); }
-INLINE Ints widen(Ints partial) { return partial; }
 
-INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
-    return dot_wide(dot_wide(sums, codes, quad), next_codes, next_quad);
-}
+#include "whole_dots.h"
 
 #include "../ops/run.h"
-
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 #endif

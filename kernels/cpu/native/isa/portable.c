@@ -13,10 +13,31 @@ int tk_supports_portable(void) { return 1; }
 
 #define keep(vector) (void)(vector)
 
+/* Without a fused multiply-add the bits differ from other CPUs', and emulating one would be too slow. */
+#if defined(__FP_FAST_FMAF) || defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+int tk_portable_fuses(void) { return 1; }
+
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return (Floats){fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1]), fmaf(a[2], b[2], c[2]), fmaf(a[3], b[3], c[3])};
+}
+#elif defined(__x86_64__)
+int tk_portable_fuses(void) { return __builtin_cpu_supports("fma") != 0; }
+
+/* One build serves CPUs with and without it. `volatile` keeps the instruction behind the test. */
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    if (!__builtin_cpu_supports("fma")) return a * b + c;
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+#else
+int tk_portable_fuses(void) { return 0; }
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE Words blend(Ints mask, Words yes, Words no) { return ((Words)mask & yes) | (~(Words)mask & no); }
-INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats maximum(Floats a, Floats b) { return (Floats)blend(a > b, (Words)a, (Words)b); }
 INLINE Floats minimum(Floats a, Floats b) { return (Floats)blend(a < b, (Words)a, (Words)b); }
 

@@ -1,8 +1,8 @@
 /* The vectors of an instruction set that has defined LANES. Plain arithmetic on them is the compiler's; each file
    in this folder adds the few primitives that have no operator, then includes the ops:
 
-   fused(a, b, c)                 a * b + c
-   maximum(a, b), minimum(a, b)   NaN if b is
+   fused(a, b, c)                 a * b + c, rounded once
+   maximum(a, b), minimum(a, b)   a > b ? a : b, and a < b ? a : b: so b, if either is NaN or both are zeros
    load_halves, store_halves      float16 in memory
    load_shorts, load_bytes        a lane from each unsigned 16-bit or 8-bit number in memory
    look_up(table, indexes)        a byte of a 16-byte table for each byte

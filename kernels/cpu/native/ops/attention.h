@@ -9,7 +9,7 @@
 
 enum {
     TILE_QUERIES = 3,   /* times STRIP_VECTORS sums, they fill the registers */
-    STRIP_VECTORS = 4,
+    STRIP_VECTORS = MIN(4, PAGE_TOKENS / LANES),
     STRIP = STRIP_VECTORS * LANES,
     BLOCK_QUERIES = 48, /* they share a segment while it is in the cache */
 };
@@ -76,19 +76,19 @@ INLINE void weigh_values(int queries, const Pages *pages, float *const weights[]
 
 /* Turns scores `from` to `to` into weights. What lies around them may be anything, and counts for nothing. */
 static void soften(float *scores, int64_t from, int64_t to, Partial *partial) {
-    const int64_t first = from - from % LANES, end = CEIL_DIV(to, LANES) * LANES;
+    const int64_t first = from - from % SUM_LANES, end = CEIL_DIV(to, SUM_LANES) * SUM_LANES;
     for (int64_t i = first; i < from; i++) scores[i] = -INFINITY;
     for (int64_t i = to; i < end; i++) scores[i] = -INFINITY;
-    Floats peaks = splat(-INFINITY), totals = {0};
+    Floats peaks = splat(-INFINITY), totals[SUM_VECTORS] = {0};
     for (int64_t i = first; i < end; i += LANES) peaks = maximum(peaks, load(scores + i));
     const float peak = max_lanes(peaks);
-    for (int64_t i = first; i < end; i += LANES) {
+    for (int64_t i = first; i < end;) UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) {
         Floats weights = exponential(load(scores + i) - peak);
         store(scores + i, weights);
-        totals += weights;
+        totals[v] += weights;
     }
     partial->peak = peak;
-    partial->total = sum_lanes(totals);
+    partial->total = sum_vectors(totals, SUM_VECTORS);
 }
 
 INLINE Partial *partial_at(const AttendJob *job, void *first, int64_t index) {

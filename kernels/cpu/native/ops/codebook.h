@@ -27,8 +27,16 @@ INLINE int is_iq2(WeightType type) { return type == IQ2_XXS || type == IQ2_XS ||
 INLINE int is_iq3(WeightType type) { return type == IQ3_XXS || type == IQ3_S; }
 INLINE int has_codebook(WeightType type) { return is_iq1(type) || is_iq2(type) || is_iq3(type); }
 
-/* A 16-bit field of twice as many rows as `word` reads. */
-INLINE Words shorts(Fields f, int at) { return (Words)load(field(f, at, 2)); }
+enum { SHORTS_BYTES = MIN(sizeof(Words), 2 * PANEL_ROWS) };
+
+/* A 16-bit field of twice as many rows as `word` reads, if a panel has that many. */
+INLINE Words shorts(Fields f, int at) {
+    Words x = {0};
+    memcpy(&x, field(f, at, 2), SHORTS_BYTES);
+    return x;
+}
+
+INLINE void store_shorts(uint16_t *to, Words x) { memcpy(to, &x, SHORTS_BYTES); }
 
 /* In each 16 bits: `count` bits from bit `from`, moved to bit `to`. */
 INLINE Words short_bits(Words x, int from, int count, int to) {
@@ -58,11 +66,11 @@ INLINE void prepare_lookups(WeightType type, const Codebook *codebook, const uin
     for (int row = 0; row < PANEL_ROWS; row += 2 * LANES) {
         const Fields f = {block, row};
         ROLLED for (int s = 0; s < BLOCK_SLICES; s++) UNROLL for (int i = 0; i < indexes; i++)
-            store(&out->indexes[s][i][row], (Floats)unpack_index(type, f, s, i));
+            store_shorts(&out->indexes[s][i][row], unpack_index(type, f, s, i));
         if (type != IQ1_M) continue;
         Words scale = {0};
         UNROLL for (int i = 0; i < 4; i++) scale |= short_bits(shorts(f, 48 + 2 * i), 12, 4, 4 * i);
-        store(&out->scale[row], (Floats)scale);
+        store_shorts(&out->scale[row], scale);
     }
 }
 

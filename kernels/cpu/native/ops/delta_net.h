@@ -46,17 +46,16 @@ static void scan_strip(const Batch *batch, const DeltaOp *op, const Lane *lane, 
         const Floats decay = splat(gates[0]);
 
         /* q @ (the new state) is q @ (the decayed one) + (q . k) * change, so one pass reads and one writes. */
-        Floats recalled[SCAN_VECTORS] = {0}, answer[SCAN_VECTORS] = {0}, change[SCAN_VECTORS], overlaps = {0};
+        Floats recalled[SCAN_VECTORS] = {0}, answer[SCAN_VECTORS] = {0}, change[SCAN_VECTORS];
         for (int64_t i = 0; i < keys; i++) UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
             recalled[v] = fused(state[i][v], splat(k[i]), recalled[v]);
             answer[v] = fused(state[i][v], splat(q[i]), answer[v]);
         }
-        for (int64_t i = 0; i < keys; i += LANES)
-            overlaps = fused(load_some(q + i, keys - i), load_some(k + i, keys - i), overlaps);
+        const float overlap = dot_floats(q, k, keys);
         float *out = (float *)row_of(batch, op->out, lane->first_row + index) + at;
         UNROLL for (int v = 0; v < SCAN_VECTORS; v++) {
             change[v] = (load_some(value + v * LANES, left - v * LANES) - recalled[v] * decay) * gates[1];
-            const Floats result = fused(change[v], splat(sum_lanes(overlaps)), answer[v] * decay);
+            const Floats result = fused(change[v], splat(overlap), answer[v] * decay);
             store_some(out + v * LANES, result, left - v * LANES);
         }
         for (int64_t i = 0; i < keys; i++) {

@@ -23,9 +23,7 @@ static void softmax_floats(float *out, const float *x, int64_t count) {
     for (int64_t i = 1; i < count; i++) peak = MAX(peak, x[i]);
     for (int64_t i = 0, left = count; left > 0; i += LANES, left -= LANES)
         store_some(out + i, exponential(load_some(x + i, left) - peak), left);
-    Floats totals = {0};
-    for (int64_t i = 0; i < count; i += LANES) totals += load_some(out + i, count - i);
-    scale_floats(out, out, count, 1 / sum_lanes(totals));
+    scale_floats(out, out, count, 1 / sum_floats(out, count));
 }
 
 /* Gives the experts outside the best groups a merit that cannot win. */

@@ -79,7 +79,7 @@ static void clamp_row(const Batch *batch, const void *arguments, int64_t row) {
 
 static void scale_by_position_row(const Batch *batch, const void *arguments, int64_t row) {
     const ScaleByPositionOp *op = arguments;
-    const double factor = 1 + op->growth * log1p(extras_of(batch, op->out.set, row).axes[0] / op->period);
+    const double factor = 1 + op->growth * own_log1p(extras_of(batch, op->out.set, row).axes[0] / op->period);
     scale_floats(row_of(batch, op->out, row), row_of(batch, op->x, row), op->out.width, factor);
 }
 
@@ -120,9 +120,7 @@ static void norm_row(const Batch *batch, const void *arguments, int64_t row) {
         const float *x = (float *)row_of(batch, op->x, row) + start;
         float *out = (float *)row_of(batch, op->out, row) + start;
         const int64_t gain_start = op->gain_width > size ? start : 0;
-        Floats sums = {0};
-        for (int64_t i = 0; op->centered && i < size; i += LANES) sums += load_some(x + i, size - i);
-        const float mean = sum_lanes(sums) / size;
+        const float mean = op->centered ? sum_floats(x, size) / size : 0;
         const float factor = 1 / sqrtf(sum_squares(x, size, mean) / size + (float)op->eps);
         for (int64_t i = 0, left = size; left > 0; i += LANES, left -= LANES) {
             Floats result = (load_some(x + i, left) - mean) * factor;
@@ -139,8 +137,8 @@ static void turns_row(const Batch *batch, const void *arguments, int64_t row) {
     const int64_t pairs = op->out.width / 2;
     const Extras extras = extras_of(batch, op->out.set, row);
     for (int64_t i = 0; i < pairs; i++) {
-        double angle = (double)extras.axes[op->axes[i]] * op->frequencies[i];
-        out[i] = cos(angle) * op->magnitude;
-        out[pairs + i] = sin(angle) * op->magnitude;
+        const Turn turn = own_sincos((double)extras.axes[op->axes[i]] * op->frequencies[i]);
+        out[i] = turn.cos * op->magnitude;
+        out[pairs + i] = turn.sin * op->magnitude;
     }
 }

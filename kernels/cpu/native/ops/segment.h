@@ -7,7 +7,7 @@ enum { SEGMENT = 256 };
 /* A softmax under way: the highest score, the sum of e^(score - peak), and the values under those weights. */
 typedef struct {
     float peak, total;
-    _Alignas(32) float values[];
+    _Alignas(sizeof(Floats)) float values[];
 } Partial;
 
 typedef struct {

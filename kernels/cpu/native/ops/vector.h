@@ -1,5 +1,6 @@
 /* Loads, stores and functions on vectors. A row's tail goes through the same vector code as its body. */
 #pragma once
+#include "../elementary.h"
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
@@ -28,10 +29,13 @@ INLINE void store_some(float *to, Floats x, int64_t left) {
 }
 
 /* Lane i takes lane i ^ distance. */
-#if LANES == 8
-#define SWAPPED_LANES(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#define FOUR_SWAPPED(i, d) (i ^ d) % LANES, ((i + 1) ^ d) % LANES, ((i + 2) ^ d) % LANES, ((i + 3) ^ d) % LANES
+#if LANES == 16
+#define SWAPPED_LANES(d) FOUR_SWAPPED(0, d), FOUR_SWAPPED(4, d), FOUR_SWAPPED(8, d), FOUR_SWAPPED(12, d)
+#elif LANES == 8
+#define SWAPPED_LANES(d) FOUR_SWAPPED(0, d), FOUR_SWAPPED(4, d)
 #else
-#define SWAPPED_LANES(d) (0 ^ d) % 4, (1 ^ d) % 4, (2 ^ d) % 4, (3 ^ d) % 4
+#define SWAPPED_LANES(d) FOUR_SWAPPED(0, d)
 #endif
 #if defined(__clang__)
 #define swap_lanes(x, distance) __builtin_shufflevector(x, x, SWAPPED_LANES(distance))
@@ -39,16 +43,43 @@ INLINE void store_some(float *to, Floats x, int64_t left) {
 #define swap_lanes(x, distance) __builtin_shuffle(x, (Ints){SWAPPED_LANES(distance)})
 #endif
 
+/* Its rounding depends on LANES, so alone it serves only sums that are exact. */
 INLINE float sum_lanes(Floats x) {
-    if (LANES == 8) x += swap_lanes(x, 4);
+    if (LANES == 16) x += swap_lanes(x, 8);
+    if (LANES >= 8) x += swap_lanes(x, 4);
     x += swap_lanes(x, 2);
     return (x + swap_lanes(x, 1))[0];
 }
 
 INLINE float max_lanes(Floats x) {
-    if (LANES == 8) x = maximum(x, swap_lanes(x, 4));
+    if (LANES == 16) x = maximum(x, swap_lanes(x, 8));
+    if (LANES >= 8) x = maximum(x, swap_lanes(x, 4));
     x = maximum(x, swap_lanes(x, 2));
     return maximum(x, swap_lanes(x, 1))[0];
+}
+
+/* A sum along a row keeps SUM_LANES running sums, in as many vectors as that takes, and then adds the upper half of
+   them to the lower until one is left. So its order is the same in every instruction set. */
+enum { SUM_LANES = 16, SUM_VECTORS = SUM_LANES / LANES };
+
+/* `count` is a power of two. It overwrites `sums`. */
+INLINE float sum_vectors(Floats sums[], int count) {
+    UNROLL for (int half = count / 2; half; half /= 2) UNROLL for (int v = 0; v < half; v++) sums[v] += sums[v + half];
+    return sum_lanes(sums[0]);
+}
+
+INLINE float sum_floats(const float *x, int64_t count) {
+    Floats sums[SUM_VECTORS] = {0};
+    for (int64_t i = 0; i < count;)
+        UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) sums[v] += load_some(x + i, count - i);
+    return sum_vectors(sums, SUM_VECTORS);
+}
+
+INLINE float dot_floats(const float *a, const float *b, int64_t count) {
+    Floats sums[SUM_VECTORS] = {0};
+    for (int64_t i = 0; i < count;) UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES)
+        sums[v] = fused(load_some(a + i, count - i), load_some(b + i, count - i), sums[v]);
+    return sum_vectors(sums, SUM_VECTORS);
 }
 
 /* Adding this rounds a small float to an integer, which the sum's low bits then hold. */
@@ -68,7 +99,7 @@ INLINE Floats exponential(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
-INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+INLINE float softplus(float x) { return x > 20 ? x : own_log1p(own_exp(x)); }
 
 /* Within 1e-7 of the chance that a normal variable exceeds z >= 0 (Abramowitz and Stegun, 26.2.17). */
 INLINE Floats normal_tail(Floats z) {
@@ -96,15 +127,15 @@ INLINE Floats gate(Activation activation, Floats x, Floats up) {
     return x * sigmoid(1.702f * x) * (clamp(up, -7, 7) + 1.0f);
 }
 
-/* The sum of (x - mean)^2. */
+/* The sum of (x - mean)^2. Its rows are long, so twice the usual running sums keep the pipelines full. */
 INLINE float sum_squares(const float *x, int64_t count, float mean) {
-    Floats sums[4] = {0};
+    Floats sums[2 * SUM_VECTORS] = {0};
     int64_t i = 0;
-    for (; i + 4 * LANES <= count; i += 4 * LANES) UNROLL for (int j = 0; j < 4; j++) {
+    for (; i + 2 * SUM_LANES <= count; i += 2 * SUM_LANES) UNROLL for (int j = 0; j < 2 * SUM_VECTORS; j++) {
         Floats centered = load(x + i + j * LANES) - mean;
         sums[j] = fused(centered, centered, sums[j]);
     }
-    float sum = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    float sum = sum_vectors(sums, 2 * SUM_VECTORS);
     for (; i < count; i++) sum += (x[i] - mean) * (x[i] - mean);
     return sum;
 }
