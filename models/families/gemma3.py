@@ -1,12 +1,12 @@
 """Gemma 3's text model: norms on both sides of each block, windows with a rope of their own, and capped logits.
 
-The converter has already added 1 to every norm's weight.
+The converter has already added 1 to every norm's weight. An image's rows see each other in every layer.
 """
 
 import math
 from typing import ClassVar
 
-from tokend.kernels.graph import Activation, Rope, Rows
+from tokend.kernels.graph import WHOLE_SPAN, Activation, Rope, Rows
 from tokend.kernels.ops import Ops
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.attention import Heads, read_head_size, read_heads, read_windows
@@ -30,7 +30,7 @@ class Gemma3(Adapter):
         self._ropes = read_rope(metadata, tensors, self.head_size), read_window_rope(metadata, self.window_head_size)
 
     def embed(self, ops: Ops) -> Rows:
-        return ops.scale(super().embed(ops), math.sqrt(self.width))
+        return ops.given(self.width, otherwise=ops.scale(super().embed(ops), math.sqrt(self.width)))
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w = self.tensors.layer(index)
@@ -44,7 +44,8 @@ class Gemma3(Adapter):
         q, k, v = ops.linear(x, *heads.qkv(w))
         q, k = self.norm(ops, q, w, "attn_q_norm", heads.size), self.norm(ops, k, w, "attn_k_norm", heads.size)
         scale = 1 / math.sqrt(self.width / heads.query if self.metadata.layers == _LAYERS_OF_27B else heads.size)
-        return ops.attention(q, k, v, heads.cache(ops, self.windows[index]), rope=self.rope(index), scale=scale)
+        cache = heads.cache(ops, self.windows[index])
+        return ops.attention(q, k, v, cache, rope=self.rope(index), scale=scale, lookahead=WHOLE_SPAN)
 
     def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:
         w = self.tensors.layer(index)

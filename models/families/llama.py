@@ -22,6 +22,9 @@ class Llama(Adapter):
         self.windows = read_windows(metadata, period=0)
         self.routed = metadata.count("expert_count", 0, least=0) > 0
 
+    def embed(self, ops: Ops) -> Rows:
+        return ops.given(self.width, otherwise=super().embed(ops))
+
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w = self.tensors.layer(index)
         x = self.mix(ops, self.norm(ops, x, w, "attn_norm"), index, residual=x)

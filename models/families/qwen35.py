@@ -1,7 +1,6 @@
 """Qwen3.5's text model: gated DeltaNet layers, with gated attention every few layers.
 
 The converter has already added 1 to the norms' weights, and put the value heads in the order that `DeltaNet` takes.
-On text, its rope's three position axes are all equal, so `rope.dimension_sections` makes no difference.
 """
 
 from typing import ClassVar
@@ -11,7 +10,7 @@ from tokend.kernels.ops import Ops
 from tokend.kernels.state import Recurrent
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.metadata import Metadata
-from tokend.models.families.blocks.rope import read_rope
+from tokend.models.families.blocks.rope import read_rope, with_image_axes
 from tokend.models.families.blocks.tensors import Tensors
 
 _UNIT_LENGTH_EPS = 1e-6  # fixed by the architecture
@@ -22,8 +21,11 @@ class Qwen35(Adapter):
 
     def __init__(self, metadata: Metadata, tensors: Tensors) -> None:
         super().__init__(metadata, tensors)
-        self.rope = read_rope(metadata, tensors, self.head_size)
+        self.rope = with_image_axes(read_rope(metadata, tensors, self.head_size), metadata)
         self._interval = metadata.count("full_attention_interval", 4)
+
+    def embed(self, ops: Ops) -> Rows:
+        return ops.given(self.width, otherwise=super().embed(ops))
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w = self.tensors.layer(index)

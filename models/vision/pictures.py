@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from tokend.models.cancellation import Cancelled, check_cancelled
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 1 << 26  # enough for a photo of 64 megapixels
@@ -77,14 +79,15 @@ def _decode(data: bytes, name: str) -> Image:
     from PIL.WebPImagePlugin import WebPImageFile
 
     # Not `Image.open`, which warns of large pictures by a limit of its own, and does not say why a header is bad.
-    reader = {"PNG": PngImageFile, "JPEG": JpegImageFile, "WebP": WebPImageFile, "GIF": GifImageFile}[name]
-    file = reader(_Reader(data))
+    readers: dict[str, Callable[[_Reader], ImageFile]]
+    readers = {"PNG": PngImageFile, "JPEG": JpegImageFile, "WebP": WebPImageFile, "GIF": GifImageFile}
+    file = readers[name](_Reader(data))
     if max(file.size) > MAX_SIDE or file.width * file.height > MAX_PIXELS:
         raise TooLarge(
             f"The image is {file.width} by {file.height}, and the limit is {MAX_PIXELS} pixels, "
             f"with at most {MAX_SIDE} on a side. Scale it down."
         )
-    reader(_Reader(data)).verify()  # a PNG's checksums, which decoding skips
+    readers[name](_Reader(data)).verify()  # a PNG's checksums, which decoding skips
     file.load()
     orientation = None
     with suppress(SyntaxError, ValueError, struct.error):  # viewers too show a picture whose EXIF is unreadable

@@ -81,6 +81,14 @@ class Metadata:
             raise self.invalid(key, f"a number above {above:g}")
         return float(value)
 
+    def numbers(self, key: str, count: int) -> list[float]:
+        """The first `count` of a list."""
+        values = self._get(key, None)
+        first = values[:count] if isinstance(values, list) else []
+        if len(first) < count or not all(type(value) in (int, float) and 0 <= value <= _MAX_NUMBER for value in first):
+            raise self.invalid(key, f"a list of {count} numbers, none negative,")
+        return [float(value) for value in first]
+
     def scale(self, key: str, default: float = 1.0) -> float:
         """A factor, where 0 means unset."""
         return self.number(key, 0.0) or default

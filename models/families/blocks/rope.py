@@ -3,11 +3,12 @@
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
 from tokend.kernels import elementary
 from tokend.kernels.elementary import Doubles
 from tokend.kernels.errors import BadModel
-from tokend.kernels.graph import Rope
+from tokend.kernels.graph import AXES, Rope
 from tokend.kernels.weights import Floats
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
@@ -45,6 +46,18 @@ def read_window_rope(metadata: Metadata, head_size: int) -> Rope:
     base = metadata.number("rope.freq_base_swa", DEFAULT_BASE, above=1)
     width_key = "rope.dimension_count_swa" if "rope.dimension_count_swa" in metadata else "rope.dimension_count"
     return Rope(_frequencies(metadata, width_key, head_size, base).astype(np.float32), interleaved=False)
+
+
+def with_image_axes(rope: Rope, metadata: Metadata) -> Rope:
+    """Qwen's pairs take turns to follow an image's time, row and column, until a section is used up; then time.
+
+    On text the three are equal.
+    """
+    if "rope.dimension_sections" not in metadata:
+        return rope
+    turn, axes = np.divmod(np.arange(rope.frequencies.size), AXES)
+    sections = np.array(metadata.numbers("rope.dimension_sections", AXES))
+    return replace(rope, axes=np.where(turn < sections[axes], axes, 0))
 
 
 def yarn_mscale(metadata: Metadata, mscale: float = 1.0) -> float:

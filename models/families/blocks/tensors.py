@@ -27,7 +27,10 @@ class Tensors:
         self._scaled: dict[str, Weight] = {}  # so that a tied table is one object, which backends load once
 
     def layer(self, index: int) -> "Tensors":
-        return Tensors(self._file, f"blk.{index}.", self._taken, self._replaced)
+        return self.under(f"blk.{index}.")
+
+    def under(self, prefix: str) -> "Tensors":
+        return Tensors(self._file, prefix, self._taken, self._replaced)
 
     def __contains__(self, name: str) -> bool:
         return self._full(name) in self._file.tensors
