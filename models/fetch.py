@@ -7,15 +7,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tokend.kernels.errors import BadModel, IOFailure, NotFound
 from tokend.models import stored
 from tokend.models.choice import choose_gguf
 from tokend.models.default import DEFAULT_MODEL
+from tokend.models.file_names import projector_of
 from tokend.models.folders import file_for_folder, folder_home
 from tokend.models.hub import Repository
 from tokend.models.stored import DEFAULT_CONVERSION
+from tokend.models.vision.names import published_projector
+
+if TYPE_CHECKING:
+    from tokend.models.gguf_file import GGUFFile
 
 LOCK_FILE = "lock"
 
@@ -53,6 +58,7 @@ def _from_folder(folder: str, quant: str | None) -> Path:
         for old in map(Path, stored.conversions(str(home))):
             if not old.name.startswith(version):
                 old.unlink()
+                projector_of(old).unlink(missing_ok=True)
         _convert_once(folder, target, quant)
     return target
 
@@ -65,8 +71,7 @@ def _from_repository(repository: Repository, quant: str | None) -> Path:
         model = _obtain(repository, quant)
         # Offline, a download is only the best of those at hand, so it does not become the default.
         if not (repository.unreachable and quant is None and model.is_absolute()):
-            link.unlink(missing_ok=True)
-            link.symlink_to(model)
+            _relink(link, model)
     return link.parent / model
 
 
@@ -89,7 +94,33 @@ def _obtain(repository: Repository, quant: str | None) -> Path:
         from tokend.models.remote_check import check_remote
 
         check_remote(repository, parts[0])
-    return repository.download(parts).absolute() / parts[0]
+    folder = repository.download(parts).absolute()
+    if projector := published_projector(parts[0], list(repository.files)):
+        _relink(Path(stored.projector_link(repository.id, parts[0])), folder / projector)
+    return folder / parts[0]
+
+
+def fetch_projector(model: "GGUFFile", repo_id: str, name: str) -> Path | None:
+    """The image encoder that a repository holds for its model `name`, if any."""
+    from tokend.models.remote_check import check_remote_projector
+
+    repository, link = Repository(repo_id), Path(stored.projector_link(repo_id, name))
+    with alone_in(link.parent):
+        if not link.exists():  # or else another process fetched it while this one waited
+            if (projector := published_projector(name, list(repository.files))) is None:
+                if repository.unreachable:
+                    raise repository.unreachable
+                link.unlink(missing_ok=True)
+                return None
+            if not repository.unreachable:
+                check_remote_projector(repository, projector, model)
+            _relink(link, repository.download([projector]).absolute() / projector)
+        return link.readlink()
+
+
+def _relink(link: Path, target: Path) -> None:
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
 
 
 def _convert_once(source: str | Repository, target: Path, quant: str | None) -> None:

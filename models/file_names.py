@@ -6,8 +6,9 @@ from pathlib import Path
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 _CHECKPOINT_FILE = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|model\.safetensors\.index)\.json"
-    r"|model[^/]*\.safetensors|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
+    r"(config|generation_config|preprocessor_config|chat_template|tokenizer|tokenizer_config)\.json"
+    r"|model\.safetensors\.index\.json|model[^/]*\.safetensors"
+    r"|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
 )
 
 
@@ -16,6 +17,11 @@ def part_names(name: str) -> list[str]:
     if (split := SPLIT_NAME.fullmatch(name)) is None:
         return [name]
     return [f"{split['stem']}-{number:05}-of-{split['count']}.gguf" for number in range(1, int(split["count"]) + 1)]
+
+
+def projector_of(conversion: Path) -> Path:
+    """Where a converted model's image encoder goes."""
+    return conversion.with_name(f"{conversion.name.removesuffix('.gguf')}.mmproj.gguf")
 
 
 def is_checkpoint_file(name: str) -> bool:

@@ -1,6 +1,5 @@
 """The disk that the stored models take, and giving it back. Only what tokend fetched or made is ever deleted."""
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +9,7 @@ from tokend.kernels.errors import IOFailure
 from tokend.models import stored
 from tokend.models.downloads import Downloads, hub_folder
 from tokend.models.fetch import alone_in
-from tokend.models.file_names import files_under, is_checkpoint_file, part_names
+from tokend.models.file_names import files_under, is_checkpoint_file, part_names, projector_of
 from tokend.models.stored import Stored
 
 
@@ -62,12 +61,16 @@ class Holding:
             try:
                 if model is not None and model.converted:
                     freed += size_of(parts(model))
-                    os.unlink(model.path)
+                    for path in parts(model):
+                        path.unlink()
                 for link in self.home.glob("*.link"):
                     if stored.follow(str(link)) in (None, model and model.path):
                         link.unlink()
+                rest = Holding(str(self.home), self.source)
+                for link in set(self.home.glob("*.mmproj")) - set(map(_projector_link, rest.models)):
+                    link.unlink()
                 if self._downloads:
-                    freed += self._downloads.delete(Holding(str(self.home), self.source).leftovers())
+                    freed += self._downloads.delete(rest.leftovers())
             except OSError as error:
                 raise IOFailure(f"Cannot delete {error.filename}: {error.strerror}.") from None
         return freed, kept
@@ -78,7 +81,15 @@ def holdings() -> list[Holding]:
 
 
 def parts(model: Stored) -> list[Path]:
-    return [Path(name) for name in part_names(model.path)]
+    """Its GGUF files, with its image encoder if that is here."""
+    link = _projector_link(model)
+    projector = link.readlink() if link and link.is_symlink() else projector_of(Path(model.path))
+    return [*map(Path, part_names(model.path)), *([projector] if projector.exists() else [])]
+
+
+def _projector_link(model: Stored) -> Path | None:
+    download = stored.as_download(model.path)
+    return download and Path(stored.projector_link(*download))
 
 
 def size_of(files: Iterable[Path]) -> int:

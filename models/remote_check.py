@@ -1,30 +1,38 @@
 """Refusing a model that cannot run before it is downloaded, by loading it from its headers alone."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokend.kernels.errors import BadModel, IOFailure, Unsupported
+from tokend.kernels.errors import BadModel, IOFailure, ModelMismatch, Unsupported
 from tokend.kernels.weights import Floats
 from tokend.models.gguf_file import GGUFFile, Part, read_layout
 from tokend.models.gguf_header import read_header
 from tokend.models.hub import Repository
 from tokend.models.load import load_model
 from tokend.models.text.tokenizer import Tokenizer
+from tokend.models.vision.kinds import check_projector
 
 MAX_HEADER_BYTES = 128 << 20  # the largest vocabularies take about an eighth of this
 
 
 def check_remote(repository: Repository, name: str) -> None:
     """`name` is the model's only file in the repository, or the first of its parts."""
+    _check(repository, name, lambda file: Tokenizer(load_model(file).file))
+
+
+def check_remote_projector(repository: Repository, name: str, model: GGUFFile) -> None:
+    _check(repository, name, lambda file: check_projector(file, model))
+
+
+def _check(repository: Repository, name: str, load: Callable[[GGUFFile], object]) -> None:
     try:
-        file = _HeadersOnly(*read_layout(Path(repository.id, name), partial(_read_part, repository)))
-        Tokenizer(load_model(file).file)
-    except (BadModel, Unsupported) as error:
+        load(_HeadersOnly(*read_layout(Path(repository.id, name), partial(_read_part, repository))))
+    except (BadModel, ModelMismatch, Unsupported) as error:
         raise type(error)(f"{error.message} Only its header was read; nothing was downloaded.") from None
 
 

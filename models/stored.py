@@ -4,7 +4,10 @@ Each repository or converted folder has a home under the cache's `models/`:
 
     OWNER--REPO/QUANT.link        leads to what `owner/repo:QUANT` came to; `default.link` is for no QUANT
     OWNER--REPO/REPO-QUANT.gguf   a conversion. A ready GGUF stays in Hugging Face's cache
+    OWNER--REPO/NAME.mmproj       leads to the image encoder of the download NAME, which may be yet to be fetched
     folder-DIGEST/VERSION-QUANT.gguf, and `source`, which holds the folder's path
+
+A conversion's image encoder lies beside it.
 
 A warm `ask` runs this, so it imports what a rarer case needs only in that case.
 """
@@ -99,11 +102,21 @@ def follow(link: str) -> str | None:
         return None
     if not os.path.exists(path):
         return None
-    if "/snapshots/" in path and (downloaded := re.fullmatch(r".*/models--[^/]+/snapshots/[^/]+/(.+)", path)):
+    if downloaded := as_download(path):
         from tokend.models.companions import is_companion
 
         return None if is_companion(downloaded[1], path) else path
     return path
+
+
+def as_download(path: str) -> tuple[str, str] | None:
+    """The repository and the name in it, of a file in Hugging Face's cache."""
+    found = "/snapshots/" in path and re.fullmatch(r".*/models--([^/]+)/snapshots/[^/]+/(.+)", path)
+    return (found[1].replace("--", "/", 1), found[2]) if found else None
+
+
+def projector_link(repo_id: str, name: str) -> str:
+    return os.path.join(repository_home(repo_id), f"{name.replace('/', '--')}.mmproj")
 
 
 def homes() -> dict[str, str]:

@@ -62,7 +62,9 @@ class Gemma4(Gemma3):
             raise self.metadata.invalid("attention.shared_kv_layers", "a count that leaves a layer of each kind")
         q = self.norm(ops, q, w, "attn_q_norm", heads.size)
         lookahead = WHOLE_SPAN if window else 0  # an image's rows see each other in window layers alone
-        return ops.attention(q, k, v, self._latest_caches[window], rope=self.rope(index), scale=1.0, lookahead=lookahead)
+        return ops.attention(
+            q, k, v, self._latest_caches[window], rope=self.rope(index), scale=1.0, lookahead=lookahead
+        )
 
     def feed_forward(self, ops: Ops, x: Rows, index: int) -> Rows:
         dense, w = super().feed_forward(ops, x, index), self.tensors.layer(index)

@@ -42,7 +42,9 @@ def check_projector(mmproj: GGUFFile, model: GGUFFile) -> Kind:
         raise mismatch(mmproj, model, f"it feeds {' or '.join(kind.families)}, and the model is {reprlib.repr(family)}")
     output, width = mmproj.tensors.get(kind.output), model.metadata.get(f"{family}.embedding_length")
     if output and output.shape[kind.output_axis] != width:
-        raise mismatch(mmproj, model, f"its rows have {output.shape[kind.output_axis]} columns, and the model's {width}")
+        raise mismatch(
+            mmproj, model, f"its rows have {output.shape[kind.output_axis]} columns, and the model's {width}"
+        )
     return kind
 
 

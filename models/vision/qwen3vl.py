@@ -115,7 +115,8 @@ def _stretched(table: Floats, length: int, axis: int) -> Floats:
     last = table.shape[axis] - 1
     below, remainder = np.divmod(np.arange(length) * last, max(length - 1, 1))
     share = (remainder / max(length - 1, 1)).astype(np.float32).reshape(-1, *[1] * (table.ndim - axis - 1))
-    return table.take(below, axis) * (1 - share) + table.take(np.minimum(below + 1, last), axis) * share
+    above = np.minimum(below + 1, last)
+    return np.asarray(table.take(below, axis) * (1 - share) + table.take(above, axis) * share, np.float32)
 
 
 ADAPTER = Qwen3Vl

@@ -12,7 +12,6 @@ from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.vision.layout import Tile
-from tokend.models.vision.pictures import open_picture
 from tokend.models.vision.projector import load_projector
 
 
