@@ -22,6 +22,8 @@ class Config(Struct, frozen=True, kw_only=True):
     cache_bytes: int | None = None
     cache_dir: Path | None = None
     cache_dir_bytes: int | None = None
+    weight_cache: bool = True
+    weight_cache_bytes: int | None = None
     trace: Path | None = None
     fail_fast: bool = False
     listen: Path | None = None

@@ -82,6 +82,8 @@ def add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add("--cache-bytes", type=size, metavar="N", help="memory for all model state (default: what fits the device)")
     add("--cache-dir", type=path, metavar="DIR", help="keep computed prefixes on disk, here")
     add("--cache-dir-bytes", type=size, metavar="N", help="the cap on that folder's size (default: 8G)")
+    add("--weight-cache-bytes", type=size, metavar="N", help="the cap on packed weights kept on disk (default: 32G)")
+    add("--no-weight-cache", dest="weight_cache", action="store_false", help="pack the weights anew, and share none")
 
     add = serve.add_argument_group("process").add_argument
     add("--fail-fast", action="store_true", help="after an error, run nothing that was queued behind it, and exit")

@@ -13,7 +13,10 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from tokend.daemon.config import Config
 from tokend.kernels.backend import Backend
+from tokend.kernels.cpu import packing
+from tokend.kernels.cpu.weight_cache import DEFAULT_CAP, WeightCache
 from tokend.kernels.devices import host_rank, open_backend
+from tokend.models.cache import weights_folder
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import Model, load_model
@@ -69,6 +72,8 @@ def _identity(model: Model) -> str:
 
 
 def _open_model(config: Config) -> Model:
+    cap = (config.weight_cache_bytes or DEFAULT_CAP) if config.weight_cache else 0
+    packing.weight_cache = WeightCache(weights_folder(), cap)
     loras = open_loras(config.lora or ())  # first, so that a mistyped name costs no download
     return load_model(open_gguf(resolve_model(config.model)), config.ctx, loras)
 

@@ -1,4 +1,4 @@
-"""Where tokend keeps what it can make again: converted models, remembered fingerprints and `ask`'s prompts."""
+"""Where tokend keeps what it can make again: converted models, packed weights, fingerprints and `ask`'s prompts."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ def cache_path(*names: str) -> str:
     """
     chosen = os.path.expanduser(os.environ.get("TOKEND_CACHE", ""))
     return os.path.abspath(os.path.join(chosen or users_folder("XDG_CACHE_HOME", _USERS_CACHE), *names))
+
+
+def weights_folder() -> str:
+    return cache_path("weights")
 
 
 def cache_folder() -> Path:

@@ -1,10 +1,8 @@
 """A GGUF model, in one file or several, mapped read-only. Opening one checks its layout and reads no weights."""
 
 import math
-import mmap
 import os
 import stat
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel, Unsupported
+from tokend.kernels.mapped_file import MappedFile
 from tokend.kernels.weights import Floats, Weight, WeightType, dequantize
 from tokend.models.file_names import SPLIT_NAME, part_names
 from tokend.models.gguf_header import Header, TensorEntry, damaged, read_header
@@ -133,8 +132,8 @@ def _map_part(path: Path) -> Part:
                 raise BadModel(f"{path} is not a regular file. Give the path of a .gguf file.")
             if status.st_size == 0:
                 raise damaged(path, "it is empty")
-            data = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-            weakref.finalize(data, on_failure.pop_all().close)
+            data = MappedFile(descriptor, path)
+            on_failure.pop_all()
     except OSError as error:
         if isinstance(error, FileNotFoundError) and (name := SPLIT_NAME.fullmatch(path.name)):
             count = int(name["count"])

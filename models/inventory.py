@@ -5,8 +5,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from tokend.kernels.cpu.weight_cache import Entry, WeightCache
 from tokend.kernels.errors import IOFailure
 from tokend.models import stored
+from tokend.models.cache import weights_folder
 from tokend.models.downloads import Downloads, hub_folder
 from tokend.models.fetch import alone_in
 from tokend.models.file_names import files_under, is_checkpoint_file, part_names, projector_of
@@ -78,6 +80,18 @@ class Holding:
 
 def holdings() -> list[Holding]:
     return [Holding(home, source) for home, source in stored.homes().items()]
+
+
+def packed_weights(model_path: str | None = None) -> list[Entry]:
+    """The weight cache's entries for one model's files, or all of them."""
+    try:
+        entries = WeightCache(weights_folder()).entries()
+    except OSError as error:
+        raise IOFailure(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+    if model_path is None:
+        return entries
+    files = [os.path.realpath(name) for name in part_names(model_path)]
+    return [entry for entry in entries if entry.source in files]
 
 
 def parts(model: Stored) -> list[Path]:

@@ -10,7 +10,7 @@ from tokend.daemon.settings import Settings
 from tokend.daemon.shell.console import remark, write
 from tokend.daemon.shell.tables import print_json, print_table
 from tokend.models import stored
-from tokend.models.cache import cache_path
+from tokend.models.cache import cache_path, weights_folder
 from tokend.models.progress import size_text
 
 Row = dict[str, Any]
@@ -58,7 +58,7 @@ def prompt_cache_files() -> list[Path]:
 def _rows() -> tuple[list[Row], list[Row]]:
     # Imported late, so that completion does not wait for them.
     from tokend.daemon.shell.conversations import state_folder
-    from tokend.models.inventory import holdings, parts, size_of
+    from tokend.models.inventory import holdings, packed_weights, parts, size_of
 
     aliases = {alias: path for alias in Settings().aliases if (path := file_here(alias))}
     default = file_here(None)
@@ -70,6 +70,7 @@ def _rows() -> tuple[list[Row], list[Row]]:
             "path": model.path,
             "file_bytes": size_of(parts(model)),
             "foreign_bytes": size_of(holding.foreign(model)),
+            "packed_bytes": sum(entry.size for entry in packed_weights(model.path)),
             "converted": model.converted,
             "default": bool(default and same_file(default, model.path)),
             "flags": Selection(model.path).flags(model.path),
@@ -84,6 +85,7 @@ def _rows() -> tuple[list[Row], list[Row]]:
 
     state, benchmarks = str(state_folder()), cache_path("random-models")
     others = [
+        folder("weight cache", "weights", weights_folder(), [Path(entry.path) for entry in packed_weights()]),
         folder("prompt cache", "prompts", cache_path("prompts"), prompt_cache_files()),
         folder("conversations", "conversations", state, _files_in(state)),
         folder("benchmarks' models", "other", benchmarks, _files_in(benchmarks)),
@@ -96,6 +98,8 @@ def _rows() -> tuple[list[Row], list[Row]]:
 def _notes(row: Row) -> list[str]:
     if row["kind"] == "leftovers":
         return [f"of {', '.join(row['of'])}", "`tokend rm --leftovers`"]
+    if row["kind"] == "weights":
+        return ["`tokend rm --weight-cache` clears it"]
     if row["kind"] == "prompts":
         return ["`tokend rm --prompt-cache` clears it"]
     if row["kind"] != "model":
@@ -106,6 +110,7 @@ def _notes(row: Row) -> list[str]:
         f"alias {', '.join(row['aliases'])}": row["aliases"],
         " ".join(row["flags"]): row["flags"],
         f"with its {size_text(download)} download": download,
+        f"{size_text(row['packed_bytes'])} more in the weight cache": row["packed_bytes"],
         f"made from {size_text(foreign)} more*" if row["converted"] else "shared*": foreign,
     }
     return [note for note, applies in notes.items() if applies]

@@ -33,7 +33,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
 
     rm = subparsers.add_parser(
         "rm",
-        help="delete a model, or the prompt cache",
+        help="delete a model, or a cache",
         description="Delete what tokend fetched or made for a model, and stop its daemon. "
         "Your own files, and other programs' downloads, are never deleted.",
         epilog=examples(
@@ -42,6 +42,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
     )
     rm.add_argument("names", nargs="*", metavar="M", help="a model that `tokend models` lists")
     rm.add_argument("--prompt-cache", action="store_true", help="delete the prompts that daemons saved on disk")
+    rm.add_argument("--weight-cache", action="store_true", help="delete the packed weights that speed up a start")
     rm.add_argument("--leftovers", action="store_true", help="delete unfinished downloads, and unused ones")
     rm.set_defaults(run=_rm)
 
@@ -69,7 +70,12 @@ def _models(arguments: argparse.Namespace) -> int:
 def _rm(arguments: argparse.Namespace) -> int:
     from tokend.daemon.shell.remove import remove
 
-    return remove(arguments.names, prompt_cache=arguments.prompt_cache, leftovers=arguments.leftovers)
+    return remove(
+        arguments.names,
+        prompt_cache=arguments.prompt_cache,
+        weight_cache=arguments.weight_cache,
+        leftovers=arguments.leftovers,
+    )
 
 
 def _ps(arguments: argparse.Namespace) -> int:

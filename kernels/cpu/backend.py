@@ -42,7 +42,7 @@ class CpuShard:
         stage = graph.stage(layers)
         nodes = stage.nodes + graph.head if self.has_head else stage.nodes
         self.weights = PackedWeights((weight for node in nodes for weight in node.weights()), self.threads)
-        self.state = state or HostStore(stage.state)
+        self.state = state or HostStore(stage.state, self.weights.paged)
         self.plan = Plan(graph, stage, self.has_head, self.weights, self.state)
         self.scratch = Region(_SCRATCH_BYTES, "attention")
         self.spare_frame: Frame | None = None  # the last step's, with its logits in it

@@ -25,10 +25,14 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _cgroup_files(name: str, root: Path) -> Iterator[Path]:
-    """Limits are inherited, so every level from this process's group up to the root counts."""
-    own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
-    return (root / level / name for level in (Path(own), *Path(own).parents))
+def _cgroup_files(name: str, root: Path, controller: str = "") -> Iterator[Path]:
+    """Limits are inherited, so every level from this process's group up to the root counts.
+
+    In cgroup v1, each controller has its own tree.
+    """
+    groups = (word.partition(f":{controller}:/") for word in _words(Path("/proc/self/cgroup")))
+    own = Path(next((path for _, found, path in groups if found), ""))
+    return (root / controller / level / name for level in (own, *own.parents))
 
 
 def default_threads(root: Path = CGROUPS) -> int:
@@ -57,14 +61,22 @@ def available_memory(root: Path = CGROUPS) -> int:
     info = _words(Path("/proc/meminfo"))
     if "MemAvailable:" in info:
         free = int(info[info.index("MemAvailable:") + 1]) * 1024
+        free -= _own_bytes(2)  # it counts mapped files, such as this process's weights, as memory to be had
     else:
         free = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
     # A group's usage counts its page cache, which it would give up, so only this process's own is taken off.
     resident = _own_bytes(1)
-    files = [*_cgroup_files("memory.max", root), root / "memory/memory.limit_in_bytes"]
+    files = [*_cgroup_files("memory.max", root), *_cgroup_files("memory.high", root)]
+    files += _cgroup_files("memory.limit_in_bytes", root, "memory")
     limits = [int(word) - resident for path in files for word in _words(path) if word.isdigit()]
     # Each of the three pools of model state is mapped as large as their whole budget.
     return max(0, min([free, address_space_left() // 3, *limits]))
+
+
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
 class Region:
@@ -79,9 +91,8 @@ class Region:
         self._start = -whole.ctypes.data % HUGE_PAGE
         self.bytes: NDArray[np.uint8] = whole[self._start : self._start + size]
         self.address = whole.ctypes.data + self._start
-        if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # a kernel built without them
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        if size >= HUGE_PAGE:
+            prefer_huge_pages(self._mapping)
 
     def discard(self, start: int, stop: int) -> None:
         """Return the whole pages in this range to the system."""

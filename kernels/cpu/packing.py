@@ -1,39 +1,25 @@
-"""Weights, copied once into the panels that the kernels read (native/weight_types.h)."""
+"""A shard's weights in the form that the kernels read. Each is packed once in a process, or once for all of them."""
 
 import ctypes
 import functools
 import struct
 import weakref
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
 from tokend.kernels.codebooks import CODEBOOK_TYPES, codebook
-from tokend.kernels.cpu import abi
-from tokend.kernels.cpu.library import library
+from tokend.kernels.cpu import abi, prepared
 from tokend.kernels.cpu.machine import Region
+from tokend.kernels.cpu.panels import ALIGNMENT, Layout, lay_out
+from tokend.kernels.cpu.prepared import FileRegion, fits_in_memory, in_file_order, map_prepared
+from tokend.kernels.cpu.weight_cache import WeightCache
+from tokend.kernels.mapped_file import MappedFile, file_of
 from tokend.kernels.weights import Weight, WeightType
 
-_JOB_BYTES = 4 << 20  # each thread maps this much of the file at a time
-_ALIGNMENT = 64
-
-
-def _matrix_bytes(weight: Weight) -> int:
-    return -(-weight.rows // abi.PANEL_ROWS) * abi.PANEL_ROWS * int(weight.data.shape[-1])
-
-
-def _jobs(weight: Weight, target: int) -> Iterator[abi.Repack]:
-    row_bytes = weight.data.shape[-1]
-    rows_per_job = -(-_JOB_BYTES // (row_bytes * abi.PANEL_ROWS)) * abi.PANEL_ROWS
-    if not (weight.data[0] if weight.experts else weight.data).flags.c_contiguous:
-        raise ValueError(f"the rows of {weight.name} are not contiguous")
-    for expert in range(weight.experts or 1):
-        source = weight.data.ctypes.data + expert * weight.data.strides[0]
-        for first in range(0, weight.rows, rows_per_job):
-            rows, skipped = min(rows_per_job, weight.rows - first), first * row_bytes
-            into = target + expert * _matrix_bytes(weight) + skipped
-            yield abi.Repack(source + skipped, into, weight.type, rows, weight.columns, weight.mapped)
+# A daemon sets it before it opens a backend. Like the threads, it serves every shard of the process.
+weight_cache: WeightCache | None = None
 
 
 @functools.cache
@@ -47,14 +33,14 @@ def _codebook_image(kind: WeightType) -> bytes:
     codes = (top + np.outer([1, -1], np.resize(magnitudes, 8))) // step
     nibbles = np.searchsorted(magnitudes, entries) if book.has_signs else (top + entries) // step
     words = nibbles if nibbles.shape[1] == 4 else nibbles[:, :4] | nibbles[:, 4:] << 4
-    header = struct.pack("16Bff", *codes.flat, book.unit * step, top / step).ljust(_ALIGNMENT, b"\0")
-    return header + words.astype(np.uint8).tobytes() + bytes(_ALIGNMENT)
+    header = struct.pack("16Bff", *codes.flat, book.unit * step, top / step).ljust(ALIGNMENT, b"\0")
+    return header + words.astype(np.uint8).tobytes() + bytes(ALIGNMENT)
 
 
 class _Packed:
     """Where one weight's panels are. They last as long as a shard holds this."""
 
-    def __init__(self, region: Region, offset: int) -> None:
+    def __init__(self, region: Region | FileRegion, offset: int) -> None:
         self.region, self.address = region, region.address + offset
 
 
@@ -62,19 +48,20 @@ class _Packed:
 _in_use: weakref.WeakValueDictionary[Weight, _Packed] = weakref.WeakValueDictionary()
 
 
-def _lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
-    *offsets, size = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-    return offsets, size
+def _layouts(weights: Iterable[Weight]) -> dict[MappedFile | None, Layout]:
+    """One for each file, and one for the weights that were computed or rearranged at load."""
+    groups: defaultdict[MappedFile | None, list[Weight]] = defaultdict(list)
+    for weight in weights:
+        groups[file_of(weight.data)].append(weight)
+    return {file: Layout(in_file_order(group)) for file, group in groups.items()}
 
 
-def _pack(weights: list[Weight], threads: int) -> dict[Weight, _Packed]:
-    offsets, size = _lay_out(_matrix_bytes(weight) * (weight.experts or 1) for weight in weights)
-    region = Region(size, "the weights; choose a smaller model or quantization")
-    packed = {weight: _Packed(region, offset) for weight, offset in zip(weights, offsets, strict=True)}
-    jobs = [job for weight, place in packed.items() for job in _jobs(weight, place.address)]
-    # One call, so that the copy goes on while another thread holds the GIL.
-    library().tk_repack(ctypes.c_void_p(threads), (abi.Repack * len(jobs))(*jobs), ctypes.c_int64(len(jobs)))
-    return packed
+def _pack(file: MappedFile | None, layout: Layout, threads: int, paged: bool) -> dict[Weight, _Packed]:
+    mapped = None
+    if weight_cache and file and layout.size >= prepared.MIN_BYTES:
+        mapped = map_prepared(weight_cache, file, layout, threads, paged)
+    region = mapped or layout.in_memory(threads)
+    return {weight: _Packed(region, offset) for weight, offset in zip(layout.weights, layout.offsets, strict=True)}
 
 
 class PackedWeights:
@@ -83,7 +70,11 @@ class PackedWeights:
     def __init__(self, weights: Iterable[Weight], threads: int) -> None:
         distinct = dict.fromkeys(weights)
         self._packed = {weight: place for weight in distinct if (place := _in_use.get(weight))}
-        self._packed |= _pack([weight for weight in distinct if weight not in self._packed], threads)
+        layouts = _layouts(weight for weight in distinct if weight not in self._packed)
+        # Whether they are more than memory holds, so that the system reads them from disk as they are used.
+        self.paged = not fits_in_memory(sum(layout.size for layout in layouts.values()))
+        for file, layout in layouts.items():
+            self._packed |= _pack(file, layout, threads, self.paged)
         _in_use.update(self._packed)
         tables: dict[object, bytes] = {}  # a codebook by its type, and a scale by its weight
         for weight in distinct:
@@ -91,7 +82,7 @@ class PackedWeights:
                 tables[weight.type] = _codebook_image(weight.type)
             if weight.scale is not None:
                 tables[weight] = weight.scale.astype(np.float32).reshape(weight.experts or 1).tobytes()
-        offsets, size = _lay_out(map(len, tables.values()))
+        offsets, size = lay_out(map(len, tables.values()))
         region = Region(size, "the weights' scales")
         self._tables = {key: region.address + offset for key, offset in zip(tables, offsets, strict=True)}
         for key, table in tables.items():

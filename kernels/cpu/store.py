@@ -19,8 +19,9 @@ def _unit_stride(size: int) -> int:
 
 
 class HostStore:
-    def __init__(self, layout: StateLayout) -> None:
+    def __init__(self, layout: StateLayout, paged_weights: bool = False) -> None:
         self.layout = layout
+        self._paged_weights = paged_weights
         self.strides = [_unit_stride(layout.unit_bytes(pool)) for pool in Pool]
         self.capacity = dict.fromkeys(Pool, 0)
         self.regions: dict[Pool, Region] = {}
@@ -34,7 +35,8 @@ class HostStore:
             ends[Pool.RECURRENT] += block.slot_bytes
 
     def default_budget(self) -> int:
-        return available_memory() // 2
+        """Where the weights do not fit, each byte of state is one more of them to read from disk."""
+        return available_memory() // (4 if self._paged_weights else 2)
 
     def reserve(self, budget: int) -> Mapping[Pool, int]:
         for pool in Pool:

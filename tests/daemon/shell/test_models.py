@@ -209,3 +209,32 @@ def test_ctrl_c_ends_a_download_at_once_and_tidily(shell, hub):
         terminal.type("\x03")
         assert terminal.wait() == 130 and "Traceback" not in terminal.text
     assert on_disk(shell) == 0 and not listing(shell)
+
+
+def test_packed_weights_are_shared_listed_and_removed(shell, hub, smol):
+    def serve(model, *flags):
+        command = ["tokend", "serve", "-m", model, "--device", "cpu", "--threads", 1, *flags]
+        script = lines({"op": "prefill", "text": "Hello"}, {"op": "logits", "full": True})
+        return json.loads(shell.output(*command, stdin=script).splitlines()[-1])["logits"]
+
+    def entries():
+        return {file: file.stat().st_mtime_ns for file in shell.folder.glob("cache/weights/*")}
+
+    (hub.root / "a/Smol").mkdir()
+    (hub.root / "a/Smol/m-Q8_0.gguf").symlink_to(smol)
+    expected = serve(smol, "--no-weight-cache")
+    assert serve(smol, "--weight-cache-bytes", "1M") == expected and not entries()
+    assert serve(smol) == expected and len(entries()) == 1
+    first = entries()
+    assert serve(smol) == expected and entries() == first
+
+    assert serve("a/Smol") == expected
+    size = next(iter(first)).stat().st_size
+    rows = listing(shell)
+    assert (rows["a/Smol"]["packed_bytes"], rows["weight cache"]["bytes"]) == (size, 2 * size)
+    shell.output("tokend", "rm", "Smol")
+    assert entries() == first
+    assert "your own" in shell.output("tokend", "rm", smol) and not entries() and os.path.exists(smol)
+    serve(smol)
+    shell.output("tokend", "rm", "--weight-cache")
+    assert not entries()
