@@ -21,12 +21,12 @@ from llama_cpp_rival import LlamaCpp
 from msgspec.structs import replace
 
 from tokend.daemon.client import Client
-from tokend.daemon.engine.memory.tree import common_prefix
 from tokend.daemon.engine.scheduling import sequences
 from tokend.daemon.lsp.window import Limits, Window
 from tokend.daemon.protocol.commands import Decode, Generate, Infill, Tokenize
 from tokend.kernels.cpu.machine import default_threads
 from tokend.models.fetch import resolve_model
+from tokend.models.text.tokens import common_prefix
 
 LINES = inspect.getsource(sequences).splitlines(keepends=True)[:300]
 LINES_AFTER = 30

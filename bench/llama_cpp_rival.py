@@ -8,8 +8,8 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from tokend.daemon.engine.memory.tree import common_prefix
 from tokend.kernels.weights import Floats
+from tokend.models.text.tokens import common_prefix
 
 _IGNORE_LOG = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_IGNORE_LOG, None)

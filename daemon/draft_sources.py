@@ -1,6 +1,6 @@
 """Opens the sources of drafts that `--drafts` allows and the model has at hand."""
 
-from collections.abc import Callable
+import logging
 from typing import Any
 
 from tokend.daemon.config import Config
@@ -8,41 +8,57 @@ from tokend.daemon.decoding.speculation.ngrams import ContextSource
 from tokend.daemon.decoding.speculation.source import Source
 from tokend.daemon.defaults import DRAFT_SOURCES
 from tokend.kernels.backend import Backend
-from tokend.kernels.errors import Unsupported
+from tokend.kernels.errors import TokendError, Unsupported
+from tokend.models.companions import is_head
 from tokend.models.fetch import resolve_model
+from tokend.models.gguf_file import GGUFFile, open_gguf
+from tokend.models.heads.load import find_head, load_head
 from tokend.models.load import Model
 from tokend.models.text.tokenizer import Tokenizer
 
-_Opener = Callable[[Config, Model, Tokenizer, Backend], Source[Any] | None]
+log = logging.getLogger(__name__)
 
 
 def open_sources(config: Config, model: Model, tokenizer: Tokenizer, backend: Backend) -> list[Source[Any]]:
     """In the order in which they are asked: the free ones first. One that is not allowed is not even loaded."""
-    sources: list[Source[Any]] = [ContextSource(tokenizer, copies="context" in (config.drafts or DRAFT_SOURCES))]
-    for name, (opener, lack) in _OPTIONAL.items():
-        if config.drafts is None or name in config.drafts:
-            if source := opener(config, model, tokenizer, backend):
-                sources.append(source)
-            elif config.drafts is not None:
-                raise Unsupported(f"--drafts names `{name}`, but {lack}")
+    allowed, named = set(config.drafts or DRAFT_SOURCES), set(config.drafts or ())
+    sources: list[Source[Any]] = [ContextSource(tokenizer, copies="context" in allowed)]
+    given = open_gguf(resolve_model(config.draft_model)) if config.draft_model and allowed & {"head", "model"} else None
+    if given is not None and is_head(given):  # it then answers to both names
+        sources.append(_open_head(given, model, backend, config))
+        sources[-1].is_draft_model = True
+        return sources
+    if "head" in allowed and (head := _own_head(model, backend, config, required="head" in named)):
+        sources.append(head)
+    if "model" in allowed and given is not None:
+        from tokend.daemon.decoding.speculation.draft_model import open_draft_model
+        from tokend.daemon.decoding.speculation.model_guesses import ModelSource
+
+        sources.append(ModelSource(open_draft_model(given, tokenizer, config.device, config.threads), tokenizer.size))
+    elif "model" in named:
+        raise Unsupported("--drafts names `model`, but no --draft-model is given")
     return sources
 
 
-def _head(config: Config, model: Model, tokenizer: Tokenizer, backend: Backend) -> Source[Any] | None:
+def _own_head(model: Model, backend: Backend, config: Config, *, required: bool) -> Source[Any] | None:
+    """No answer depends on a head, so one that cannot be used stops the start only if it is `required`."""
+    try:
+        if file := find_head(model):
+            return _open_head(file, model, backend, config)
+    except TokendError as error:
+        if required:
+            raise
+        log.warning(f"{error.message.rstrip('.')}. Going on without a prediction head.")
+    if required:
+        raise Unsupported("--drafts names `head`, but this model's file has no prediction head, and none is beside it")
     return None
 
 
-def _draft_model(config: Config, model: Model, tokenizer: Tokenizer, backend: Backend) -> Source[Any] | None:
-    if config.draft_model is None:
-        return None
-    from tokend.daemon.decoding.speculation.draft_model import open_draft_model
-    from tokend.daemon.decoding.speculation.model_guesses import ModelSource
+def _open_head(file: GGUFFile, model: Model, backend: Backend, config: Config) -> Source[Any]:
+    from tokend.daemon.decoding.speculation.head_guesses import HeadSource
 
-    path = resolve_model(config.draft_model)
-    return ModelSource(open_draft_model(path, tokenizer, config.device, config.threads), tokenizer.size)
-
-
-_OPTIONAL: dict[str, tuple[_Opener, str]] = {
-    "head": (_head, "this model's file has no prediction head"),
-    "model": (_draft_model, "no --draft-model is given"),
-}
+    try:
+        return HeadSource(load_head(file, model), backend, always=set(config.drafts or ()) == {"head"})
+    except TokendError as error:
+        cause = error.message.removeprefix(f"{file.path}: ").rstrip(".")
+        raise type(error)(f"the prediction head in {file.path} cannot be used: {cause}", **error.details) from None

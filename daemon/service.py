@@ -49,7 +49,8 @@ class Service:
             "reasoning": chats and shows_thoughts(conversations.template),
             "infill": self._runtime.can_infill,
             "disk_cache": config.cache_dir is not None,
-            "draft_model": any(source.name == "model" for source in decoders.sources),
+            "draft_model": any(source.is_draft_model for source in decoders.sources),
+            "prediction_head": any(source.name == "head" for source in decoders.sources),
         }
         context = self.engine.context
         self.ready = Ready(

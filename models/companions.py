@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -15,8 +17,13 @@ _COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix|ple|no-ple)[-_./]|mmproj[^/
 _DRAFTER_WORD = re.compile(rf"[-_.]({_DRAFTERS})[-_./]", re.IGNORECASE)
 _QUANTIZED = re.compile(r"(^|[-_./])([IT]?Q\d|[A-Z]{2}FP4)", re.IGNORECASE)
 
+ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's prediction head
+_HEAD_WORDS = {"mtp", "assistant"}
+_WORD = re.compile(r"[a-z0-9]+")
+_PRECISION = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d(_[a-z0-9]+)*|b?f(16|32)|[a-z]{2}fp4)(?![a-z0-9])")
+
 _BY_TYPE = {"mmproj": "an image or audio encoder", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
-_BY_ARCHITECTURE = {"clip": _BY_TYPE["mmproj"], **dict.fromkeys(["eagle3", "dflash", "gemma4-assistant"], "a drafter")}
+_BY_ARCHITECTURE = {"clip": _BY_TYPE["mmproj"], **dict.fromkeys(["eagle3", "dflash", ASSISTANT], "a drafter")}
 
 
 def named_as_companion(name: str) -> bool:
@@ -40,7 +47,33 @@ def is_companion(name: str, path: str) -> bool:
 
 def companion_kind(file: GGUFFile) -> str | None:
     """What its header shows the file to be, if that is not a model."""
-    if "blk.0.attn_norm.weight" not in file.tensors and any(".nextn." in name for name in file.tensors):
+    if _holds_only_nextn(file):
         return "a prediction head"
     kind, architecture = (str(file.metadata.get(key)) for key in ("general.type", "general.architecture"))
     return _BY_TYPE.get(kind) or _BY_ARCHITECTURE.get(architecture)
+
+
+def is_head(file: GGUFFile) -> bool:
+    """Whether it holds a prediction head, and no model."""
+    return file.metadata.get("general.architecture") == ASSISTANT or _holds_only_nextn(file)
+
+
+def heads_beside(model: str) -> list[str]:
+    """The files named as the head of the model at this path, in its folder or in an `MTP` folder there.
+
+    Such a name has `mtp` or `assistant`, perhaps a quantization, and otherwise only words of the model's name.
+    """
+    folder, name = os.path.split(model)
+    own, found = set(_WORD.findall(name.lower())), []
+    for inner in ("", "MTP", "mtp"):
+        with suppress(OSError):
+            for other in sorted(os.listdir(os.path.join(folder or ".", inner))):
+                if other.endswith(".gguf") and (inner or other != name):
+                    words = set(_WORD.findall(_PRECISION.sub("", f"{inner}/{other}".lower())))
+                    if words & _HEAD_WORDS and words - _HEAD_WORDS <= own:
+                        found.append(os.path.join(folder, inner, other))
+    return found
+
+
+def _holds_only_nextn(file: GGUFFile) -> bool:
+    return "blk.0.attn_norm.weight" not in file.tensors and any(".nextn." in name for name in file.tensors)

@@ -39,6 +39,12 @@ def architectures() -> list[str]:
     )
 
 
+def adapter_class(family: str) -> type[Adapter]:
+    """For one of `architectures()`."""
+    adapter: type[Adapter] = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}").ADAPTER
+    return adapter
+
+
 def load_model(file: GGUFFile, ctx: int | None = None, loras: Sequence[Lora] = ()) -> Model:
     """Checks all that the maths depends on. It reads norms and biases, and only those matrices that it must reorder.
 
@@ -64,8 +70,7 @@ def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> Model:
     metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file, replaced=ops.norms)
     if file.original:
         metadata.choices.add("ollama")  # state saved when its keys were ignored is not valid
-    module = importlib.import_module(f"{families.__name__}.{family.replace('-', '_')}")
-    adapter: Adapter = module.ADAPTER(metadata, tensors)
+    adapter = adapter_class(family)(metadata, tensors)
     graph = ops.record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
     metadata.refuse_unread()
     tensors.refuse_unused(spare_layers=range(metadata.layers, metadata.blocks))

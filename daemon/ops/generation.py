@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tokend.daemon.decoding.decoder import Decoder
-from tokend.daemon.engine.memory.tree import Tokens, common_prefix
+from tokend.daemon.engine.memory.tree import Tokens
 from tokend.daemon.engine.request import Op, Request, Turn
 from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
 from tokend.daemon.ops.prompts import Prompt, accept_input, read_input
@@ -18,6 +18,7 @@ from tokend.daemon.protocol.commands import Decode, Generate, Prefill, SamplingC
 from tokend.daemon.protocol.events import Progress
 from tokend.kernels.errors import BadRequest
 from tokend.models.cancellation import Cancelled
+from tokend.models.text.tokens import common_prefix
 
 
 def prefill(command: Prefill, request: Request, runtime: Runtime) -> Op[None]:

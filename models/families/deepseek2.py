@@ -35,6 +35,9 @@ class DeepSeek2(Llama):
     def read_head_size(self) -> int:
         return self.latent.nope + self.latent.rope
 
+    def prediction_layer(self, ops: Ops, x: Rows, index: int) -> Rows:
+        return self.layer(ops, x, index)
+
     def mix(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         w, heads, q_width = self.tensors.layer(index), self.latent, self.latent.count * self.head_size
         q_rank = 0 if "attn_q" in w else self.metadata.count("attention.q_lora_rank", 0, least=0)

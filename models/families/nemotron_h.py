@@ -27,9 +27,12 @@ class NemotronH(Adapter):
             return self.feed_forward(ops, normed, index, residual=x)
         if not has_attention(self.metadata, index):
             return mamba2(ops, normed, self.metadata, w, self.eps, residual=x)
-        heads = self.heads(index)
-        q, k, v = ops.linear(normed, *heads.qkv(w))
-        return ops.linear_add(ops.attention(q, k, v, heads.cache(ops)), w.linear("attn_output"), residual=x)
+        return self.attend(ops, normed, index, residual=x)
+
+    def attend(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
+        w, heads = self.tensors.layer(index), self.heads(index)
+        q, k, v = ops.linear(x, *heads.qkv(w))
+        return ops.linear_add(ops.attention(q, k, v, heads.cache(ops)), w.linear("attn_output"), residual=residual)
 
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         w = self.tensors.layer(index)

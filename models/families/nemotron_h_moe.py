@@ -7,6 +7,12 @@ from tokend.models.families.nemotron_h import NemotronH
 
 
 class NemotronHMoe(NemotronH):
+    def prediction_layer(self, ops: Ops, x: Rows, index: int) -> Rows:
+        """The head's block holds two layers: one of attention, and one of experts."""
+        w = self.tensors.layer(index)
+        x = self.attend(ops, self.norm(ops, x, w, "attn_norm"), index, residual=x)
+        return self.feed_forward(ops, self.norm(ops, x, w, "post_attention_norm"), index, residual=x)
+
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         w, count = self.tensors.layer(index), self.metadata.count
         w.require("exp_probs_b.bias")

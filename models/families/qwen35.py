@@ -36,6 +36,13 @@ class Qwen35(Adapter):
             x = ops.linear_add(self._attention(ops, normed, index), w.linear("attn_output"), residual=x)
         return self.feed_forward(ops, self.norm(ops, x, w, "post_attention_norm"), index, residual=x)
 
+    def prediction_layer(self, ops: Ops, x: Rows, index: int) -> Rows:
+        """It has attention, wherever the interval falls."""
+        w = self.tensors.layer(index)
+        mixed = self._attention(ops, self.norm(ops, x, w, "attn_norm"), index)
+        x = ops.linear_add(mixed, w.linear("attn_output"), residual=x)
+        return self.feed_forward(ops, self.norm(ops, x, w, "post_attention_norm"), index, residual=x)
+
     def feed_forward(self, ops: Ops, x: Rows, index: int, *, residual: Rows) -> Rows:
         return self.dense(ops, x, self.tensors.layer(index), self.inner_width(index), residual=residual)
 

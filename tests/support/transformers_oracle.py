@@ -119,7 +119,13 @@ def _new_model(model_type, settings):
 
 
 def transformers_logits(path, variant, tokens, **changes):
-    """A row for each token. `changes` go to the variant's configuration."""
+    """A row for each token."""
+    with torch.no_grad():
+        return transformers_model(path, variant, **changes)(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def transformers_model(path, variant, **changes):
+    """`changes` go to the variant's configuration."""
     b, (model_type, settings) = VARIANTS[variant], CONFIGS[variant]
     sizes = {"vocab_size": b.vocab, "hidden_size": b.width, "intermediate_size": b.inner, "head_dim": b.head_size}
     sizes |= {"num_hidden_layers": b.layers, "num_attention_heads": b.heads, "num_key_value_heads": b.kv_heads}
@@ -141,5 +147,4 @@ def transformers_logits(path, variant, tokens, **changes):
         name = odd[0] if odd else names.get_name(key, try_suffixes=(".weight", ".bias"))
         assert name in tensors, f"the file has nothing for {key}"
         parameter.copy_(torch.tensor(_undo_conversion(name, tensors[name], b)).reshape(parameter.shape))
-    with torch.no_grad():
-        return model.eval()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+    return model.eval()

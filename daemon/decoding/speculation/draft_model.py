@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from tokend.daemon.decoding.speculation.estimates import follow
 from tokend.kernels.backend import Backend, Lane
@@ -10,7 +9,7 @@ from tokend.kernels.devices import open_backend, parse_devices
 from tokend.kernels.errors import ModelMismatch, OutOfMemory
 from tokend.kernels.sampling import Logits
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
-from tokend.models.gguf_file import open_gguf
+from tokend.models.gguf_file import GGUFFile
 from tokend.models.load import load_model
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.text.vocabulary import Vocabulary
@@ -23,16 +22,15 @@ CHUNK_TOKENS = 64  # the most that one tick spends on catching up
 _STATES = MAX_GUESSES + 2  # a slot's recurrent states: one that stands, one for each guess, and one to write
 
 
-def open_draft_model(path: Path, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
+def open_draft_model(file: GGUFFile, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
     """Under a layer split, it runs whole on the first device."""
-    file = open_gguf(path)
     model = load_model(file)
     theirs, ours = Vocabulary(file).spellings, tokenizer.vocabulary.spellings
     if theirs != ours:
         token = next((token for token, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), None)
         difference = f"{len(theirs)} tokens, not {len(ours)}" if token is None else f"another token {token}"
         raise ModelMismatch(
-            f"--draft-model: the vocabulary of {path} differs from the model's: it has {difference}. "
+            f"--draft-model: the vocabulary of {file.path} differs from the model's: it has {difference}. "
             "Choose a smaller model of the same series."
         )
     return DraftModel(open_backend(model.graph, parse_devices(device)[0], threads=threads), model.context)

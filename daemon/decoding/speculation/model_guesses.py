@@ -1,39 +1,33 @@
 """One decode's guesses by the draft model: how likely they are, and what they cost."""
 
 from array import array
-from bisect import bisect
 from collections.abc import Sequence
 
 import numpy as np
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.speculation.draft_model import CHUNK_TOKENS, MAX_GUESSES, DraftModel, Slot
-from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts
+from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source, likelier
+from tokend.daemon.decoding.speculation.track_record import TrackRecord
 from tokend.daemon.protocol.commands import SamplingCommand
 
 _TRIAL_GUESSES = 6  # made whatever they cost, to measure them
 _READING_SHARE = 0.04  # of the longest that a decode could take, for the draft model to read its prompt
 _LEAST_LOOK_BACK = 32
 _FIRST_PRICE = 0.3
-_PRIOR = 0.65
-_CONFIDENCE_STEPS = (-1.5, -0.7, -0.2)  # the draft model's own log-probability of its guess
-_PRIORS_BY_CONFIDENCE = (0.35, 0.55, 0.75, 0.93)
 
 
 class ModelGuesses(Proposer):
     def __init__(
         self, model: DraftModel, costs: StepCosts, processor: LogitsProcessor, max_tokens: int, vocab: int
     ) -> None:
-        self.acceptance = AcceptanceRate(_PRIOR)
+        self._record = TrackRecord()
         self._model, self._costs, self._processor = model, costs, processor
         ids = np.array(processor.context, np.int32)
         self._text = array("i", ids[(ids >= 0) & (ids < vocab)].tobytes())  # the context without its images
         self._left_out = len(ids) - len(self._text)
-        self._by_confidence = [AcceptanceRate(prior) for prior in _PRIORS_BY_CONFIDENCE]
         self._slot: Slot | None = None
-        # Guesses not yet known to be right or wrong: the context's length then, and a draft that ends in the guess.
-        self._unjudged: list[tuple[int, list[int], AcceptanceRate]] = []
         self._reading_budget = _READING_SHARE * max_tokens
         self._made = 0
         self._forgone = 0.0
@@ -50,27 +44,20 @@ class ModelGuesses(Proposer):
 
     @property
     def expected_chance(self) -> float:
-        return self.acceptance.chance
+        return self._record.acceptance.chance
 
     def insists(self, draft: Sequence[int]) -> bool:
         return self.on_trial and not draft
 
     def follow(self) -> None:
-        """Learn from the last draft's guesses, as far as the context has followed them."""
-        context = self._text
-        context += self._processor.context[len(context) + self._left_out :]
-        for start, path, acceptance in self._unjudged:
-            came = context[start : start + len(path)].tolist()
-            if len(came) == len(path) and came[:-1] == path[:-1]:
-                acceptance.record(came == path)
-                self.acceptance.record(came == path)
-        self._unjudged.clear()
+        self._text += self._processor.context[len(self._text) + self._left_out :]
+        self._record.judge(self._text)
 
     def guess(self, draft: Sequence[int]) -> Guess | None:
         """A token and its chance. It is drawn as the real one will be, so the two agree at any temperature."""
         context = self._text
         self._slot = self._slot or self._model.take_slot(context)
-        if self._slot is None or not context or len(self._unjudged) >= MAX_GUESSES:
+        if self._slot is None or not context or len(self._record.unjudged) >= MAX_GUESSES:
             return None
         backlog = self._slot.backlog(context, draft, self._look_back())
         if not self._worth_catching_up(len(backlog)) or (logits := self._slot.run(backlog)) is None:
@@ -78,12 +65,7 @@ class ModelGuesses(Proposer):
         self._made += 1
         self._forgone = 0.0
         [pick] = logits.sample([self._processor.draw(0, draft, alternatives=0)])
-        if pick.token is None or pick.logprob is None:
-            self.acceptance.record(False)
-            return None
-        acceptance = self._by_confidence[bisect(_CONFIDENCE_STEPS, pick.logprob)]
-        self._unjudged.append((len(context), [*draft, pick.token], acceptance))
-        return Guess(pick.token, acceptance.chance)
+        return self._record.note(pick, len(context), draft)
 
     def close(self) -> None:
         if self._slot is not None:
@@ -96,12 +78,13 @@ class ModelGuesses(Proposer):
 
     def _worth_catching_up(self, tokens: int) -> bool:
         """Not between one long copy and the next: only once doing without has cost as much as catching up would."""
-        self._forgone += max(self.acceptance.chance - self.price, 0)
+        self._forgone += max(self._record.acceptance.chance - self.price, 0)
         return self.on_trial or tokens <= 2 or self._forgone >= self.price * (self._costs.relative(tokens) - 1)
 
 
 class ModelSource(Source[ModelGuesses]):
     name = "model"
+    is_draft_model = True
 
     def __init__(self, model: DraftModel, vocab: int) -> None:
         self._model, self._vocab = model, vocab

@@ -8,7 +8,7 @@ A context may hold ids outside the vocabulary, which stand for an image's rows. 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -17,6 +17,7 @@ from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.protocol.commands import SamplingCommand
 from tokend.kernels.sampling import Pick
+from tokend.kernels.state import PageTables
 from tokend.kernels.weights import Floats
 
 
@@ -42,6 +43,8 @@ class Verified(Struct, frozen=True):
 class Proposer:
     """A source's state for one decode."""
 
+    look_back = 0  # how many of the prompt's last hidden rows `read_prompt` wants
+
     @property
     def price(self) -> float:
         """Of a guess, in one-row steps of the main model. A source whose guesses are free is always asked."""
@@ -55,6 +58,12 @@ class Proposer:
     def insists(self, draft: Sequence[int]) -> bool:
         """Whether to guess what follows `draft`, and run the guess, whatever that costs."""
         return False
+
+    def attach(self, pages: Callable[[], PageTables]) -> None:
+        """The decode is admitted, again after a preemption. `pages` tells where the model's keys and values lie."""
+
+    def read_prompt(self, position: int, hidden: Floats) -> None:
+        """Hidden rows of tokens that the context has already, from `position` on. Cached tokens may give none."""
 
     def follow(self) -> None:
         """A new draft begins. The context may have grown since the last one."""
@@ -77,6 +86,7 @@ class Ask(Struct, Generic[P], frozen=True):
 
 class Source(ABC, Generic[P]):
     name: str  # as `--drafts` spells it
+    is_draft_model = False  # whether `--draft-model` gave it
 
     @abstractmethod
     def open(self, processor: LogitsProcessor, command: SamplingCommand, costs: StepCosts) -> P | None:

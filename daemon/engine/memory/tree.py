@@ -10,11 +10,11 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import TypeAlias
 
-import numpy as np
 from msgspec import Struct
 
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool, StateLayout
 from tokend.kernels.weights import Floats
+from tokend.models.text.tokens import common_prefix
 
 Tokens: TypeAlias = "array[int]"  # of type code "i"
 TOKEN_BYTES = 4
@@ -123,14 +123,6 @@ class Match(Struct, frozen=True):
     def blocks(self) -> list[Block]:
         """Each after all that it depends on."""
         return [*self.pages, *self.later, *self.windows, *([self.checkpoint] if self.checkpoint else [])]
-
-
-def common_prefix(a: "bytes | Tokens", b: "bytes | Tokens") -> int:
-    """How many leading tokens are the same."""
-    first, second = np.frombuffer(a, np.int32), np.frombuffer(b, np.int32)
-    length = min(first.size, second.size)
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if different.size else length
 
 
 class PrefixTree:

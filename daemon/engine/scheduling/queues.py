@@ -6,13 +6,14 @@ from collections.abc import Iterable
 
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
-from tokend.daemon.engine.memory.tree import Match, Page, RefKind, Tokens, common_prefix
+from tokend.daemon.engine.memory.tree import Match, Page, RefKind, Tokens
 from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.daemon.engine.scheduling.tick import Tick
 from tokend.daemon.protocol.stats import Counters
 from tokend.kernels.errors import OutOfMemory
 from tokend.kernels.state import PAGE_TOKENS
+from tokend.models.text.tokens import common_prefix
 
 WORTH_SHARING = 16  # tokens, for which a sequence waits on another instead of computing them too
 

@@ -136,6 +136,10 @@ class Sequence:
         """How many of a lane's last tokens need logits."""
         return 0
 
+    def hidden_rows(self, count: int) -> int:
+        """How many of a lane's last tokens need their hidden rows, besides those at its stops."""
+        return self.logit_rows(count)
+
     def draws(self, row: int, lane: Lane) -> abc.Sequence[Draw]:
         return ()
 
@@ -197,6 +201,13 @@ class DecodeSequence(Sequence):
     def is_met_by(self, match: Match) -> bool:
         return False
 
+    def attach(self, cache: Cache, match: Match) -> None:
+        super().attach(cache, match)
+        for proposer in self.decoder.proposers.values():
+            proposer.attach(self.block_table.tables)
+            if match.checkpoint and self.remaining < proposer.look_back:
+                proposer.read_prompt(match.position - 1, match.checkpoint.hidden[None])
+
     def stops(self, count: int, *, frugal: bool) -> abc.Sequence[int]:
         if not self.decoding:
             return super().stops(count, frugal=frugal)
@@ -213,11 +224,18 @@ class DecodeSequence(Sequence):
     def logit_rows(self, count: int) -> int:
         return count if self.decoding else 0
 
+    def hidden_rows(self, count: int) -> int:
+        look_back = max((proposer.look_back for proposer in self.decoder.proposers.values()), default=0)
+        return count if self.decoding else min(count, max(0, look_back - (self.remaining - count)))
+
     def draws(self, row: int, lane: Lane) -> abc.Sequence[Draw]:
         return self.decoder.draws(row, lane.tokens[1:]) if lane.logits else ()
 
     def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
         if not picks:  # a prompt's lane, or one whose mask is late: the draw is then made from the hidden row
+            if count := self.hidden_rows(len(lane.tokens)):
+                for proposer in self.decoder.proposers.values():
+                    proposer.read_prompt(lane.start + len(lane.tokens) - count, hidden[-count:])
             super().absorb(lane, hidden, logits, row, picks)
             return
         num_accepted = self.accept(picks, hidden)

@@ -113,7 +113,8 @@ class Tick:
         start, logits = table.position, sequence.logit_rows(count)
         table.prepare(start + count, entry.stops)
         sequence.in_flight = True
-        outputs = sorted({*(stop - start - 1 for stop in entry.stops), *range(count - logits, count)})
+        last_rows = range(count - sequence.hidden_rows(count), count)
+        outputs = sorted({*(stop - start - 1 for stop in entry.stops), *last_rows})
         if not self._cache.tree.recurrent:
             return Lane(entry.tokens, start, table.tables(), outputs, logits)
         resume = table.checkpoint.unit if table.checkpoint else None

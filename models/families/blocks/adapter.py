@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from tokend.kernels.errors import BadModel
+from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.graph import Activation, Linear, Routing, Rows
 from tokend.kernels.ops import Ops
 from tokend.models.families.blocks.attention import Heads, read_head_size, read_heads
@@ -36,6 +36,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows: ...
+
+    def prediction_layer(self, ops: Ops, x: Rows, index: int) -> Rows:
+        """In a family whose files may have a prediction head: its layer, from the block after the model's last."""
+        raise Unsupported("tokend knows no prediction head of this family")
 
     def head(self, ops: Ops, x: Rows) -> Rows:
         return ops.linear(self.norm(ops, x, self.tensors, "output_norm"), self.output())[0]

@@ -33,7 +33,7 @@ def cold_model(path):
 
 
 def draft_model_of(path):
-    return closing(open_draft_model(path, tokenizer_of(path), "cpu", 1))
+    return closing(open_draft_model(open_gguf(path), tokenizer_of(path), "cpu", 1))
 
 
 def decoders_with(draft_model, path):
@@ -116,4 +116,4 @@ def test_decodes_take_turns_at_the_slots(tiny_model):
 def test_another_vocabulary_is_refused(tiny_model, smol, other):
     path = smol if other == "trained" else tiny_model(vocab=320)
     with pytest.raises(ModelMismatch, match=f"--draft-model.*{path.name}"):
-        open_draft_model(path, tokenizer_of(tiny_model()), "cpu", 1)
+        open_draft_model(open_gguf(path), tokenizer_of(tiny_model()), "cpu", 1)
