@@ -4,9 +4,10 @@ import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from operator import le
+from typing import cast
 
 from tokend.kernels.backend import StateStore
-from tokend.kernels.state import PAGE_TOKENS, Pool
+from tokend.kernels.state import PAGE_TOKENS, Pool, StateLayout
 
 Units = Sequence[int]  # a count for each pool
 NOTHING: Units = (0, 0, 0)
@@ -21,6 +22,18 @@ def total(*amounts: Units) -> Units:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+class _NoState:
+    layout = StateLayout((), ())
+
+    def reserve(self, budget: int) -> dict[Pool, int]:
+        return {}
+
+
+def no_pools() -> "Pools":
+    """For a model that keeps no state. Nothing is ever taken from them, so their store is never asked for more."""
+    return Pools(cast(StateStore, _NoState()), 0)
 
 
 class Pools:

@@ -21,9 +21,16 @@ SCORED_LOGITS = 1 << 23  # in one tick, which bounds the memory of `score`
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, cache: Cache, decoders: Decoders, meter: Meter, context: int, vocab: int
+        self,
+        backend: Backend,
+        cache: Cache,
+        queues: SequenceQueues,
+        decoders: Decoders,
+        meter: Meter,
+        context: int,
+        vocab: int,
     ) -> None:
-        self.queues = SequenceQueues(cache, meter.counters)
+        self.queues = queues
         self._backend, self._cache, self._decoders, self._meter = backend, cache, decoders, meter
         self._context = context
         self._budget = backend.chunk_tokens
