@@ -1,6 +1,6 @@
 import pytest
 
-from tokend.daemon.engine import driver, engine
+from tokend.daemon.engine import driver, loop
 from tokend.daemon.engine.scheduling import queues
 
 
