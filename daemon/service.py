@@ -7,11 +7,12 @@ from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.draft_sources import open_sources
 from tokend.daemon.engine.engine import Engine
 from tokend.daemon.engine.executor import Executor
+from tokend.daemon.engine.loop import EngineLoop
 from tokend.daemon.engine.request import Request, Sink, Turn
 from tokend.daemon.faults import error_event
-from tokend.daemon.ops import OPS
+from tokend.daemon.ops import OPS, OpTable
 from tokend.daemon.ops.conversations import Conversations
-from tokend.daemon.ops.runtime import Runtime
+from tokend.daemon.ops.runtime import BaseRuntime, Runtime
 from tokend.daemon.protocol.commands import BaseCommand
 from tokend.daemon.protocol.events import PROTOCOL, ModelInfo, Ready
 from tokend.daemon.version import __version__
@@ -26,8 +27,48 @@ _FEATURES = ["batching", "prefix_cache", "snapshots", "speculation", "constraint
 _FEATURES += ["heal", "line_stops", "announce", "infill_typed"]
 
 
-class Service:
+def ready_event(features: list[str], device: str, model: ModelInfo) -> Ready:
+    return Ready(protocol=PROTOCOL, version=__version__, features=features, device=device, model=model, pid=os.getpid())
+
+
+class BaseService:
     """`startup.open_service` makes one from a configuration. Its commands run once a thread calls `engine.run`."""
+
+    engine: EngineLoop
+    ready: Ready
+    _ops: OpTable
+    _runtime: BaseRuntime
+    _purpose: str  # for refusing the other ops
+
+    def submit(self, command: BaseCommand, sink: Sink, received: float) -> Request | None:
+        """From any thread. `sink` gets exactly one `done` or `error`. Returns None if that was an error, at once.
+
+        `received` is the time.monotonic() from which the command's deadline counts.
+        """
+        request = Request(command, sink, received)
+        try:
+            if type(command) not in self._ops:
+                raise Unsupported(
+                    f"`{command.__struct_config__.tag}` is not for {self.ready.model.name}, {self._purpose}"
+                )
+            request.op = self._ops[type(command)](command, request, self._runtime)
+            turn = next(request.op)
+            assert isinstance(turn, Turn), "an op yields its turn first"
+            request.turn = turn
+            self.engine.submit(request)
+        except Exception as failure:
+            request.sink.send(error_event(failure))
+            return None
+        return request
+
+
+class Service(BaseService):
+    """A language model's."""
+
+    engine: Engine
+    _runtime: Runtime
+    _ops = OPS
+    _purpose = "a language model, which continues text; use an embedding model or a reranker"
 
     def __init__(
         self,
@@ -53,30 +94,6 @@ class Service:
             "prediction_head": any(source.name == "head" for source in decoders.sources),
         }
         context = self.engine.context
-        self.ready = Ready(
-            protocol=PROTOCOL,
-            version=__version__,
-            features=_FEATURES + [name for name, present in optional.items() if present],
-            device=backend.device,
-            model=ModelInfo(model.name, model.family, model.graph.vocab, context, sampling_advice(model.file, context)),
-            pid=os.getpid(),
-        )
-
-    def submit(self, command: BaseCommand, sink: Sink, received: float) -> Request | None:
-        """From any thread. `sink` gets exactly one `done` or `error`. Returns None if that was an error, at once.
-
-        `received` is the time.monotonic() from which the command's deadline counts.
-        """
-        request = Request(command, sink, received)
-        try:
-            if type(command) not in OPS:
-                raise Unsupported(f"`{command.__struct_config__.tag}` needs an encoder, and this is a language model")
-            request.op = OPS[type(command)](command, request, self._runtime)
-            turn = next(request.op)
-            assert isinstance(turn, Turn), "an op yields its turn first"
-            request.turn = turn
-            self.engine.submit(request)
-        except Exception as failure:
-            request.sink.send(error_event(failure))
-            return None
-        return request
+        info = ModelInfo(model.name, model.family, model.graph.vocab, context, sampling_advice(model.file, context))
+        features = _FEATURES + [name for name, present in optional.items() if present]
+        self.ready = ready_event(features, backend.device, info)

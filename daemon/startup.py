@@ -19,11 +19,12 @@ from tokend.kernels.devices import host_rank, open_backend
 from tokend.models.cache import weights_folder
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
-from tokend.models.load import Model, load_model
+from tokend.models.load import Model, load_model, load_model_or_encoder
 from tokend.models.lora import open_loras
 
 if TYPE_CHECKING:
-    from tokend.daemon.service import Service
+    from tokend.daemon.service import BaseService
+    from tokend.models.encoders.load import TextEncoder
 
 T = TypeVar("T")
 Abort = Callable[[BaseException], NoReturn]
@@ -32,11 +33,21 @@ Abort = Callable[[BaseException], NoReturn]
 _SWITCH_SECONDS = 0.0005
 
 
-def open_service(config: Config, abort: Abort) -> Service:
+def open_service(config: Config, abort: Abort) -> BaseService:
     """`abort` ends the process, for a failure on another thread."""
     gc.disable()
     sys.setswitchinterval(_SWITCH_SECONDS)
     model = _open_model(config)
+    if isinstance(model, Model):
+        service = _serve_language_model(model, config, abort)
+    else:
+        service = _serve_encoder(model, config, abort)
+    gc.freeze()
+    gc.enable()
+    return service
+
+
+def _serve_language_model(model: Model, config: Config, abort: Abort) -> BaseService:
     wait_for_backend = _in_background(lambda: _open_backend(model, config, abort), abort)
 
     from tokend.daemon.engine.executor import Executor
@@ -45,14 +56,26 @@ def open_service(config: Config, abort: Abort) -> Service:
 
     tokenizer = Tokenizer(model.file)
     backend = wait_for_backend()
-    service = Service(config, model, tokenizer, backend, Executor())
-    gc.freeze()
-    gc.enable()
-    return service
+    return Service(config, model, tokenizer, backend, Executor())
 
 
-def close_service(service: Service) -> None:
-    if host_rank() is not None:
+def _serve_encoder(model: TextEncoder, config: Config, abort: Abort) -> BaseService:
+    from tokend.kernels.encoder import open_encoder
+
+    graphs = model.graph, model.readout.head
+    wait_for_encoder = _in_background(lambda: open_encoder(*graphs, config.device, config.threads), abort)
+
+    from tokend.daemon.encoder_service import EncoderService
+    from tokend.daemon.engine.executor import Executor
+    from tokend.models.text.tokenizer import Tokenizer
+
+    return EncoderService(config, model, Tokenizer(model.file), wait_for_encoder(), Executor())
+
+
+def close_service(service: BaseService) -> None:
+    from tokend.daemon.service import Service
+
+    if host_rank() is not None and isinstance(service, Service):
         service.engine.backend.close()  # lets the other ranks end; on one host the process's exit frees all sooner
 
 
@@ -61,6 +84,7 @@ def follow_leader(config: Config) -> None:
     from tokend.kernels.split import hosts
 
     model = _open_model(config)
+    assert isinstance(model, Model)
     hosts.follow(model.graph, _identity(model), config.device, threads=config.threads)
 
 
@@ -71,11 +95,12 @@ def _identity(model: Model) -> str:
     return Fingerprint(model.file, model.loras).value() + model.variant
 
 
-def _open_model(config: Config) -> Model:
+def _open_model(config: Config) -> Model | TextEncoder:
     cap = (config.weight_cache_bytes or DEFAULT_CAP) if config.weight_cache else 0
     packing.weight_cache = WeightCache(weights_folder(), cap)
     loras = open_loras(config.lora or ())  # first, so that a mistyped name costs no download
-    return load_model(open_gguf(resolve_model(config.model)), config.ctx, loras)
+    load = load_model_or_encoder if host_rank() is None else load_model  # an encoder is never split among hosts
+    return load(open_gguf(resolve_model(config.model)), config.ctx, loras)
 
 
 def _open_backend(model: Model, config: Config, abort: Abort) -> Backend:

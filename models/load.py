@@ -4,6 +4,7 @@ import importlib
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -17,6 +18,10 @@ from tokend.models.families.blocks.tensors import Tensors
 from tokend.models.gguf_file import GGUFFile
 from tokend.models.lora import Lora, LoraOps
 
+if TYPE_CHECKING:
+    from tokend.models.encoders.load import TextEncoder
+
+_ENCODERS = ("bert", "gemma-embedding", "nomic-bert")  # and qwen3, where its file says how to pool
 _WITH_UNDERSCORES = ("nemotron_h", "nemotron_h_moe")  # in any other module's name, an underscore stands for a hyphen
 
 
@@ -32,7 +37,7 @@ class Model(Struct, frozen=True, eq=False):
 
 
 def architectures() -> list[str]:
-    """Those that have an adapter."""
+    """Those of language models that have an adapter."""
     modules = Path(families.__file__).parent.glob("[!_]*.py")
     return sorted(
         module.stem if module.stem in _WITH_UNDERSCORES else module.stem.replace("_", "-") for module in modules
@@ -46,6 +51,14 @@ def adapter_class(family: str) -> type[Adapter]:
 
 
 def load_model(file: GGUFFile, ctx: int | None = None, loras: Sequence[Lora] = ()) -> Model:
+    """As `load_model_or_encoder`, where only a language model will do."""
+    model = load_model_or_encoder(file, ctx, loras)
+    if not isinstance(model, Model):
+        raise Unsupported(f"{file.path} is {model.purpose}. A language model is needed here.")
+    return model
+
+
+def load_model_or_encoder(file: GGUFFile, ctx: int | None = None, loras: Sequence[Lora] = ()) -> "Model | TextEncoder":
     """Checks all that the maths depends on. It reads norms and biases, and only those matrices that it must reorder.
 
     `ctx` is the most tokens that a context will hold, or None for the trained length.
@@ -65,26 +78,33 @@ def load_model(file: GGUFFile, ctx: int | None = None, loras: Sequence[Lora] = (
     return model
 
 
-def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> Model:
+def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> "Model | TextEncoder":
     family = _architecture(file)
     metadata, tensors = Metadata(file.metadata, family, ctx), Tensors(file, replaced=ops.norms)
     if file.original:
         metadata.choices.add("ollama")  # state saved when its keys were ignored is not valid
-    adapter = adapter_class(family)(metadata, tensors)
-    graph = ops.record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
+    name = file.metadata.get("general.name")
+    name = name if isinstance(name, str) and name else file.path.stem
+    model: Model | TextEncoder
+    if family in _ENCODERS or (family == "qwen3" and metadata.count("pooling_type", 0, least=0)):
+        from tokend.models.encoders.load import record_text_encoder
+
+        model = record_text_encoder(file, name, family, metadata, tensors, ops)
+    else:
+        adapter = adapter_class(family)(metadata, tensors)
+        graph = ops.record(adapter.embed, adapter.layer, adapter.head, metadata.layers)
+        model = Model(file, name, family, adapter.context, graph, ",".join(sorted(metadata.choices)), ops.loras)
     metadata.refuse_unread()
     tensors.refuse_unused(spare_layers=range(metadata.layers, metadata.blocks))
 
-    tokens = file.metadata.get("tokenizer.ggml.tokens")
-    if isinstance(tokens, list) and len(tokens) != graph.vocab:
-        raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {graph.vocab} rows")
-    name = file.metadata.get("general.name")
-    name = name if isinstance(name, str) and name else file.path.stem
-    return Model(file, name, family, adapter.context, graph, ",".join(sorted(metadata.choices)), ops.loras)
+    tokens, vocab = file.metadata.get("tokenizer.ggml.tokens"), model.graph.vocab
+    if isinstance(tokens, list) and len(tokens) != vocab:
+        raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {vocab} rows")
+    return model
 
 
 def _architecture(file: GGUFFile) -> str:
-    family, known = file.metadata.get("general.architecture"), architectures()
+    family, known = file.metadata.get("general.architecture"), [*architectures(), *_ENCODERS]
     if not isinstance(family, str):
         raise BadModel("general.architecture is absent or not a string")
     if family not in known:

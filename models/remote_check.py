@@ -13,7 +13,7 @@ from tokend.kernels.weights import Floats
 from tokend.models.gguf_file import GGUFFile, Part, read_layout
 from tokend.models.gguf_header import read_header
 from tokend.models.hub import Repository
-from tokend.models.load import load_model
+from tokend.models.load import load_model_or_encoder
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.vision.kinds import check_projector
 
@@ -22,7 +22,7 @@ MAX_HEADER_BYTES = 128 << 20  # the largest vocabularies take about an eighth of
 
 def check_remote(repository: Repository, name: str) -> None:
     """`name` is the model's only file in the repository, or the first of its parts."""
-    _check(repository, name, lambda file: Tokenizer(load_model(file).file))
+    _check(repository, name, lambda file: Tokenizer(load_model_or_encoder(file).file))
 
 
 def check_remote_projector(repository: Repository, name: str, model: GGUFFile) -> None:

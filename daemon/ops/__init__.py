@@ -17,10 +17,13 @@ from typing import Any
 
 from tokend.daemon.engine.request import Op, Request
 from tokend.daemon.ops import generation, scoring, sessions, text
-from tokend.daemon.ops.runtime import Runtime
 from tokend.daemon.protocol import commands
 
-OPS: dict[type[commands.BaseCommand], Callable[[Any, Request, Runtime], Op[None]]] = {
+# Each function takes its command, its request and its service's runtime.
+OpTable = dict[type[commands.BaseCommand], Callable[[Any, Request, Any], Op[None]]]
+
+# A language model's. An encoder's are in `vectors`.
+OPS: OpTable = {
     commands.Prefill: generation.prefill,
     commands.Decode: generation.decode,
     commands.Generate: generation.generate,

@@ -35,19 +35,26 @@ def require_tokens(request: Request, op: str) -> None:
         )
 
 
-class Runtime:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, decoders: Decoders, conversations: Conversations) -> None:
-        self.engine = engine
+class BaseRuntime:
+    """What the ops of every kind of model have."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.decoders = decoders
-        self.conversations = conversations
-        self.can_infill = not encode_infill(tokenizer, "", "").prefix_only
 
     def check_ids(self, tokens: Iterable[int], field: str) -> None:
         if (highest := max(tokens, default=0)) >= self.tokenizer.size:
             raise BadRequest(
                 f"`{field}` holds the id {highest}, but this model's ids run from 0 to {self.tokenizer.size - 1}"
             )
+
+
+class Runtime(BaseRuntime):
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, decoders: Decoders, conversations: Conversations) -> None:
+        super().__init__(tokenizer)
+        self.engine = engine
+        self.decoders = decoders
+        self.conversations = conversations
+        self.can_infill = not encode_infill(tokenizer, "", "").prefix_only
 
     def require_room(self, needed: int, what: str) -> None:
         if needed > self.engine.context:

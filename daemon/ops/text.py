@@ -4,7 +4,7 @@ from functools import partial
 
 from tokend.daemon.engine.request import Op, Request, Turn
 from tokend.daemon.ops.prompts import accept_input, read_input
-from tokend.daemon.ops.runtime import Runtime, off_thread, session_of
+from tokend.daemon.ops.runtime import BaseRuntime, Runtime, off_thread, session_of
 from tokend.daemon.protocol.commands import Detokenize, Tokenize
 
 
@@ -15,7 +15,7 @@ def tokenize(command: Tokenize, request: Request, runtime: Runtime) -> Op[None]:
     request.done.tokens = prompt.tokens.tolist()
 
 
-def detokenize(command: Detokenize, request: Request, runtime: Runtime) -> Op[None]:
+def detokenize(command: Detokenize, request: Request, runtime: BaseRuntime) -> Op[None]:
     runtime.check_ids(command.tokens, "tokens")
     yield Turn(session_of(command), light=True, reports_session=False)
     request.done.text = yield from off_thread(partial(runtime.tokenizer.decode, command.tokens))

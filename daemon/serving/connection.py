@@ -9,7 +9,7 @@ from tokend.daemon.faults import error_event
 from tokend.daemon.protocol import commands, limits
 from tokend.daemon.protocol.events import CommandEvent, Done, Error, encode_line
 from tokend.daemon.protocol.parsing import Line, LineSplitter, Parsed, parse_line
-from tokend.daemon.service import Service
+from tokend.daemon.service import BaseService
 from tokend.daemon.serving.daemon_io import DaemonIO
 from tokend.daemon.serving.lifecycle import Lifecycle
 from tokend.kernels.errors import BadRequest, ShuttingDown, TokendError
@@ -40,7 +40,7 @@ class LineSink:
 class Connection:
     """Its own thread reads. Events are sent from whichever thread has them."""
 
-    def __init__(self, io: DaemonIO, service: Service, lifecycle: Lifecycle) -> None:
+    def __init__(self, io: DaemonIO, service: BaseService, lifecycle: Lifecycle) -> None:
         self.io = io
         self.finished = False  # its input has ended, and it has had every answer that it can get
         self._service, self._engine, self._lifecycle = service, service.engine, lifecycle

@@ -23,7 +23,7 @@ from tokend.kernels.errors import IOFailure
 if TYPE_CHECKING:
     import socket
 
-    from tokend.daemon.service import Service
+    from tokend.daemon.service import BaseService
     from tokend.daemon.serving.connection import Connection
     from tokend.daemon.serving.unix_socket import UnixListener
 
@@ -50,7 +50,7 @@ class Server:
         self._follows = _is_follower()
         if self._follows:
             self._stdio.outbox.abandon()  # ranks share stdout, and only rank 0 speaks on it
-        self._service: Service | None = None
+        self._service: BaseService | None = None
         self._connections: dict[Connection, socket.socket | None] = {}
         self._accepting = False  # while it is not, new clients wait in the socket's queue
         self._draining = False
@@ -160,7 +160,7 @@ class Server:
         self._stderr.outbox.flush(_STALLED_SECONDS)
         self._exit(COMMAND_FAILED if self._lifecycle.any_error else 0)
 
-    def _review(self, service: Service, idle_exit: float | None) -> float | None:
+    def _review(self, service: BaseService, idle_exit: float | None) -> float | None:
         """Acts on what has changed. Returns the seconds until the next look, if one is due whatever happens."""
         for connection, client in list(self._connections.items()):
             if connection.finished and client is None:
@@ -186,7 +186,7 @@ class Server:
             service.engine.drain()
         return 1.0 if self._listener else None
 
-    def _accept(self, listener: UnixListener, service: Service) -> bool:
+    def _accept(self, listener: UnixListener, service: BaseService) -> bool:
         """Takes in the clients that wait. Returns whether there is room for more."""
         from tokend.daemon.serving.unix_socket import has_room_for_client, turn_away
 
@@ -206,7 +206,7 @@ class Server:
                 turn_away(client, encode_line(error_event(refusal)))
         return False
 
-    def _connect(self, io: DaemonIO, service: Service, client: socket.socket | None) -> None:
+    def _connect(self, io: DaemonIO, service: BaseService, client: socket.socket | None) -> None:
         from tokend.daemon.serving.connection import Connection
 
         connection = Connection(io, service, self._lifecycle)

@@ -12,7 +12,7 @@ from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TokendError
 from tokend.kernels.state import PAGE_TOKENS, Pool
 from tokend.models.fingerprint import Fingerprint
 from tokend.models.gguf_file import GGUFFile, open_gguf
-from tokend.models.load import load_model
+from tokend.models.load import Model, load_model_or_encoder
 
 
 def describe(path: str | Path) -> dict[str, object]:
@@ -62,15 +62,14 @@ def _describe_model(file: GGUFFile) -> dict[str, object]:
     if fingerprint := Fingerprint(file).remembered():
         facts["fingerprint"] = fingerprint
     try:
-        model = load_model(file)
+        model = load_model_or_encoder(file)
     except TokendError as error:
         return facts | {"runnable": False, "problem": error.message}
+    facts |= {"runnable": True, "layers": len(model.graph.layers), "vocab": model.graph.vocab, "context": model.context}
+    if not isinstance(model, Model):
+        return facts | ({"op": "rerank"} if model.readout.reranks else {"op": "embed", "width": model.readout.width})
     layout = model.graph.state
     return facts | {
-        "runnable": True,
-        "layers": len(model.graph.layers),
-        "vocab": model.graph.vocab,
-        "context": model.context,
         "window": layout.window,
         "state_bytes": {
             "per_token": layout.unit_bytes(Pool.FULL) // PAGE_TOKENS,

@@ -104,7 +104,7 @@ _DEEPSEEK_V3 = PreTokenizer(
 
 # Of the names for one way of cutting, the converter writes the first.
 PRE_TOKENIZERS = {
-    **dict.fromkeys(["gpt-2", "granite-docling", "gigachat"], _GPT2),
+    **dict.fromkeys(["gpt-2", "granite-docling", "gigachat", "roberta-bpe"], _GPT2),
     **dict.fromkeys(["smollm", "starcoder", "refact"], _SINGLE_DIGITS),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "lfm2"], _LLAMA3),
     **dict.fromkeys(["dbrx", "smaug-bpe"], _GPT4),

@@ -1,4 +1,4 @@
-"""The three ways in which plain text becomes tokens: cut it into words, then merge each word's characters.
+"""How plain text becomes tokens: cut it into words, then merge each word's characters. Encoders have two more ways.
 
 Merges are looked up in the file's own strings. A tokenizer library would first build tables from them, which for a
 large vocabulary takes longer than all the rest of start-up.
@@ -9,7 +9,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from itertools import count
 
@@ -36,6 +36,7 @@ _HIDE_BYTES = {shown: byte for byte, shown in _SHOW_BYTES.items()}
 class Scheme(ABC):
     adds_bos = True  # unless the file says otherwise
     space_prefix = False  # a text starts with a space that is not its own
+    keeps_length = True  # a token stands for no more characters than its spelling has, and no character is dropped
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -45,14 +46,11 @@ class Scheme(ABC):
         """Stretches of the text that no token crosses."""
 
     @abstractmethod
-    def _rank(self, left: str, right: str) -> float | None:
-        """Lower ranks merge first, and None never."""
+    def encode_word(self, word: str) -> list[int]: ...
 
-    @abstractmethod
-    def _unspell(self, spelling: str) -> bytes: ...
-
-    def encode_word(self, word: str) -> list[int]:
-        return [token for symbol in self._merge(word) for token in self._tokens(symbol)]
+    def added_tokens(self) -> dict[str, int]:
+        """Those that their spelling in a text always becomes."""
+        return self._vocabulary.of_kind(TokenKind.USER_DEFINED)
 
     def piece(self, token: int) -> bytes:
         kind, spelling = self._vocabulary.kind(token), self._vocabulary.spellings[token]
@@ -62,9 +60,21 @@ class Scheme(ABC):
             return bytes.fromhex(byte[1])
         return _raw_bytes(spelling) if kind == TokenKind.USER_DEFINED else self._unspell(spelling)
 
+    def _unspell(self, spelling: str) -> bytes:
+        return _raw_bytes(spelling.replace(SPACE, " "))
+
     def _plain_token(self, spelling: str) -> int | None:
         token = self._vocabulary.ids.get(spelling)
         return None if token is None or self._vocabulary.kind(token) in _NO_TEXT else token
+
+
+class Merging(Scheme):
+    @abstractmethod
+    def _rank(self, left: str, right: str) -> float | None:
+        """Lower ranks merge first, and None never."""
+
+    def encode_word(self, word: str) -> list[int]:
+        return [token for symbol in self._merge(word) for token in self._tokens(symbol)]
 
     def _tokens(self, symbol: str) -> Iterator[int]:
         """The symbol's own token, or else those of its characters, or else those of their bytes."""
@@ -111,7 +121,7 @@ class Scheme(ABC):
         return (word[start:end] for start, end in enumerate(ends) if end)
 
 
-class MergeList(Scheme):
+class MergeList(Merging):
     """Merges in the order that the file lists them."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -156,7 +166,7 @@ class ByteLevel(MergeList):
             return _raw_bytes(spelling)
 
 
-class CharacterLevel(Scheme):
+class CharacterLevel(Merging):
     """Merges over characters, with a token for each byte of those that the vocabulary lacks."""
 
     def words(self, text: str) -> Iterator[str]:
@@ -173,9 +183,6 @@ class CharacterLevel(Scheme):
             joined.append(f"(?<=[\0{re.escape(before)}]){separator}")
         return re.compile(f"(?s).(?:[^{SPACE}\n]++|{'|'.join(joined)})*+")
 
-    def _unspell(self, spelling: str) -> bytes:
-        return _raw_bytes(spelling.replace(SPACE, " "))
-
 
 class SentencePiece(CharacterLevel):
     """Any neighbours that together spell a token merge, the best score first."""
@@ -183,11 +190,7 @@ class SentencePiece(CharacterLevel):
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self.space_prefix = vocabulary.setting("add_space_prefix", bool) is not False
-        self._scores = vocabulary.array("scores", float, int)
-        if len(self._scores) != len(vocabulary.spellings):
-            raise vocabulary.damaged(
-                "scores", f"has {len(self._scores)} entries for {len(vocabulary.spellings)} tokens"
-            )
+        self._scores = vocabulary.scores()
 
     def _rank(self, left: str, right: str) -> float | None:
         token = self._plain_token(left + right)
@@ -208,10 +211,24 @@ class Gemma4(CharacterLevel, MergeList):
         return super().encode_word(word)
 
 
-_SCHEMES: dict[str, type[ByteLevel | SentencePiece | Gemma4]] = {
+def _open_wordpiece(vocabulary: Vocabulary) -> Scheme:
+    from tokend.models.text.wordpiece import WordPiece
+
+    return WordPiece(vocabulary)
+
+
+def _open_unigram(vocabulary: Vocabulary) -> Scheme:
+    from tokend.models.text.unigram import Unigram
+
+    return Unigram(vocabulary)
+
+
+_SCHEMES: dict[str, Callable[[Vocabulary], Scheme]] = {
     "gpt2": ByteLevel,
     "llama": SentencePiece,
     "gemma4": Gemma4,
+    "bert": _open_wordpiece,
+    "t5": _open_unigram,
 }
 
 

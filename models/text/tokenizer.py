@@ -28,8 +28,8 @@ class Tokenizer:
         self.size = len(self.vocabulary.spellings)
         self.end_tokens = self.vocabulary.end_tokens
         self.controls = AddedTokens(self.vocabulary.of_kind(TokenKind.CONTROL, TokenKind.UNKNOWN))
-        self._user_defined = AddedTokens(self.vocabulary.of_kind(TokenKind.USER_DEFINED))
         self._scheme = open_scheme(self.vocabulary)
+        self._user_defined = AddedTokens(self._scheme.added_tokens())
         self._encode_short_word = lru_cache(_CACHED_WORDS)(self._scheme.encode_word)
         self.bos = self._wanted_bos()  # None where the model asks for none
 
@@ -66,17 +66,29 @@ class Tokenizer:
                 if limit is not None and num_merged_chars > _MERGED_PAST_LIMIT:
                     at_least = max(len(tokens) + self._fewest_tokens_of(word), self.fewest_tokens(num_chars))
                     _check_room(at_least, limit)
-                if len(word) > MAX_WORD_CHARS:
-                    raise TooLarge(f"The text has over {MAX_WORD_CHARS} characters in a row with no break. Split it.")
-                tokens += self._scheme.encode_word(word)
+                tokens += self._encode_long_word(word)
             if not index % _WORDS_PER_CHECK:
                 check_cancelled()
                 _check_room(len(tokens), limit, slack=_COUNTED_PAST_LIMIT)
         return tokens
 
+    def encode_start(self, text: str, enough: int, *, continuation: bool = False) -> list[int]:
+        """As `encode`, but it stops at the end of the word that brings it to `enough` tokens."""
+        tokens: list[int] = []
+        for index, word in enumerate(self._words([text], continuation)):
+            if isinstance(word, int):
+                tokens.append(word)
+            else:
+                tokens += (self._encode_short_word if len(word) <= _CACHED_WORD_CHARS else self._encode_long_word)(word)
+            if len(tokens) >= enough:
+                break
+            if not index % _WORDS_PER_CHECK:
+                check_cancelled()
+        return tokens
+
     def fewest_tokens(self, num_chars: int) -> int:
         """A lower bound for any text of this length."""
-        return num_chars // self._longest_spelling
+        return num_chars // self._longest_spelling if self._scheme.keeps_length else 0
 
     def require_room(self, num_chars: int, limit: int) -> None:
         """Raises ContextOverflow if no text of this length fits in `limit` tokens."""
@@ -113,12 +125,19 @@ class Tokenizer:
                     yield from self._scheme.words(" " + part if starts_text and self._scheme.space_prefix else part)
                     starts_text = strips_space = False
 
+    def _encode_long_word(self, word: str) -> list[int]:
+        if len(word) > MAX_WORD_CHARS:
+            raise TooLarge(f"The text has over {MAX_WORD_CHARS} characters in a row with no break. Split it.")
+        return self._scheme.encode_word(word)
+
     @cached_property
     def _longest_spelling(self) -> int:
         return max(map(len, self.vocabulary.spellings))
 
     def _fewest_tokens_of(self, word: str) -> int:
         """No token of a word is longer than the longest that can be written with the word's bytes."""
+        if not self._scheme.keeps_length:
+            return 0
         if len(word) <= _MERGED_PAST_LIMIT:  # merging it is quicker than searching the vocabulary
             return 1
         alphabet = "".join({*word[:MAX_WORD_CHARS], " "}).encode()  # a word may hold spaces in SentencePiece's spelling

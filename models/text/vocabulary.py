@@ -113,6 +113,19 @@ class Vocabulary:
             raise self.damaged(key, f"is not a list of {kinds[0].__name__}")
         return values
 
+    def scores(self) -> list[float]:
+        scores = self.array("scores", float, int)
+        if len(scores) != len(self.spellings):
+            raise self.damaged("scores", f"has {len(scores)} entries for {len(self.spellings)} tokens")
+        return scores
+
+    def required(self, job: str, spelling: str) -> int:
+        """The token that the metadata names for a job, or else the one with the usual spelling."""
+        token = self.named(job)
+        if token is None and (token := self.ids.get(spelling)) is None:
+            raise self.damaged(f"{job}_token_id", f"is missing, and there is no token {spelling}")
+        return token
+
     def named(self, job: str) -> int | None:
         """The token that the metadata names for a job, such as "bos"."""
         token = self.setting(f"{job}_token_id", int)

@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "daemon.ops": CORE | {"daemon.engine"},
     "daemon.draft_sources": CORE | {"daemon.defaults"},
     "daemon.service": CORE | {"daemon.engine", "daemon.ops", "daemon.draft_sources"},
+    "daemon.encoder_service": CORE | {"daemon.engine", "daemon.ops", "daemon.service"},
     "daemon.link": {"kernels.errors", "daemon.protocol"},
     "daemon.client": {"kernels.errors", "daemon.protocol", "daemon.link", "daemon.background"},
     "daemon.async_client": {

@@ -107,6 +107,12 @@ class Metadata:
             raise self.unsupported(key, f"it knows {', '.join((default, *others))}")
         return value
 
+    def names(self, key: str) -> list[str]:
+        value = self._get(key, [])
+        if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+            raise self.invalid(key, "a list of strings")
+        return value
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._values.get(self._prefix + key), list)
 

@@ -132,7 +132,7 @@ def test_each_familys_end_tokens_are_known_even_if_mislabelled(tmp_path, ends, o
     [
         ({"pre": "chatglm-bpe"}, Unsupported, "chatglm-bpe"),
         ({"pre": None}, Unsupported, "no pre-tokenizer"),
-        ({"model": "bert"}, Unsupported, "bert"),
+        ({"model": "rwkv"}, Unsupported, "rwkv"),
         ({"model": "llama"}, BadModel, "scores"),
         ({"tokens": None}, BadModel, "tokens"),
         ({"tokens": [1, 2]}, BadModel, "tokens"),
