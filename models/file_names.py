@@ -6,7 +6,7 @@ from pathlib import Path
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 _CHECKPOINT_FILE = re.compile(
-    r"(config|generation_config|preprocessor_config|chat_template|tokenizer|tokenizer_config)\.json"
+    r"(config|generation_config|(pre)?processor_config|chat_template|tokenizer|tokenizer_config)\.json"
     r"|model\.safetensors\.index\.json|model[^/]*\.safetensors"
     r"|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
 )

@@ -52,12 +52,12 @@ def read_json(path: Path, kind: type[T], optional: bool = False) -> T:
         return msgspec.json.decode(b"{}" if optional and not path.exists() else path.read_bytes(), type=kind)
 
 
-def read_config(folder: Path, kind: type[T]) -> T:
-    """config.json. Where it wraps a language model with an image encoder, the fields are the language model's."""
+def read_config(folder: Path, kind: type[T], outer: bool = False) -> T:
+    """config.json. Where it wraps a language model with an image encoder, that model's fields win unless `outer`."""
     path = folder / "config.json"
     with _explaining_failures(path):
         config = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])  # json, as some hold an `Infinity`
-        if text := msgspec.convert(config.get("text_config"), dict[str, Any] | None):
+        if not outer and (text := msgspec.convert(config.get("text_config"), dict[str, Any] | None)):
             # The two levels often disagree on whether the embeddings are tied, so the tensors decide.
             config |= text | {"tie_word_embeddings": None}
         return msgspec.convert(config, kind)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ import numpy as np
 from gguf import GGMLQuantizationType as Quant
 from numpy.typing import NDArray
 
-from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
+from tokend.kernels.errors import BadModel, BadRequest, IOFailure, ModelMismatch, Unsupported
+from tokend.models.convert import image_encoder
 from tokend.models.convert.architectures import read_architecture
 from tokend.models.convert.checkpoint import as_floats
 from tokend.models.convert.generation_config import add_generation_config
-from tokend.models.convert.tensors import EMBEDDING, OUTPUT, plan_tensors
+from tokend.models.convert.tensors import EMBEDDING, OUTPUT, PlannedTensor, plan_tensors
 from tokend.models.convert.tokenizer_files import tokenizer_metadata
-from tokend.models.file_names import is_checkpoint_file
+from tokend.models.file_names import is_checkpoint_file, projector_of
 from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository
 from tokend.models.load import load_model
 from tokend.models.progress import progress
+from tokend.models.text.tokenizer import Tokenizer
+from tokend.models.vision.projector import load_projector
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +44,12 @@ QUANTS = {
     "MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
 }
 # Small or sensitive tensors of more than one dimension, which llama.cpp keeps whole too.
-_ALWAYS_F32 = re.compile(r"position_embd\.|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\.|norm\.)|\.shortconv\.conv\.")
+_ALWAYS_F32 = re.compile(r"(position|patch)_embd\.|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\.|norm\.)|\.shortconv\.conv\.")
 _CHUNK_WEIGHTS = 1 << 20
 
 
 def convert(source: str | Path | Repository, target: Path, quant: str = "Q8_0") -> None:
-    """Convert a folder or an `owner/repo`. `target` appears whole or not at all."""
+    """Convert a folder or an `owner/repo`. `target` appears whole or not at all, after any image encoder's file."""
     quant = quant.upper()
     if quant not in QUANTS:
         raise BadRequest(f"tokend cannot convert to {quant}. Choose one of {', '.join(QUANTS)}, or use a ready GGUF.")
@@ -62,27 +66,43 @@ def convert(source: str | Path | Repository, target: Path, quant: str = "Q8_0") 
             partial = Path(scratch, target.name)
             _write(folder, partial, quant, name)
             _check(partial, source)
-            with open(partial, "rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(target)
+            for path in filter(Path.exists, [projector_of(partial), partial]):
+                with open(path, "rb") as written:
+                    os.fsync(written.fileno())
+                path.replace(target.with_name(path.name))
     except OSError as error:
         raise IOFailure(f"Cannot write {target}: {error.strerror or error}. Check the folder and its space.") from error
 
 
 def _write(folder: Path, path: Path, quant: str, name: str) -> None:
     architecture = read_architecture(folder)
-    tensors = plan_tensors(folder, architecture)
-    writer = gguf.GGUFWriter(path, architecture.family)
+    sees = image_encoder.has_image_encoder(folder)
+    tensors = plan_tensors(folder, architecture, image_encoder.TENSOR_PREFIXES if sees else ())
+    settings = {"block_count": architecture.layers, **architecture.settings()}
+    metadata: dict[str, object] = {f"{architecture.family}.{key}": value for key, value in settings.items()}
+    metadata |= tokenizer_metadata(folder, architecture.vocab_size)
+    writer = _start(path, architecture.family, quant, name, metadata)
+    add_generation_config(writer, folder)
+    if sees:
+        # An image encoder is small, and loses much with fewer than 8 bits.
+        own_quant = quant if gguf.GGML_QUANT_SIZES[Quant[quant]][0] == 1 else "Q8_0"
+        encoder = _start(projector_of(path), "clip", own_quant, name, image_encoder.encoder_metadata(folder))
+        _finish(encoder, image_encoder.encoder_tensors(folder), own_quant, f"{name}'s image encoder")
+    _finish(writer, tensors, quant, name)
+
+
+def _start(path: Path, family: str, quant: str, name: str, metadata: Mapping[str, object]) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, family)
     writer.add_name(name)
     writer.add_file_type(QUANTS[quant])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(architecture.layers)
-    metadata = {f"{architecture.family}.{key}": value for key, value in architecture.settings().items()}
-    for key, value in (metadata | tokenizer_metadata(folder, architecture.vocab_size)).items():
+    for key, value in metadata.items():
         if value is not None:
             _add_metadata(writer, key, value)
-    add_generation_config(writer, folder)
+    return writer
 
+
+def _finish(writer: gguf.GGUFWriter, tensors: Mapping[str, PlannedTensor], quant: str, name: str) -> None:
     shapes = {tensor: planned.shape for tensor, planned in tensors.items()}
     kinds = {tensor: _choose_type(tensor, shape, Quant[quant]) for tensor, shape in shapes.items()}
     for tensor, kind in kinds.items():
@@ -105,9 +125,12 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
 def _check(path: Path, source: str | Path) -> None:
     """Loading it finds any tensor that is missing, left over, or not of the shape that config.json gives."""
     try:
-        load_model(open_gguf(path))
-    except (BadModel, Unsupported) as error:
-        raise type(error)(error.message.replace(str(path), str(source))) from None
+        model = load_model(open_gguf(path))
+        if projector_of(path).exists():
+            load_projector(open_gguf(projector_of(path)), model, Tokenizer(model.file))
+    except (BadModel, ModelMismatch, Unsupported) as error:
+        message = error.message.replace(str(projector_of(path)), f"{source}'s image encoder")
+        raise type(error)(message.replace(str(path), str(source))) from None
 
 
 def _add_metadata(writer: gguf.GGUFWriter, key: str, value: object) -> None:

@@ -25,6 +25,8 @@ from tokend.models.convert.config import (
 class Llama(RotaryDecoder, kw_only=True):
     gguf_name = "llama"
 
+    num_attention_heads: Size = 32  # the larger SmolVLMs leave it out
+
     def rearrange(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
         return interleave_rope(name, values, self.head_size)
 

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 _IMAGE_ENCODER = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector)\.")
+_WRAPPER = re.compile(r"(language|text)_model\.")
 _LAYER = re.compile(r"(?:\w+\.)*?layers\.(\d{1,9})\.(.+)")
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d{1,9})\.")
 
@@ -30,14 +31,16 @@ class PlannedTensor(Struct, frozen=True):
     read: Callable[[], NDArray[Any]]  # in its stored type: see `as_floats`
 
 
-def plan_tensors(folder: Path, architecture: Architecture) -> dict[str, PlannedTensor]:
-    """By their GGUF names."""
+def plan_tensors(folder: Path, architecture: Architecture, elsewhere: tuple[str, ...] = ()) -> dict[str, PlannedTensor]:
+    """By their GGUF names. Those whose stored names start with one of `elsewhere` go into another file."""
     family = next(family for family, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.family)
     usual_names = gguf.get_tensor_name_map(family, architecture.layers)
     tensors = {name: _plan(values.copy) for name, values in architecture.extra_tensors().items()}
     stacks: dict[str, dict[int, StoredTensor]] = {}
     for stored_name, stored in _language_tensors(folder, architecture).items():
-        names = _gguf_names(_EXPERT.sub("", stored_name).replace("language_model.", ""), architecture, usual_names)
+        if stored_name.startswith(elsewhere):
+            continue
+        names = _gguf_names(_WRAPPER.sub("", _EXPERT.sub("", stored_name)), architecture, usual_names)
         if not names:
             raise Unsupported(f"{stored.path} holds {stored_name}, which has no place in {architecture.family}.")
         if expert := _EXPERT.search(stored_name):

@@ -202,6 +202,9 @@ def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, object]
         templates = {entry.name: entry.template for entry in config.chat_template}
     else:
         templates = {"default": config.chat_template} if config.chat_template else {}
+    # A model that sees images may keep the template that knows them in a file of its processor's.
+    if isinstance(own := read_json(folder / "chat_template.json", _TokenizerConfig, optional=True).chat_template, str):
+        templates["default"] = own
     for name, file in ("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja"):
         if (folder / file).is_file():
             templates[name] = (folder / file).read_text(encoding="utf-8", errors="replace")
