@@ -95,16 +95,20 @@ def _obtain(repository: Repository, quant: str | None) -> Path:
 
         check_remote(repository, parts[0])
     folder = repository.download(parts).absolute()
-    if projector := published_projector(parts[0], list(repository.files)):
-        _relink(Path(stored.projector_link(repository.id, parts[0])), folder / projector)
+    link = stored.projector_link(str(folder / parts[0]))
+    if link and (projector := published_projector(parts[0], list(repository.files))):
+        _relink(Path(link), folder / projector)  # so that `ready` knows of it before it is fetched
     return folder / parts[0]
 
 
-def fetch_projector(model: "GGUFFile", repo_id: str, name: str) -> Path | None:
-    """The image encoder that a repository holds for its model `name`, if any."""
+def fetch_projector(model: "GGUFFile") -> Path | None:
+    """The image encoder in the repository that a model was downloaded from, if there are both."""
     from tokend.models.remote_check import check_remote_projector
 
-    repository, link = Repository(repo_id), Path(stored.projector_link(repo_id, name))
+    path = os.path.abspath(model.path)
+    if not ((download := stored.as_download(path)) and (place := stored.projector_link(path))):
+        return None
+    repository, name, link = Repository(download[0]), download[1], Path(place)
     with alone_in(link.parent):
         if not link.exists():  # or else another process fetched it while this one waited
             if (projector := published_projector(name, list(repository.files))) is None:

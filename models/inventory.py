@@ -1,5 +1,6 @@
 """The disk that the stored models take, and giving it back. Only what tokend fetched or made is ever deleted."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -69,8 +70,9 @@ class Holding:
                     if stored.follow(str(link)) in (None, model and model.path):
                         link.unlink()
                 rest = Holding(str(self.home), self.source)
-                for link in set(self.home.glob("*.mmproj")) - set(map(_projector_link, rest.models)):
-                    link.unlink()
+                for link in self.home.glob("*.mmproj"):
+                    if all(stored.projector_link(each.path) != str(link) for each in rest.models):
+                        link.unlink()
                 if self._downloads:
                     freed += self._downloads.delete(rest.leftovers())
             except OSError as error:
@@ -90,20 +92,19 @@ def packed_weights(model_path: str | None = None) -> list[Entry]:
         raise IOFailure(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if model_path is None:
         return entries
-    files = [os.path.realpath(name) for name in part_names(model_path)]
+    files = [os.path.realpath(path) for path in _files_of(model_path)]
     return [entry for entry in entries if entry.source in files]
 
 
 def parts(model: Stored) -> list[Path]:
+    return _files_of(model.path)
+
+
+def _files_of(model_path: str) -> list[Path]:
     """Its GGUF files, with its image encoder if that is here."""
-    link = _projector_link(model)
-    projector = link.readlink() if link and link.is_symlink() else projector_of(Path(model.path))
-    return [*map(Path, part_names(model.path)), *([projector] if projector.exists() else [])]
-
-
-def _projector_link(model: Stored) -> Path | None:
-    download = stored.as_download(model.path)
-    return download and Path(stored.projector_link(*download))
+    link = stored.projector_link(model_path)
+    projector = Path(os.readlink(link)) if link and os.path.islink(link) else projector_of(Path(model_path))
+    return [*map(Path, part_names(model_path)), *([projector] if projector.exists() else [])]
 
 
 def size_of(files: Iterable[Path]) -> int:

@@ -115,8 +115,11 @@ def as_download(path: str) -> tuple[str, str] | None:
     return (found[1].replace("--", "/", 1), found[2]) if found else None
 
 
-def projector_link(repo_id: str, name: str) -> str:
-    return os.path.join(repository_home(repo_id), f"{name.replace('/', '--')}.mmproj")
+def projector_link(model_path: str) -> str | None:
+    """Only a downloaded model has a place for one."""
+    if (download := as_download(model_path)) is None:
+        return None
+    return os.path.join(repository_home(download[0]), f"{download[1].replace('/', '--')}.mmproj")
 
 
 def homes() -> dict[str, str]:

@@ -33,8 +33,7 @@ def find_projector(model: GGUFFile) -> Path:
     candidates = list(_candidates(model))
     if path := next((path for path in candidates if _suits(path, model)), None):
         return path
-    download = stored.as_download(os.path.abspath(model.path))
-    if download and (path := fetch_projector(model, *download)):
+    if path := fetch_projector(model):
         candidates.insert(0, path)
     if candidates:
         check_projector(open_gguf(candidates[0]), model)  # which says why, if it does not suit
@@ -56,8 +55,8 @@ def _suits(path: Path, model: GGUFFile) -> bool:
 
 
 def _link(model: GGUFFile) -> Path | None:
-    download = stored.as_download(os.path.abspath(model.path))
-    return download and Path(stored.projector_link(*download))
+    link = stored.projector_link(os.path.abspath(model.path))
+    return Path(link) if link else None
 
 
 def _candidates(model: GGUFFile) -> Iterator[Path]:

@@ -19,7 +19,10 @@ class Seer:
     def __init__(self, model_path, mmproj_path, device="cpu"):
         self.model, self.device = load_model(open_gguf(model_path)), device
         self.tokenizer = Tokenizer(self.model.file)
-        self.projector = load_projector(open_gguf(mmproj_path), self.model, self.tokenizer)
+        self.projector = self.load(open_gguf(mmproj_path))
+
+    def load(self, mmproj):
+        return load_projector(mmproj, self.model, self.tokenizer)
 
     def encode(self, picture):
         """The rows of each tile."""

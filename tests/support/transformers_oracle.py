@@ -126,25 +126,35 @@ def transformers_logits(path, variant, tokens, **changes):
 
 def transformers_model(path, variant, **changes):
     """`changes` go to the variant's configuration."""
+    model_type, settings = text_settings(variant, **changes)
+    model = _new_model(model_type, settings)
+    load_text_weights(model, path, variant, settings["num_hidden_layers"])
+    return model.eval()
+
+
+def text_settings(variant, **changes):
     b, (model_type, settings) = VARIANTS[variant], CONFIGS[variant]
     sizes = {"vocab_size": b.vocab, "hidden_size": b.width, "intermediate_size": b.inner, "head_dim": b.head_size}
     sizes |= {"num_hidden_layers": b.layers, "num_attention_heads": b.heads, "num_key_value_heads": b.kv_heads}
     sizes |= {"max_position_embeddings": b.context, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
     sizes |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
-    settings = copy.deepcopy(sizes | settings | changes)  # a configuration writes into its rope's parameters
-    model = _new_model(model_type, settings)
+    return model_type, copy.deepcopy(sizes | settings | changes)  # a configuration writes into its rope's parameters
 
+
+def load_text_weights(model, path, variant, layers):
+    b, (model_type, _) = VARIANTS[variant], CONFIGS[variant]
     family = _NAMED_AS.get(b.architecture, b.architecture)
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names, tensors = gguf.get_tensor_name_map(architecture, settings["num_hidden_layers"]), _read_tensors(path, b)
+    names, tensors = gguf.get_tensor_name_map(architecture, layers), _read_tensors(path, b)
     for whole_key, parameter in model.state_dict().items():
-        if whole_key.startswith(("model.visual.", "model.vision_")):
+        if whole_key.startswith(
+            ("model.visual.", "model.vision_", "model.connector.", "model.multi_", "model.embed_v")
+        ):
             continue
-        key = whole_key.replace("language_model.", "")
+        key = whole_key.replace("language_model.", "").replace("text_model.", "")
         key = key.replace("model.", "backbone.") if model_type == "nemotron_h" else key  # as in its checkpoints
         odd = [f"blk.{key.split('.')[2]}.{name}" for end, name in _ODD_NAMES.items() if key.endswith(end)]
         odd += ["output.weight"] if key == "lm_head.weight" else []
         name = odd[0] if odd else names.get_name(key, try_suffixes=(".weight", ".bias"))
         assert name in tensors, f"the file has nothing for {key}"
         parameter.copy_(torch.tensor(_undo_conversion(name, tensors[name], b)).reshape(parameter.shape))
-    return model.eval()
