@@ -1,5 +1,6 @@
 """The interface that adapters are written against. It checks every size, so that no backend has to."""
 
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -262,7 +263,7 @@ class Ops:
             _require(fits, f"the rope does not give each pair one of {AXES} axes")
         _require(0 <= lookahead <= WHOLE_SPAN, f"attention cannot look {lookahead} tokens ahead")
         _require_shape(sinks, "the attention sinks' weight", q.width // cache.head_size)
-        scale = cache.head_size**-0.5 if scale is None else scale
+        scale = 1 / math.sqrt(cache.head_size) if scale is None else scale
         out_width = q.width // cache.head_size * cache.value_size
         return self._add(graph.Attention, out_width, q, k, v, cache, rope, scale, sinks, lookahead)
 

@@ -10,7 +10,7 @@ from tokend.kernels.backend import Backend, Interrupt, Lane, StepResult
 from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.batch import BatchTables
 from tokend.kernels.cpu.frame import Frame
-from tokend.kernels.cpu.library import chosen_instruction_set, plan_runner, thread_pool
+from tokend.kernels.cpu.library import chosen_instruction_set, fuses_multiply_add, plan_runner, thread_pool
 from tokend.kernels.cpu.machine import Region, default_threads
 from tokend.kernels.cpu.packing import PackedWeights
 from tokend.kernels.cpu.plan import Plan
@@ -24,18 +24,32 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Raise this with any change to the kernels that moves a bit: saved state is then rebuilt, not reused.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 _SCRATCH_BYTES = 32 << 20  # for attention's partial sums; only a very long context touches much of it
+
+
+def _passes_trial(instruction_set: str, graph: Graph) -> bool:
+    from tokend.kernels.cpu.trial import matches_avx2
+
+    return matches_avx2(instruction_set, graph)
 
 
 class CpuShard:
     device = "cpu"
     chunk_tokens = 256
 
-    def __init__(self, graph: Graph, layers: range, threads: int | None = None, state: HostStore | None = None) -> None:
-        instruction_set = chosen_instruction_set()
-        self.arithmetic = f"cpu-{instruction_set}-{ARITHMETIC_VERSION}"
-        self.run_plan = plan_runner(instruction_set)
+    def __init__(
+        self,
+        graph: Graph,
+        layers: range,
+        threads: int | None = None,
+        state: HostStore | None = None,
+        instruction_set: str | None = None,
+    ) -> None:
+        self.instruction_set = instruction_set or chosen_instruction_set(lambda name: _passes_trial(name, graph))
+        fused = fuses_multiply_add(self.instruction_set)
+        self.arithmetic = f"cpu-{ARITHMETIC_VERSION}" if fused else f"cpu-unfused-{ARITHMETIC_VERSION}"
+        self.run_plan = plan_runner(self.instruction_set)
         self._thread_count = default_threads() if threads is None else threads
         self.threads = thread_pool(self._thread_count)
         self.has_head = layers.stop == len(graph.layers)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -9,7 +10,12 @@ from typing import cast
 
 from tokend.kernels.errors import BadRequest, OutOfMemory, Unsupported
 
+log = logging.getLogger(__name__)
+
 MAX_THREADS = 1024
+NEEDS_TRIAL = ("avx512_vnni", "avx_vnni")  # the tests only emulate these, so each daemon checks them on its own CPU
+
+_failed_trial: set[str] = set()
 
 
 @functools.cache
@@ -23,16 +29,29 @@ def library() -> ctypes.CDLL:
 
 def instruction_sets() -> list[str]:
     """Those that this build holds and this CPU runs, fastest first."""
-    probes = {name: getattr(library(), f"tk_supports_{name}", None) for name in ("avx2", "neon", "portable")}
+    names = (*NEEDS_TRIAL, "avx2", "neon", "portable")
+    probes = {name: getattr(library(), f"tk_supports_{name}", None) for name in names}
     return [name for name, probe in probes.items() if probe is not None and probe()]
 
 
-def chosen_instruction_set() -> str:
+def chosen_instruction_set(passes_trial: Callable[[str], bool]) -> str:
+    """TOKEND_ISA's or the fastest, unless it fails its trial, and then the next."""
     supported = instruction_sets()
     name = os.environ.get("TOKEND_ISA") or supported[0]
     if name not in supported:
         raise Unsupported(f"TOKEND_ISA is {name!r}, but this CPU runs only {' and '.join(supported)}")
-    return name
+    for candidate in supported[supported.index(name) :]:
+        if candidate in NEEDS_TRIAL and candidate not in _failed_trial and not passes_trial(candidate):
+            log.warning(f"not using the {candidate} kernels, whose results on this CPU differ from those of avx2")
+            _failed_trial.add(candidate)
+        if candidate not in _failed_trial:
+            break
+    return candidate
+
+
+def fuses_multiply_add(instruction_set: str) -> bool:
+    """All that do give the same bits."""
+    return instruction_set != "portable" or bool(library().tk_portable_fuses())
 
 
 def plan_runner(instruction_set: str) -> Callable[..., int]:

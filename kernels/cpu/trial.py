@@ -1,0 +1,128 @@
+"""Compares an instruction set with AVX2, bit for bit, on a small graph with a model's weight types and kinds of op."""
+
+import functools
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from random import Random
+
+import numpy as np
+
+from tokend.kernels.backend import Lane, StepResult
+from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.cpu.library import plan_runner
+from tokend.kernels.graph import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Graph,
+    Linear,
+    Node,
+    Rope,
+    Rows,
+    SelectiveScan,
+)
+from tokend.kernels.ops import Ops
+from tokend.kernels.state import PageTables, Pool
+from tokend.kernels.weights import Floats, Weight, WeightType
+
+_VOCAB, _WIDTH, _ROWS = 16, 256, 40  # every type's blocks divide that width; the rows are not whole panels
+# The steps' ends. They take tiles of every size, then a lone token, and cross a segment of attention.
+_POSITIONS = (238, 257, 263, 268, 269)
+_PAGES = range(9)
+
+
+def matches_avx2(instruction_set: str, model: Graph) -> bool:
+    nodes = list(model.nodes())
+    kinds = frozenset(weight.type for node in nodes for weight in node.weights())
+    latent = any(isinstance(node, Attention) and node.cache.latent for node in nodes)
+    return _matches(instruction_set, kinds, frozenset(map(type, nodes)), latent)
+
+
+@functools.cache
+def _matches(instruction_set: str, kinds: frozenset[WeightType], ops: frozenset[type[Node]], latent: bool) -> bool:
+    graph = _TrialGraph(kinds, ops, latent).record()
+    shard = CpuShard(graph, range(1), 1, instruction_set=instruction_set)
+    shard.state.reserve(len(_PAGES) * sum(map(graph.state.unit_bytes, Pool)))
+    tried = _run(shard)  # first, so that it finds none of AVX2's results in memory
+    shard.run_plan = plan_runner("avx2")
+    return tried == _run(shard)
+
+
+def _run(shard: CpuShard) -> list[bytes]:
+    """The context before the first step is all zeros."""
+    results = []
+    for slot, (start, stop) in enumerate(pairwise(_POSITIONS)):
+        tokens = [position % _VOCAB for position in range(start, stop)]
+        saves = [(len(tokens) - 1, slot + 1)]
+        result = shard.start([Lane(tokens, start, PageTables(_PAGES), range(len(tokens)), 0, slot, saves)]).run()
+        assert isinstance(result, StepResult)
+        # Random blocks hold a few scales that are not finite, and which NaN those give is not promised.
+        results.append(np.where(np.isnan(result.hidden), np.float32("nan"), result.hidden).tobytes())
+    return results
+
+
+class _TrialGraph:
+    """One layer, whose result is every op's side by side, so that nothing rounds a small fault away."""
+
+    def __init__(self, kinds: frozenset[WeightType], ops: frozenset[type[Node]], latent: bool) -> None:
+        self._kinds, self._ops, self._latent = sorted(kinds), ops, latent
+        self._random = Random(0)
+
+    def record(self) -> Graph:
+        return Ops().record(
+            lambda ops: ops.embed(self._weight(WeightType.F32, _VOCAB, _WIDTH)),
+            lambda ops, x, _: functools.reduce(ops.concat, [*self._common(ops, x), *self._rare(ops, x)]),
+            lambda ops, x: ops.columns(x, 0, _VOCAB),
+            1,
+        )
+
+    def _common(self, ops: Ops, x: Rows) -> Iterator[Rows]:
+        for kind in self._kinds:
+            weight = self._weight(kind, _ROWS, _WIDTH)
+            yield from ops.linear(x, Linear(weight, self._floats(_ROWS)))
+            yield ops.embed(weight.row_range(0, _VOCAB))
+        part = ops.columns(x, 1, _ROWS)
+        gate, up = (Linear(self._weight(WeightType.F32, _ROWS, _ROWS)) for _ in range(2))
+        for activation in Activation:
+            yield ops.gated(part, gate, up, activation)
+        yield ops.rms_norm(x, self._floats(_WIDTH), 1e-5)
+        yield ops.layer_norm(part, self._floats(_ROWS), self._floats(_ROWS), 1e-5)
+        yield ops.convolve(part, self._floats(_ROWS, 3), activation=Activation.SILU)
+        for interleaved in (False, True):
+            rope = Rope(self._floats(_ROWS // 2), interleaved)
+            cache = ops.kv_cache(1, _ROWS)
+            yield ops.attention(ops.columns(x, 2, (1 + interleaved) * _ROWS), part, part, cache, rope=rope)
+
+    def _rare(self, ops: Ops, x: Rows) -> Iterator[Rows]:
+        """Those that few models have, and that only such models pay for."""
+        part, pair = ops.columns(x, 3, _ROWS), ops.columns(x, 4, 2)
+        if self._latent:
+            yield ops.attention(
+                ops.columns(x, 0, 2 * _ROWS), part, None, ops.kv_cache(1, _ROWS, value_size=32, latent=True)
+            )
+        if Experts in self._ops:
+            stack = Linear(self._weight(WeightType.F32, 3, _ROWS, _ROWS))
+            yield ops.experts(part, ops.columns(x, 5, 3), 2, stack, stack, stack, Activation.SILU)
+        decay, bias = -np.abs(self._floats(2)), self._floats(2)
+        if SelectiveScan in self._ops:
+            yield ops.selective_scan(x, pair, groups=1, state_size=20, decay=decay, step_bias=bias, skip=bias)
+        if DeltaNet in self._ops:
+            block, taps = ops.recurrent(1, 2, 24, 104, 4), self._floats(_WIDTH, 4)
+            yield ops.delta_net(x, pair, pair, block, convolution=taps, decay=decay, alpha_bias=bias, eps=1e-6)
+
+    def _floats(self, *shape: int) -> Floats:
+        """From -1 to 1. Importing numpy.random would take longer than the whole trial."""
+        numbers = np.frombuffer(self._random.randbytes(2 * math.prod(shape)), np.int16)
+        return (numbers.astype(np.float32) / 32767).reshape(shape)
+
+    def _weight(self, kind: WeightType, *shape: int) -> Weight:
+        if kind.block_weights > 1:
+            size = math.prod(shape) // kind.block_weights * kind.block_bytes
+            data = np.frombuffer(self._random.randbytes(size), np.uint8)
+        elif kind is WeightType.BF16:
+            data = self._floats(*shape).view(np.uint16)[..., 1::2].copy().view(np.uint8)
+        else:
+            data = self._floats(*shape).astype(np.float16 if kind is WeightType.F16 else np.float32).view(np.uint8)
+        return Weight(f"the trial's {kind.name}", kind, data.reshape(*shape[:-1], -1))
