@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 import triton
+from msgspec.structs import replace
 from torch import Tensor
 
 from tokend.kernels.gpu.device import Device

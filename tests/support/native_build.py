@@ -8,6 +8,7 @@ import numpy as np
 
 NATIVE = Path(__file__).parents[2] / "kernels/cpu/native"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wall", "-Werror"]
+SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
 
 
 def pytest_configure():

@@ -1,8 +1,41 @@
-import pytest
+import functools
 
+import emulated_vnni
+import pytest
+from digests import write_model
+
+from tokend.kernels.cpu import backend
 from tokend.kernels.cpu.library import instruction_sets
 
+NATIVE_SETS = instruction_sets()
+EMULATED_SETS = [
+    pytest.param(name, marks=pytest.mark.xdist_group("vnni")) for name in emulated_vnni.LANES if name not in NATIVE_SETS
+]
 
-@pytest.fixture(params=instruction_sets())
-def instruction_set(request, monkeypatch):
+
+@pytest.fixture(scope="session")
+def emulation(tmp_path_factory):
+    """`emulation("avx_vnni")` is the path of a library."""
+    return functools.cache(functools.partial(emulated_vnni.build, tmp_path_factory.mktemp("vnni")))
+
+
+@pytest.fixture
+def emulate(emulation, monkeypatch):
+    return lambda name: emulated_vnni.install(
+        name, emulation(name), functools.partial(monkeypatch.setattr, raising=False)
+    )
+
+
+@pytest.fixture(params=NATIVE_SETS + EMULATED_SETS)
+def instruction_set(request, emulate, monkeypatch):
+    if request.param not in NATIVE_SETS:
+        emulate(request.param)
     monkeypatch.setenv("TOKEND_ISA", request.param)
+    monkeypatch.setattr(backend, "_passes_trial", lambda *_: True)  # or AVX2 would stand in for faulty kernels
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def digest_model(tmp_path_factory):
+    """`digest_model(name)` is the path of one of `digests.MODELS`."""
+    return functools.cache(functools.partial(write_model, tmp_path_factory.mktemp("digests")))

@@ -1,4 +1,5 @@
-/* Runs one step of a plan with the NEON kernels, so that a Python on another kind of CPU can test them.
+/* Runs one step of a plan with the NEON kernels, or given an argument the portable ones,
+   so that a Python on another kind of CPU can test them.
    stdin: a Header, the offsets of the image's pointers, then the image. stdout: the image afterwards. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 
 typedef struct { int64_t image_bytes, pointer_count, ops, batch, next, end; } Header;
 
-RunPlan tk_run_neon;
+RunPlan tk_run_neon, tk_run_portable;
 int tk_supports_neon(void);
 
 static void *receive(int64_t bytes) {
@@ -16,8 +17,8 @@ static void *receive(int64_t bytes) {
     return data;
 }
 
-int main(void) {
-    if (!tk_supports_neon()) return 2;
+int main(int argc, char **argv) {
+    if (argc == 1 && !tk_supports_neon()) return 2;
     const Header *header = receive(sizeof(Header));
     const int64_t *pointers = receive(header->pointer_count * sizeof(int64_t));
     char *image = receive(header->image_bytes);
@@ -26,6 +27,7 @@ int main(void) {
     Batch *batch = (Batch *)(image + header->batch);
     batch->threads = tk_threads_start(2);
     batch->scratch = aligned_alloc(64, batch->scratch_bytes);
-    tk_run_neon((const Op *)(image + header->ops), header->next, header->end, batch, NULL);
+    RunPlan *run = argc == 1 ? tk_run_neon : tk_run_portable;
+    run((const Op *)(image + header->ops), header->next, header->end, batch, NULL);
     return fwrite(image, 1, header->image_bytes, stdout) != (size_t)header->image_bytes;
 }

@@ -1,4 +1,4 @@
-"""The NEON kernels, cross-compiled and run under qemu-user on a copy of each step's memory."""
+"""The kernels for Arm, cross-compiled and run under qemu-user on a copy of each step's memory."""
 
 import ctypes
 import functools
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from digests import digests, recorded
 from native_build import FLAGS, NATIVE
 from op_cases import CASES, assert_same_bits, case_contexts, case_graph, run_contexts
 from programs import require
@@ -23,7 +24,12 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def emulator(tmp_path_factory):
     program = tmp_path_factory.mktemp("neon") / "replay"
-    sources = [Path(__file__).with_name("replay.c"), NATIVE / "pool.c", NATIVE / "isa/neon.c"]
+    sources = [
+        Path(__file__).with_name("replay.c"),
+        NATIVE / "pool.c",
+        NATIVE / "isa/neon.c",
+        NATIVE / "isa/portable.c",
+    ]
     compiler = require("aarch64-linux-gnu-gcc")
     subprocess.run([compiler, "-O3", *FLAGS, "-static", "-I", NATIVE, *sources, "-lm", "-o", program], check=True)
     return [require("qemu-aarch64"), "-cpu", "max", program]
@@ -54,21 +60,47 @@ def replay(emulator, shard, step, ops, next_op, end, *_):
     return end
 
 
-def run(emulator, name, **options):
-    shard = CpuShard(case_graph(name), range(1), 1)
-    start = shard.start
+def emulate_steps(monkeypatch, emulator):
+    start = CpuShard.start
 
-    def start_emulated(lanes):
-        step = start(lanes)
+    def start_emulated(shard, lanes):
+        step = start(shard, lanes)
         shard.run_plan = functools.partial(replay, emulator, shard, step)
         return step
 
-    shard.start = start_emulated
-    return run_contexts(shard, case_contexts(name), **options)
+    monkeypatch.setattr(CpuShard, "start", start_emulated)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_gives_the_bits_of_this_cpu_in_any_chunks(emulator, name):
-    native = run_contexts(CpuShard(case_graph(name), range(1), 1), case_contexts(name))
-    assert_same_bits(run(emulator, name), native)
-    assert_same_bits(run(emulator, name, chunks=[2, 3, 1, 1, 260]), native)
+def test_each_op_gives_the_bits_of_this_cpu(emulator, name, monkeypatch):
+    def run(**options):
+        return run_contexts(CpuShard(case_graph(name), range(1), 1), case_contexts(name), **options)
+
+    native = run()
+    emulate_steps(monkeypatch, emulator)
+    assert_same_bits(run(), native)
+    assert_same_bits(run(chunks=[2, 3, 1, 1, 260]), native)
+
+
+@pytest.mark.parametrize("name", ["llama:Q4_K", "mistral3:Q8_0", "gpt-oss:MXFP4", "nemotron_h:Q5_1"])
+def test_a_models_logits_have_the_recorded_digest(emulator, digest_model, name, monkeypatch):
+    emulate_steps(monkeypatch, emulator)
+    assert digests(digest_model(name)) == recorded(name)
+
+
+def test_so_do_they_on_an_arm_cpu_with_no_dot_products(emulator, digest_model, monkeypatch):
+    name = "qwen35moe:Q4_0"
+    emulate_steps(monkeypatch, [emulator[0], "-cpu", "cortex-a72", emulator[-1], "portable"])
+    assert digests(digest_model(name)) == recorded(name)
+
+
+def test_the_sampler_and_the_elementary_functions_give_the_bits_of_this_cpu(tmp_path):
+    def output(compiler, *runner):
+        source, program = Path(__file__).with_name("draws.c"), tmp_path / compiler
+        subprocess.run(
+            [require(compiler), "-O3", *FLAGS, "-static", "-I", NATIVE, source, "-lm", "-o", program], check=True
+        )
+        return subprocess.check_output([*runner, program]).splitlines()
+
+    native = output("gcc")
+    assert len(set(native)) == 500 and output("aarch64-linux-gnu-gcc", require("qemu-aarch64")) == native
