@@ -1,9 +1,10 @@
 """From a path or `owner/repo` to a GGUF file on this machine. A model that is already here costs no network call."""
 
+from __future__ import annotations
+
 import fcntl
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,12 +16,12 @@ from tokend.models.choice import choose_gguf
 from tokend.models.default import DEFAULT_MODEL
 from tokend.models.file_names import projector_of
 from tokend.models.folders import file_for_folder, folder_home
-from tokend.models.hub import Repository
 from tokend.models.stored import DEFAULT_CONVERSION
 from tokend.models.vision.names import published_projector
 
 if TYPE_CHECKING:
     from tokend.models.gguf_file import GGUFFile
+    from tokend.models.hub import Repository
 
 LOCK_FILE = "lock"
 
@@ -33,7 +34,7 @@ def resolve_model(spec: str | None) -> Path:
     if path := stored.locate(spec):
         return Path(path)
     source, quant = stored.split_quant(spec)
-    return _from_folder(source, quant) if os.path.isdir(source) else _from_repository(Repository(source), quant)
+    return _from_folder(source, quant) if os.path.isdir(source) else _from_repository(_repository(source), quant)
 
 
 def resolve_offline(spec: str) -> Path:
@@ -41,11 +42,17 @@ def resolve_offline(spec: str) -> Path:
     source, quant = stored.split_quant(spec)
     if os.path.isdir(source) or stored.locate(spec):
         return resolve_model(spec)
-    cached = Repository(source).cached_files()
+    cached = _repository(source).cached_files()
     with suppress(BadModel, NotFound):
         if parts := choose_gguf(source, sorted(cached), quant):
             return cached[parts[0]] / parts[0]
     raise NotFound(f"There is no file {spec}, and no such model is on this machine. `tokend pull` fetches one.")
+
+
+def _repository(repo_id: str) -> Repository:
+    from tokend.models.hub import Repository  # a model that is here starts sooner without it
+
+    return Repository(repo_id)
 
 
 def _from_folder(folder: str, quant: str | None) -> Path:
@@ -101,14 +108,14 @@ def _obtain(repository: Repository, quant: str | None) -> Path:
     return folder / parts[0]
 
 
-def fetch_projector(model: "GGUFFile") -> Path | None:
+def fetch_projector(model: GGUFFile) -> Path | None:
     """The image encoder in the repository that a model was downloaded from, if there are both."""
     from tokend.models.remote_check import check_remote_projector
 
     path = os.path.abspath(model.path)
     if not ((download := stored.as_download(path)) and (place := stored.projector_link(path))):
         return None
-    repository, name, link = Repository(download[0]), download[1], Path(place)
+    repository, name, link = _repository(download[0]), download[1], Path(place)
     with alone_in(link.parent):
         if not link.exists():  # or else another process fetched it while this one waited
             if (projector := published_projector(name, list(repository.files))) is None:
@@ -137,6 +144,8 @@ def _convert_once(source: str | Repository, target: Path, quant: str | None) -> 
 @contextmanager
 def alone_in(home: Path, wait: bool = True) -> Iterator[None]:
     """Holds a model's home against other processes. A home that is left empty is removed."""
+    import shutil
+
     try:
         with _lock(home, wait):
             for abandoned in home.glob("*.partial"):

@@ -91,7 +91,7 @@ def _sealed(value: str, note: Path) -> str:
 
 def _hash_model(file: GGUFFile) -> str:
     metadata = sorted((key, value) for key, value in file.metadata.items() if not _INERT_KEYS.match(key))
-    digest = xxhash.xxh3_128(msgspec.msgpack.encode(metadata))
+    digest = xxhash.xxh3_128(msgspec.msgpack.encode(metadata, enc_hook=list))
     for name, tensor in sorted(file.tensors.items()):
         digest.update(msgspec.msgpack.encode((name, tensor.type_name, tensor.shape)))
         # Read, not mapped: mapped pages would count towards the process's memory.

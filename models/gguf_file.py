@@ -42,7 +42,7 @@ class Part(Struct, frozen=True):
 
 
 class GGUFFile:
-    """Metadata values are int, float, bool, str, or lists of one of those."""
+    """Metadata values are int, float, bool, str, or lists of one of those. Tokens and merges are `StringTable`s."""
 
     def __init__(self, parts: Sequence[Part], metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
         self.path = parts[0].path

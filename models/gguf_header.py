@@ -6,21 +6,23 @@ from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel
+from tokend.models.string_table import INDEX_BITS, LENGTH_BYTES, StringTable
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
 # Counts that merely fit in a large file could still fill memory. These are far beyond any real model's.
 _MAX_ENTRIES = 1 << 20
-_MAX_ITEMS = 1 << 24
+_MAX_ITEMS = 1 << INDEX_BITS
 _MAX_STRING_BYTES = 1 << 27
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
-_LENGTH_BYTES = 8
+_TABLES = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")  # any other array of strings becomes a list
 _SCAN_BYTES = 1 << 16
 _SHORTEST_USEFUL_RUN = 64
 
@@ -66,7 +68,8 @@ def read_header(path: Path, data: Bytes) -> Header:
         key = reader.string("a metadata key")
         if key in metadata:
             raise damaged(path, f"the metadata key {key[:80]!r} appears twice")
-        metadata[key] = reader.value(repr(key[:80]))
+        value = reader.value(repr(key[:80]))
+        metadata[key] = value.strings() if isinstance(value, StringTable) and key not in _TABLES else value
     tensors = [reader.tensor() for _ in range(tensor_count)]
     return Header(metadata, tensors, reader.at)
 
@@ -112,7 +115,7 @@ class _Reader:
         if kind != _ARRAY:
             return self.numbers(kind, 1, what)[0]
         kind = self.integer("I", what)
-        count = self.count(f"items in {what}", _LENGTH_BYTES if kind == _STRING else 1, _MAX_ITEMS)
+        count = self.count(f"items in {what}", LENGTH_BYTES if kind == _STRING else 1, _MAX_ITEMS)
         return self.strings(count, what) if kind == _STRING else self.numbers(kind, count, what)
 
     def numbers(self, kind: int, count: int, what: str) -> list[object]:
@@ -121,36 +124,38 @@ class _Reader:
         layout = f"<{count}{_NUMBERS[kind]}"
         return list(struct.unpack(layout, self.take(struct.calcsize(layout), what)))
 
-    def strings(self, count: int, what: str) -> list[str]:
-        strings: list[str] = []
-        while len(strings) < count:
-            run = self.short_strings(count - len(strings))
-            strings += run
-            if len(run) < _SHORTEST_USEFUL_RUN:
-                strings += [self.string(what) for _ in range(min(count - len(strings), _SHORTEST_USEFUL_RUN))]
-        return strings
+    def strings(self, count: int, what: str) -> StringTable:
+        first, runs, found = self.at, [], 0
+        while found < count:
+            runs.append(self.pass_short_strings(count - found))
+            found += len(runs[-1])
+            if len(runs[-1]) < _SHORTEST_USEFUL_RUN:
+                runs.append(np.empty(min(count - found, _SHORTEST_USEFUL_RUN), np.int64))
+                found += len(runs[-1])
+                for index in range(len(runs[-1])):
+                    runs[-1][index] = self.at
+                    self.string(what)
+        return StringTable(self.data[first : self.at], np.concatenate([*runs, [self.at]]) - first)
 
-    def short_strings(self, most: int) -> list[str]:
-        """As many of the next strings as can be decoded in bulk, which is several times quicker than one by one.
+    def pass_short_strings(self, most: int) -> NDArray[np.int64]:
+        """The offsets of as many of the next strings as can be found in bulk, which is far quicker than one by one.
 
         A length from 1 to 255 is one byte and seven zeros. Every such pattern is taken for a length, and the guesses
         are kept for as long as each string ends where the next one starts.
         """
-        window = bytearray(self.data[self.at : self.at + _SCAN_BYTES])
-        if len(window) < _LENGTH_BYTES:
-            return []
-        lengths = np.ndarray(len(window) - _LENGTH_BYTES + 1, "<i8", window, strides=1)
-        starts = np.flatnonzero((lengths > 0) & (lengths < 256))[:most]
-        ends = starts + _LENGTH_BYTES + lengths[starts]
+        window = np.frombuffer(self.data[self.at : self.at + _SCAN_BYTES], np.uint8)
+        zeros = window == 0
+        zeros = zeros[:-1] & zeros[1:]  # two in a row from here,
+        zeros = zeros[:-2] & zeros[2:]  # four,
+        zeros = zeros[:-3] & zeros[3:]  # and seven
+        starts = np.flatnonzero(zeros[1:] & (window[:-7] > 0))[:most]
+        ends = starts + LENGTH_BYTES + window[starts]
         chained = starts == np.append(0, ends)[:-1]
-        # The last of the chain is left out: its end is unconfirmed, and it may hold a false length.
-        count = int(np.append(chained, False).argmin()) - 1
-        if count < 1:
-            return []
-        end = int(ends[count - 1])
-        np.frombuffer(window, np.uint8)[starts[:count]] = 1  # every length becomes the same separator
-        self.at += end
-        return window[_LENGTH_BYTES:end].decode(errors="surrogateescape").split("\1" + "\0" * 7)
+        # The last of the chain is left out: its end is unconfirmed.
+        count = max(0, int(np.append(chained, False).argmin()) - 1)
+        offsets = starts[:count] + self.at
+        self.at += int(ends[count - 1]) if count else 0
+        return offsets
 
     def tensor(self) -> TensorEntry:
         name = self.string("a tensor's name")
@@ -158,5 +163,5 @@ class _Reader:
         dimensions = self.integer("I", what)
         if not 1 <= dimensions <= _MAX_DIMENSIONS:
             raise damaged(self.path, f"{what} has {dimensions} dimensions")
-        shape = tuple(reversed([self.integer("Q", what) for _ in range(dimensions)]))
-        return TensorEntry(name, shape, self.integer("I", what), self.integer("Q", what))
+        *sizes, type_id, offset = struct.unpack(f"<{dimensions}QIQ", self.take(8 * dimensions + 12, what))
+        return TensorEntry(name, tuple(reversed(sizes)), type_id, offset)

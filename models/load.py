@@ -17,6 +17,7 @@ from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
 from tokend.models.gguf_file import GGUFFile
 from tokend.models.lora import Lora, LoraOps
+from tokend.models.string_table import StringTable
 
 if TYPE_CHECKING:
     from tokend.models.encoders.load import TextEncoder
@@ -98,7 +99,7 @@ def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> "Model | TextEncoder
     tensors.refuse_unused(spare_layers=range(metadata.layers, metadata.blocks))
 
     tokens, vocab = file.metadata.get("tokenizer.ggml.tokens"), model.graph.vocab
-    if isinstance(tokens, list) and len(tokens) != vocab:
+    if isinstance(tokens, StringTable | list) and len(tokens) != vocab:
         raise BadModel(f"tokenizer.ggml.tokens has {len(tokens)} entries, but token_embd.weight {vocab} rows")
     return model
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from tokend.kernels.errors import Unsupported
 from tokend.models.gguf_file import GGUFFile
+from tokend.models.string_table import StringTable
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,8 @@ def _gemma3(header: _Header) -> None:
         header.set("final_logit_softcapping", None)
     header.metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
     for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"):
-        if isinstance(values := header.metadata.get(key), list):  # the image token comes last, and has no embedding
+        if isinstance(values := header.metadata.get(key), StringTable | list):
+            # The image token comes last, and has no embedding.
             header.metadata[key] = values[: header.tensors["token_embd.weight"].shape[0]]
 
 
@@ -144,7 +146,7 @@ def _gpt_oss(header: _Header) -> None:
 def _llama(header: _Header) -> None:
     """Its Llama 3 files are older than the key that names a pre-tokenizer."""
     tokens = header.metadata.get("tokenizer.ggml.tokens")
-    is_llama3 = isinstance(tokens, list) and tokens[128009:128010] == ["<|eot_id|>"]
+    is_llama3 = isinstance(tokens, StringTable | list) and tokens[128009:128010] == ["<|eot_id|>"]
     if is_llama3 and header.metadata.get(_PRE, "default") == "default":
         header.metadata[_PRE] = "llama-bpe"
 

@@ -1,10 +1,18 @@
 """How each byte-level tokenizer cuts text into words, by the name that `tokenizer.ggml.pre` gives it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
 
-import regex  # type: ignore[import-untyped]
 from msgspec import Struct
 from msgspec.structs import replace
+
+Pattern = Any  # of `regex`, or of `re`
+
+_MAX_ASCII_CHARS = 1 << 16  # `re` holds the GIL throughout a match
+_IN_ASCII = {"L": "A-Za-z", "Lu": "A-Z", "Ll": "a-z", "N": "0-9", "Lt": "", "Lm": "", "Lo": "", "M": ""}
+_PROPERTY = r"\\p\{(\w+)\}"
 
 
 class PreTokenizer(Struct, frozen=True):
@@ -13,7 +21,33 @@ class PreTokenizer(Struct, frozen=True):
     adds_bos: bool = False  # unless the file says otherwise
 
 
-def split_words(patterns: Sequence[regex.Pattern], text: str, timeout: float | None = None) -> Iterator[str]:
+def patterns_for(splits: tuple[str, ...], text: str) -> Sequence[Pattern]:
+    """ASCII needs no tables of Unicode, and so neither the `regex` package nor the 15 ms that it takes to import."""
+    return (len(text) <= _MAX_ASCII_CHARS and text.isascii() and _for_ascii(splits)) or _for_any_text(splits)
+
+
+@cache
+def _for_any_text(splits: tuple[str, ...]) -> list[Pattern]:
+    import regex  # type: ignore[import-untyped]
+
+    return [regex.compile(pattern) for pattern in splits]
+
+
+@cache
+def _for_ascii(splits: tuple[str, ...]) -> list[Pattern]:
+    """With each property written out as its ASCII characters. Empty for patterns that need more of `regex`."""
+    whole = "".join(splits)
+    if "(*" in whole or "(?V1)" in whole or not _IN_ASCII.keys() >= {*re.findall(_PROPERTY, whole)}:
+        return []
+
+    def write_out(found: re.Match[str]) -> str:
+        members = re.sub(_PROPERTY, lambda named: _IN_ASCII[named[1]], found[0])
+        return members if found[0].startswith("[") else f"[{members}]"
+
+    return [re.compile(re.sub(rf"\[[^]]*\]|{_PROPERTY}", write_out, pattern), re.ASCII) for pattern in splits]
+
+
+def split_words(patterns: Sequence[Pattern], text: str, timeout: float | None = None) -> Iterator[str]:
     """Each pattern in turn cuts every piece so far into its matches and the stretches between them."""
     words = iter([text])
     for pattern in patterns:
@@ -21,10 +55,10 @@ def split_words(patterns: Sequence[regex.Pattern], text: str, timeout: float | N
     return words
 
 
-def _split(pattern: regex.Pattern, pieces: Iterable[str], timeout: float | None) -> Iterator[str]:
+def _split(pattern: Pattern, pieces: Iterable[str], timeout: float | None) -> Iterator[str]:
     for piece in pieces:
         done = 0
-        for match in pattern.finditer(piece, timeout=timeout):
+        for match in pattern.finditer(piece) if timeout is None else pattern.finditer(piece, timeout=timeout):
             start, end = match.span()
             if start > done:
                 yield piece[done:start]

@@ -9,16 +9,16 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import count
 
 import numpy as np
-import regex  # type: ignore[import-untyped]
 
 from tokend.kernels.errors import Unsupported
 from tokend.models.cancellation import check_cancelled
-from tokend.models.text.pretokenizers import PRE_TOKENIZERS, split_words
+from tokend.models.string_table import StringIndex
+from tokend.models.text.pretokenizers import PRE_TOKENIZERS, patterns_for, split_words
 from tokend.models.text.vocabulary import TokenKind, Vocabulary
 
 SPACE = "▁"  # how SentencePiece writes one
@@ -126,8 +126,7 @@ class MergeList(Merging):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        merges = vocabulary.array("merges", str)
-        self._ranks = dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))
+        self._ranks: Mapping[str, int] = StringIndex(vocabulary.strings("merges"), last=False)
 
     def _rank(self, left: str, right: str) -> float | None:
         return self._ranks.get(f"{left} {right}")
@@ -148,10 +147,10 @@ class ByteLevel(MergeList):
         rules = PRE_TOKENIZERS[name]
         self.adds_bos = rules.adds_bos
         self._whole_words = rules.whole_words
-        self._splits = [regex.compile(pattern) for pattern in rules.splits]
+        self._splits = rules.splits
 
     def words(self, text: str) -> Iterator[str]:
-        return split_words(self._splits, text)
+        return split_words(patterns_for(self._splits, text), text)
 
     def encode_word(self, word: str) -> list[int]:
         shown = word.encode().decode("latin-1").translate(_SHOW_BYTES)

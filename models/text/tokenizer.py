@@ -104,6 +104,7 @@ class Tokenizer:
 
     @cached_property
     def pieces(self) -> list[bytes]:
+        self.vocabulary.spellings.strings()  # all at once is quicker
         return [self._scheme.piece(token) for token in range(self.size)]
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 """A model's tokens as its GGUF metadata lists them: spellings, kinds, and those with a job."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from functools import cached_property
 from typing import TypeVar
@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tokend.kernels.errors import BadModel
 from tokend.models.gguf_file import GGUFFile
+from tokend.models.string_table import StringIndex, StringTable
 
 T = TypeVar("T")
 
@@ -67,10 +68,10 @@ class Vocabulary:
     def __init__(self, file: GGUFFile) -> None:
         self.path = file.path
         self._metadata = file.metadata
-        self.spellings = self.array("tokens", str)
+        self.spellings = self.strings("tokens")
         if not self.spellings:
             raise self.damaged("tokens", "is empty")
-        self.ids = dict(zip(self.spellings, range(len(self.spellings)), strict=True))
+        self.ids: Mapping[str, int] = StringIndex(self.spellings, last=True)
         self._kinds = self._read_kinds()
         self.bos = self.named("bos")
         self.eos = self.named("eos")
@@ -97,13 +98,17 @@ class Vocabulary:
     def of_kind(self, *kinds: TokenKind) -> dict[str, int]:
         """Ids by spelling."""
         found = np.concatenate([np.flatnonzero(np.frombuffer(self._kinds, np.uint8) == kind) for kind in kinds])
-        return {self.spellings[token]: token for token in found.tolist() if self.spellings[token]}
+        return {spelling: token for token in found.tolist() if (spelling := self.spellings[token])}
 
     def setting(self, key: str, kind: type[T]) -> T | None:
         value = self._metadata.get(f"tokenizer.ggml.{key}")
         if value is None or isinstance(value, kind):
             return value
         raise self.damaged(key, f"is not of type {kind.__name__}")
+
+    def strings(self, key: str) -> StringTable:
+        table = self._metadata.get(f"tokenizer.ggml.{key}")
+        return table if isinstance(table, StringTable) else StringTable.of(self.array(key, str))
 
     def array(self, key: str, *kinds: type[T]) -> list[T]:
         values = self.setting(key, list)

@@ -5,6 +5,7 @@ import numpy as np
 from vocabularies import finish
 
 from tokend.models.gguf_file import open_gguf
+from tokend.models.string_table import StringTable
 
 
 def rewrite(source, target, *, metadata=None, tensors=None, renamed=None, **options):
@@ -22,6 +23,7 @@ def rewrite(source, target, *, metadata=None, tensors=None, renamed=None, **opti
     writer = gguf.GGUFWriter(target, keys.pop("general.architecture"), **options)
     for key, value in keys.items():
         if value is not None:
+            value = list(value) if isinstance(value, StringTable) else value
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, array in arrays.items():
         if array is not None:

@@ -9,7 +9,7 @@ from tokenizers import Regex, pre_tokenizers
 from vocabularies import byte_level, hard_texts, vocabulary_file
 
 from tokend.kernels.errors import BadModel
-from tokend.models.text.pretokenizers import PRE_TOKENIZERS, split_words
+from tokend.models.text.pretokenizers import PRE_TOKENIZERS, patterns_for, split_words
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.text.vocabulary import TokenKind, Vocabulary
 
@@ -63,6 +63,15 @@ def test_no_pattern_is_quadratic_on_a_long_run(rules):
     for character, end in itertools.product(" \n\0aA1!中\u0301", "1x"):
         text = character * 200_000 + end
         assert text.startswith("".join(itertools.islice(split_words(patterns, text, timeout=10), 100)))
+
+
+@pytest.mark.parametrize("rules", {rules.splits: name for name, rules in PRE_TOKENIZERS.items()}.values())
+def test_ascii_is_cut_the_same_without_the_regex_package(rules):
+    splits, rng = PRE_TOKENIZERS[rules].splits, random.Random(0)
+    general, characters = patterns_for(splits, "é"), [*map(chr, range(128)), *"   \n\r'sTll12aA/" * 8]
+    assert (patterns_for(splits, "a") is general) == rules.startswith(("kimi", "deepseek-c", "deepseek-l", "joyai"))
+    for text in ("".join(rng.choices(characters, k=16)) for _ in range(1500)):
+        assert list(split_words(patterns_for(splits, text), text)) == list(split_words(general, text)), repr(text)
 
 
 def vocabulary(folder, spellings, kind=TokenKind.CONTROL, **keys):
