@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
-import numpy as np
 from msgspec import Struct
 
 from tokend.kernels.backend import Backend, Interrupt, Lane, Shard, Step, StepResult
 from tokend.kernels.errors import Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Logits
+from tokend.kernels.split.microbatches import microbatches
+from tokend.kernels.split.pipeline import PipelinedStep
 from tokend.kernels.split.store import SplitStore
+from tokend.kernels.split.values import carry
 from tokend.kernels.weights import Floats
+
+# Of a full batch. The shards stand idle while the first and the last of them pass through, so more is better.
+_MICROBATCHES_PER_SHARD = 4
 
 
 class Part(Struct, frozen=True):
@@ -24,14 +28,21 @@ class Part(Struct, frozen=True):
 
 
 class SplitBackend:
-    def __init__(self, graph: Graph, device: str, parts: Sequence[Part]) -> None:
+    def __init__(self, graph: Graph, device: str, parts: Sequence[Part], pipelined: bool = False) -> None:
+        """It is `pipelined` if the parts can all work at once, as those on different hosts can."""
         self.device = device
         self.arithmetic = _arithmetic(parts)
         self.chunk_tokens = min(part.shard.chunk_tokens for part in parts)
+        self._microbatch_tokens = self.chunk_tokens // 2 if pipelined and len(parts) > 1 else None
+        if self._microbatch_tokens:
+            self.chunk_tokens = self._microbatch_tokens * _MICROBATCHES_PER_SHARD * len(parts)
         self.state = SplitStore(graph.state, [part.shard.state for part in parts], [part.memory for part in parts])
         self.parts = parts
 
     def start(self, lanes: Sequence[Lane]) -> Step:
+        if self._microbatch_tokens and sum(len(lane.tokens) for lane in lanes) > self._microbatch_tokens:
+            batches = microbatches(lanes, self._microbatch_tokens, bool(self.state.layout.blocks))
+            return PipelinedStep([part.shard for part in self.parts], lanes, batches)
         return _SplitStep(self.parts, lanes)
 
     def head(self, hidden: Floats) -> Logits:
@@ -66,19 +77,9 @@ class _SplitStep:
             if result is None or isinstance(result, StepResult):
                 return result
             part = self._waiting.pop(0)
-            self._step = part.shard.start(self._lanes, [_carry(value, part.peer_copy) for value in result])
+            self._step = part.shard.start(self._lanes, [carry(value, part.peer_copy) for value in result])
             if interrupt is not None and interrupt.is_set():
                 return None
-
-
-def on_host(value: Any) -> Floats:
-    """A copy of a numpy array or a torch tensor."""
-    return np.array(value if isinstance(value, np.ndarray) else value.cpu().numpy(), np.float32, order="C")
-
-
-def _carry(value: Any, peer_copy: bool) -> object:
-    """Always a copy: the shard that gave it may reuse the memory while this step is set aside."""
-    return value.clone() if peer_copy and not isinstance(value, np.ndarray) else on_host(value)
 
 
 def _arithmetic(parts: Sequence[Part]) -> str:

@@ -4,21 +4,17 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from datetime import timedelta
-
-import torch.distributed as dist
 
 from tokend.kernels.backend import Backend
 from tokend.kernels.devices import count_gpus, free_memory, memory_of, open_shard, parse_devices
-from tokend.kernels.errors import BadRequest, IOFailure, ModelMismatch, TokendError, Unsupported
+from tokend.kernels.errors import BadRequest, ModelMismatch, TokendError, Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.split import messages
 from tokend.kernels.split.backend import Part, SplitBackend
 from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
+from tokend.kernels.split.meeting import meet_leader, meet_workers
 from tokend.kernels.split.remote import Peer, RemoteShard, answer_of
 from tokend.kernels.split.worker import Worker
-
-JOIN_S = 600
 
 
 def lead(
@@ -31,7 +27,7 @@ def lead(
     on_lost: Callable[[TokendError], None],
 ) -> Backend:
     """Rank 0's backend. Once this has returned, `on_lost` is called, once and on any thread, if a rank is lost."""
-    ranks = _join()
+    pairs = meet_workers()
     assembled, first = threading.Event(), threading.Lock()
 
     def report(error: TokendError) -> None:
@@ -39,7 +35,7 @@ def lead(
         if first.acquire(blocking=False):
             on_lost(error)
 
-    peers = [Peer(rank, report) for rank in range(1, ranks)]
+    peers = [Peer(rank, pair, report) for rank, pair in pairs.items()]
     try:
         return _assemble(graph, _greeting(fingerprint, device), peers, threads, split)
     except BaseException:
@@ -54,18 +50,7 @@ def lead(
 def follow(graph: Graph, fingerprint: str, device: str, *, threads: int | None = None) -> None:
     """Serves rank 0 until it closes its backend. Raises if it is lost."""
     greeting = _greeting(fingerprint, device)
-    _join()
-    Worker(graph, greeting, threads).serve()
-
-
-def _join() -> int:
-    """Waits for every rank, and returns their number."""
-    try:
-        dist.init_process_group("gloo", timeout=timedelta(seconds=JOIN_S))
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise IOFailure(f"the ranks could not meet ({cause}); check torchrun's address and port") from None
-    return dist.get_world_size()
+    Worker(meet_leader(), graph, greeting, threads).serve()
 
 
 def _greeting(fingerprint: str, spec: str) -> messages.Greeting:
@@ -99,7 +84,7 @@ def _assemble(
         layers, greeting = ranges[peer.rank], greetings[peer.rank]
         shard = RemoteShard(peer, greeting.device, graph.stage(layers).state, answer_of(answer, messages.Loaded))
         parts.append(Part(shard, layers, greeting.memory))
-    return SplitBackend(graph, ",".join(greeting.device for greeting in greetings), parts)
+    return SplitBackend(graph, ",".join(greeting.device for greeting in greetings), parts, pipelined=True)
 
 
 def _greet(peer: Peer, own: messages.Greeting) -> messages.Greeting:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tokend.kernels.errors import IOFailure
+from tokend.kernels.split.meeting import Pair
 from tokend.kernels.split.messages import Frame, Goodbye, Heartbeat, decode, encode
 
 # A process that dies closes its connections, and is missed at once. Heartbeats are for a host that goes silent.
@@ -29,9 +30,9 @@ class Link:
     """
 
     def __init__(
-        self, peer: int, on_frame: Callable[[Frame], None], on_end: Callable[[IOFailure | None], None]
+        self, peer: int, pair: Pair, on_frame: Callable[[Frame], None], on_end: Callable[[IOFailure | None], None]
     ) -> None:
-        self.peer = peer
+        self.peer, self._pair = peer, pair
         self._on_frame, self._on_end = on_frame, on_end
         self._sending = threading.Lock()
         self._closing = threading.Event()
@@ -50,8 +51,8 @@ class Link:
                 return
             if isinstance(frame, Goodbye):
                 self._closing.set()
-            self._transfer(dist.isend, data[:_BLOCK_BYTES])
-            self._transfer(dist.isend, data[_BLOCK_BYTES:])
+            self._transfer(self._pair.send, data[:_BLOCK_BYTES])
+            self._transfer(self._pair.send, data[_BLOCK_BYTES:])
 
     def close(self) -> None:
         self.send(Goodbye())
@@ -78,15 +79,16 @@ class Link:
 
     def _receive(self) -> Frame:
         block = memoryview(bytearray(_BLOCK_BYTES))
-        self._transfer(dist.irecv, block)
+        self._transfer(self._pair.recv, block)
         end = _LENGTH_BYTES + int.from_bytes(block[:_LENGTH_BYTES], "little")
         data = memoryview(bytearray(block).ljust(end))
-        self._transfer(dist.irecv, data[_BLOCK_BYTES:])
+        self._transfer(self._pair.recv, data[_BLOCK_BYTES:])
         frame: Frame = decode(data[_LENGTH_BYTES:end], Frame)
         return frame
 
-    def _transfer(self, begin: Callable[[torch.Tensor, int], dist.Work | None], data: memoryview) -> None:
-        if data and (work := begin(torch.frombuffer(data, dtype=torch.uint8), self.peer)):
+    def _transfer(self, begin: Callable[[list[torch.Tensor], int, int], dist.Work], data: memoryview) -> None:
+        if data:
+            work = begin([torch.frombuffer(data, dtype=torch.uint8)], min(self.peer, 1), 0)
             work.wait(timedelta(seconds=SILENCE_S))
 
     def _beat(self) -> None:

@@ -13,9 +13,10 @@ from tokend.kernels.errors import IOFailure, TokendError, Unsupported
 from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Draw, Logits, Pick
 from tokend.kernels.split import messages
-from tokend.kernels.split.backend import on_host
 from tokend.kernels.split.link import Link
+from tokend.kernels.split.meeting import Pair
 from tokend.kernels.split.messages import Call, Frame, Reply, StepRequest, TransferRequest
+from tokend.kernels.split.values import on_host
 from tokend.kernels.state import KVCache, PageTables, Pool, Recurrent, StateLayout
 from tokend.kernels.weights import Floats
 
@@ -27,7 +28,7 @@ _INTERRUPT_POLL_S = 0.002
 class Peer:
     """Calls to one worker, from any number of threads."""
 
-    def __init__(self, rank: int, on_lost: Callable[[TokendError], None]) -> None:
+    def __init__(self, rank: int, pair: Pair, on_lost: Callable[[TokendError], None]) -> None:
         self.rank = rank
         self.counters: Mapping[str, int] = {}
         self._on_lost = on_lost
@@ -36,7 +37,7 @@ class Peer:
         self._pending: dict[int, Future[msgspec.Raw]] = {}
         self._ended: TokendError | None = None
         self._closed = False
-        self.link = Link(rank, self._receive, self._end)
+        self.link = Link(rank, pair, self._receive, self._end)
         self.link.start()
 
     def submit(self, request: StepRequest | TransferRequest) -> Future[msgspec.Raw]:

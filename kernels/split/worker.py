@@ -12,13 +12,14 @@ from tokend.kernels.errors import TokendError
 from tokend.kernels.graph import Graph
 from tokend.kernels.sampling import Logits
 from tokend.kernels.split import messages
-from tokend.kernels.split.backend import on_host
 from tokend.kernels.split.link import Link
+from tokend.kernels.split.meeting import Pair
 from tokend.kernels.split.messages import Call, Failure, Frame, Greeting, Reply, StepRequest, TransferRequest
+from tokend.kernels.split.values import on_host
 
 
 class Worker:
-    def __init__(self, graph: Graph, greeting: Greeting, threads: int | None) -> None:
+    def __init__(self, pair: Pair, graph: Graph, greeting: Greeting, threads: int | None) -> None:
         self._graph, self._greeting, self._threads = graph, greeting, threads
         self._shard: Shard | None = None
         self._set_aside: dict[int, ShardStep] = {}
@@ -26,7 +27,7 @@ class Worker:
         self._interrupt = Interrupt()  # of the latest call
         self._calls: SimpleQueue[tuple[Call, Interrupt] | TokendError | None] = SimpleQueue()
         self._transfers = ThreadPoolExecutor(1)
-        self._link = Link(0, self._receive, self._end)
+        self._link = Link(0, pair, self._receive, self._end)
 
     def serve(self) -> None:
         """Returns when rank 0 says goodbye, and raises if it is lost."""

@@ -1,4 +1,4 @@
-"""Real ranks in real processes, with every socket on loopback."""
+"""Real ranks in real processes, with every socket on loopback or in network namespaces of the test's own."""
 
 import json
 import os
@@ -12,11 +12,12 @@ from queue import SimpleQueue
 import pytest
 import torch.distributed as dist
 from paged_runs import Runner, assert_like_one_device, noise
+from programs import require
 from wire import PATIENCE, Daemon, lines, pipe, serve_command
 
 from tokend.daemon.storage.snapshots import Context, open_snapshot, write_snapshot
 from tokend.kernels.errors import IOFailure, ModelMismatch
-from tokend.kernels.split import hosts, link
+from tokend.kernels.split import hosts, link, meeting
 from tokend.models.fingerprint import Fingerprint
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "MASTER_ADDR": "127.0.0.1"}
@@ -28,6 +29,25 @@ listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]
 store = torch.distributed.TCPStore("127.0.0.1", port, None, True, multi_tenant=True, master_listen_fd=listener.detach())
 torch.distributed.run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
+"""
+
+# Two hosts, whose own names point to loopback as Debian's do. Their namespaces end with the script.
+TWO_HOSTS = """
+set -e
+mount -t tmpfs none /run
+printf '127.0.0.1 localhost\\n127.0.1.1 debian\\n' >/run/hosts
+mount --bind /run/hosts /etc/hosts
+hostname debian
+ip netns add other
+ip link add near type veth peer name far netns other
+ip address add 10.0.0.1/24 dev near
+ip -n other address add 10.0.0.2/24 dev far
+for link in lo near; do ip link set $link up; done
+for link in lo far; do ip -n other link set $link up; done
+torchrun="-P -m torch.distributed.run --nnodes 2 --master-addr 10.0.0.1 --no-python"
+ip netns exec other "$1" $torchrun --node-rank 1 "$@" </dev/null &
+"$1" $torchrun --node-rank 0 "$@"
+wait $!
 """
 
 
@@ -46,9 +66,12 @@ class Launch:
     def environment(self, rank):
         return os.environ | self._settings | {"RANK": str(rank)}
 
-    def worker(self, model):
+    def set_ranks(self, count):
+        self._settings["WORLD_SIZE"] = str(count)
+
+    def worker(self, model, rank=1):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        process = self._stack.enter_context(subprocess.Popen(serve_command(model), env=self.environment(1), **pipes))
+        process = self._stack.enter_context(subprocess.Popen(serve_command(model), env=self.environment(rank), **pipes))
         self._stack.callback(process.kill)
         return process
 
@@ -60,8 +83,6 @@ class Launch:
 
         for name, value in self._settings.items():
             self._monkeypatch.setenv(name, value)
-        self._monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # torch replaces it
-        self._stack.callback(dist.destroy_process_group)
         return Runner(path, opener=opener)
 
 
@@ -102,6 +123,20 @@ def test_torchrun_gives_the_answers_of_one_process(tiny_model, tmp_path):
     assert (tmp_path / "a.snap").read_bytes() == snapshot
 
 
+def test_two_hosts_find_each_other_whatever_their_names_resolve_to(tiny_model):
+    require("ip")
+    namespaces = [require("unshare"), "--map-root-user", "--net", "--mount", "--uts", "--pid", "--kill-child"]
+    if (tried := subprocess.run([*namespaces, "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"this system allows no namespaces: {tried.stderr}")
+    script = [{"op": "generate", "tokens": noise(1500), "max_tokens": 4, "logprobs": 1}, {"op": "logits", "full": True}]
+    script = [command | {"session": "default"} for command in script]
+    command = [*namespaces, "--mount-proc", "sh", "-c", TWO_HOSTS, "sh", *serve_command(tiny_model())]
+    run = subprocess.run(command, input=lines(*script), capture_output=True, timeout=PATIENCE)
+    assert run.returncode == 0, run.stderr.decode()
+    ready, *_, last = map(json.loads, run.stdout.splitlines())
+    assert ready["device"] == "cpu,cpu" and last["logits"] == pipe(tiny_model(), script)[1][-1]["logits"]
+
+
 def test_a_remote_shard_is_like_a_local_one_and_ends_cleanly(launch, tiny_model):
     model, lost = tiny_model("gemma3"), []
     worker = launch.worker(model)
@@ -140,6 +175,26 @@ def test_a_rank_that_dies_while_idle_gives_an_error_and_an_exit(launch, tiny_mod
         error = daemon.next_event()
         assert (error["event"], error["code"]) == ("error", "io_error") and "rank 1" in error["message"]
         assert daemon.process.wait(PATIENCE) == 1
+
+
+def test_of_three_ranks_the_frozen_one_is_blamed(launch, tiny_model, monkeypatch):
+    model, lost = tiny_model(layers=4), SimpleQueue()
+    launch.set_ranks(3)
+    _, frozen = launch.worker(model, 1), launch.worker(model, 2)
+    split = launch.lead_here(model, lost.put)
+    assert_like_one_device(split, Runner(model))
+    monkeypatch.setattr(link, "SILENCE_S", 3 * link.HEARTBEAT_S)
+    split.run(noise(5))  # so that both links wait under the shorter limit
+    frozen.send_signal(signal.SIGSTOP)
+    assert "rank 2 said nothing" in lost.get(timeout=PATIENCE).message
+    assert split.backend.parts[1].shard.state.default_budget() > 0  # its neighbour still answers
+    split.backend.close()
+
+
+def test_a_rank_that_never_starts_is_named(launch, tiny_model, monkeypatch):
+    monkeypatch.setattr(meeting, "JOIN_S", 2)
+    with pytest.raises(IOFailure, match="rank 1 did not arrive"):
+        launch.lead_here(tiny_model())
 
 
 def test_a_rank_that_goes_silent_in_a_step_is_missed_and_then_misses_rank_0(launch, tiny_model, monkeypatch):
