@@ -27,9 +27,7 @@ def meet_workers() -> dict[int, Pair]:
     store, _, ranks = _rendezvous()
     pairs = {}
     for rank in range(1, ranks):
-        with _failing(
-            f"rank {rank} did not arrive within {JOIN_S} s", "start it with the same address and port"
-        ):
+        with _failing(f"rank {rank} did not arrive within {JOIN_S} s", "start it with the same address and port"):
             address = store.get(f"address {rank}").decode()
         pairs[rank] = _pair(store, rank, 0, address)
     return pairs
