@@ -11,8 +11,8 @@ import numpy as np
 from tokend.kernels.weights import Floats
 from tokend.models.text.tokens import common_prefix
 
-_IGNORE_LOG = llama_cpp.llama_log_callback(lambda *_: None)
-llama_cpp.llama_log_set(_IGNORE_LOG, None)
+IGNORE_LOG = llama_cpp.llama_log_callback(lambda *_: None)
+llama_cpp.llama_log_set(IGNORE_LOG, None)
 llama_cpp.llama_backend_init()
 
 VERSION = llama_cpp.__version__
