@@ -43,6 +43,14 @@ class Architecture(Struct, kw_only=True):
     def settings(self) -> Settings:
         raise NotImplementedError
 
+    def place_head(self, stored_name: str) -> str:
+        """A prediction head's tensor gets the name that it would have in one more layer. Any other keeps its own."""
+        return stored_name
+
+    def head_settings(self) -> Settings:
+        """What changes in `settings` if the checkpoint has a prediction head."""
+        return {"block_count": self.layers + 1, "nextn_predict_layers": 1}
+
     def layer_names(self, stored_name: str) -> list[str]:
         return list(self.layer_tensors.get(stored_name, ()))
 

@@ -79,6 +79,8 @@ def _write(folder: Path, path: Path, quant: str, name: str) -> None:
     sees = image_encoder.has_image_encoder(folder)
     tensors = plan_tensors(folder, architecture, image_encoder.TENSOR_PREFIXES if sees else ())
     settings = {"block_count": architecture.layers, **architecture.settings()}
+    if any(".nextn." in tensor for tensor in tensors):  # config.json may count a head that a fine-tune has lost
+        settings |= architecture.head_settings()
     metadata: dict[str, object] = {f"{architecture.family}.{key}": value for key, value in settings.items()}
     metadata |= tokenizer_metadata(folder, architecture.vocab_size)
     writer = _start(path, architecture.family, quant, name, metadata)

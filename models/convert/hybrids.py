@@ -1,5 +1,6 @@
 """The architectures that mix attention with Mamba-2 or a short convolution, as llama.cpp expects them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -129,6 +130,9 @@ class NemotronH(Architecture, kw_only=True):
         "mixer.gate.e_score_correction_bias": ("exp_probs_b.bias",),
         "mixer.experts.up_proj.weight": ("ffn_up_exps.weight",),
         "mixer.experts.down_proj.weight": ("ffn_down_exps.weight",),
+        **{f"{name}.weight": (f"nextn.{name}.weight",) for name in ("enorm", "hnorm", "eh_proj")},
+        "final_layernorm.weight": ("nextn.shared_head_norm.weight",),
+        "experts_norm.weight": ("post_attention_norm.weight",),
     }
 
     hidden_size: Size
@@ -179,7 +183,6 @@ class NemotronH(Architecture, kw_only=True):
             raise unsupported(f"the activations {self.mlp_hidden_act} and {self.mamba_hidden_act}", "relu2 and silu")
         if self.sliding_window:
             raise unsupported("a sliding_window", "full attention")
-        inner = {"mlp": self.intermediate_size, "moe": self.moe_intermediate_size}
         mamba = _mamba_settings(
             kernel=self.conv_kernel,
             state=self.ssm_state_size,
@@ -191,7 +194,7 @@ class NemotronH(Architecture, kw_only=True):
         return {
             "context_length": self.max_position_embeddings,
             "embedding_length": self.hidden_size,
-            "feed_forward_length": [inner.get(kind, 0) for kind in self.kinds],
+            "feed_forward_length": self._inner_widths(),
             "attention.head_count": self.num_attention_heads,
             "attention.head_count_kv": _only_in(self.kinds, "attention", self.num_key_value_heads),
             "attention.key_length": self.head_dim,
@@ -202,6 +205,21 @@ class NemotronH(Architecture, kw_only=True):
             **mamba,
             **(self._expert_settings() if "moe" in self.kinds else {}),
         }
+
+    def place_head(self, stored_name: str) -> str:
+        """The head is a layer of attention and one of experts, which GGUF keeps in one block."""
+        name = stored_name.replace("mtp.layers.1.norm.", "mtp.layers.1.experts_norm.")
+        return re.sub(r"^mtp\.layers\.[01]\.", f"backbone.layers.{self.layers}.", name)
+
+    def head_settings(self) -> Settings:
+        kinds = [*self.kinds, "attention"]
+        return super().head_settings() | {
+            "feed_forward_length": [*self._inner_widths(), self.moe_intermediate_size],
+            "attention.head_count_kv": _only_in(kinds, "attention", self.num_key_value_heads),
+        }
+
+    def _inner_widths(self) -> list[int]:
+        return [{"mlp": self.intermediate_size, "moe": self.moe_intermediate_size}.get(kind, 0) for kind in self.kinds]
 
     def _expert_settings(self) -> Settings:
         return {

@@ -34,13 +34,16 @@ class PlannedTensor(Struct, frozen=True):
 def plan_tensors(folder: Path, architecture: Architecture, elsewhere: tuple[str, ...] = ()) -> dict[str, PlannedTensor]:
     """By their GGUF names. Those whose stored names start with one of `elsewhere` go into another file."""
     family = next(family for family, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.family)
-    usual_names = gguf.get_tensor_name_map(family, architecture.layers)
+    checkpoint = _language_tensors(folder, architecture)
+    has_head = any(architecture.place_head(name) != name for name in checkpoint)
+    usual_names = gguf.get_tensor_name_map(family, architecture.layers + has_head)
     tensors = {name: _plan(values.copy) for name, values in architecture.extra_tensors().items()}
     stacks: dict[str, dict[int, StoredTensor]] = {}
-    for stored_name, stored in _language_tensors(folder, architecture).items():
+    for stored_name, stored in checkpoint.items():
         if stored_name.startswith(elsewhere):
             continue
-        names = _gguf_names(_WRAPPER.sub("", _EXPERT.sub("", stored_name)), architecture, usual_names)
+        plain_name = _WRAPPER.sub("", _EXPERT.sub("", architecture.place_head(stored_name)))
+        names = _gguf_names(plain_name, architecture, usual_names)
         if not names:
             raise Unsupported(f"{stored.path} holds {stored_name}, which has no place in {architecture.family}.")
         if expert := _EXPERT.search(stored_name):

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from tokend.kernels.errors import BadModel, BadRequest, IOFailure, Unsupported
 from tokend.models.convert.converter import QUANTS, convert
 from tokend.models.gguf_file import open_gguf
+from tokend.models.heads.load import load_head
+from tokend.models.load import load_model
 from tokend.models.sampling_advice import sampling_advice
 from tokend.models.text.tokenizer import Tokenizer
 
@@ -163,6 +165,24 @@ def test_a_hybrids_small_tensors_are_not_quantized(tmp_path):
     small = ("ssm_a", "ssm_d", "ssm_conv1d.weight", "ssm_norm.weight", "ffn_gate_inp.weight")
     assert {tensors[f"blk.0.{name}"].type_name for name in small} == {"F32"}
     assert {tensors[f"blk.0.{name}.weight"].type_name for name in ("ssm_in", "ffn_up_exps")} == {"Q4_0"}
+
+
+def test_nemotrons_prediction_head_comes_along(tmp_path):
+    write_checkpoint(folder := tmp_path / "model", **CASES["nemotron_h_moe"], num_nextn_predict_layers=1)
+    assert "nemotron_h_moe.nextn_predict_layers" not in converted(folder, "F16").metadata  # transformers saves no head
+    stored = load_file(folder / "model.safetensors")
+    for index, like in enumerate(["backbone.layers.2.", "backbone.layers.3."]):
+        stored |= {f"mtp.layers.{index}.{name.removeprefix(like)}": -x for name, x in stored.items() if like in name}
+    joint = {"0.enorm": [64], "0.hnorm": [64], "0.eh_proj": [64, 128], "1.final_layernorm": [64]}
+    stored |= {f"mtp.layers.{name}.weight": torch.randn(shape) for name, shape in joint.items()}
+    save_file({name: values.clone() for name, values in stored.items()}, folder / "model.safetensors")
+
+    file = converted(folder)
+    assert load_head(file, load_model(file)).graph.vocab == 1024
+    assert np.array_equal(file.floats("blk.4.nextn.hnorm.weight"), stored["mtp.layers.0.hnorm.weight"])
+    for name, like in {"attn_norm": "2.attn_norm", "attn_q": "2.attn_q", "post_attention_norm": "3.attn_norm"}.items():
+        assert np.array_equal(file.floats(f"blk.4.{name}.weight"), -file.floats(f"blk.{like}.weight"))
+    assert np.array_equal(file.floats("blk.4.ffn_up_exps.weight"), -file.floats("blk.3.ffn_up_exps.weight"))
 
 
 def test_a_missing_expert_is_named(tmp_path):
