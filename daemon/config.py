@@ -12,6 +12,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     model: str | None = None
     lora: list[tuple[Path, float]] | None = None
+    mmproj: Path | None = None
     draft_model: str | None = None
     drafts: list[str] | None = None
     device: str = "auto"

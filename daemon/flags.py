@@ -67,6 +67,7 @@ def option(name: str, value: object) -> str:
 def add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add = serve.add_argument_group("model").add_argument
     add("-m", "--model", metavar="M", help=f"{MODEL_HELP} (default: SmolLM2-360M-Instruct, fetched once)")
+    add("--mmproj", type=path, metavar="FILE", help="the image encoder (default: the one that comes with the model)")
     add("--lora", type=lora, action="append", metavar="FILE[:SCALE]", help="a LoRA adapter in GGUF; repeatable")
     add("--draft-model", metavar="M", help="a smaller model with the same vocabulary, to draft tokens")
     add("--drafts", type=draft_sources, metavar="A,B", help=f"draft only from these: {', '.join(DRAFT_SOURCES)}")

@@ -13,6 +13,7 @@ from tokend.daemon.faults import error_event
 from tokend.daemon.ops import OPS, OpTable
 from tokend.daemon.ops.conversations import Conversations
 from tokend.daemon.ops.runtime import BaseRuntime, Runtime
+from tokend.daemon.ops.vision import Vision
 from tokend.daemon.protocol.commands import BaseCommand
 from tokend.daemon.protocol.events import PROTOCOL, ModelInfo, Ready
 from tokend.daemon.version import __version__
@@ -81,13 +82,15 @@ class Service(BaseService):
         decoders = Decoders(tokenizer, open_sources(config, model, tokenizer, backend))
         self.engine = Engine(model, backend, config, decoders, executor)
         conversations = Conversations(model.file, tokenizer)
-        self._runtime = Runtime(self.engine, tokenizer, decoders, conversations)
+        vision = Vision(config, model, tokenizer, self.engine)
+        self._runtime = Runtime(self.engine, tokenizer, decoders, conversations, vision)
         chats = "tokenizer.chat_template" in model.file.metadata
         optional = {
             "chat": chats,
             "reply_pieces": chats,
             "tools": chats and reads_tools(conversations.template),
             "reasoning": chats and shows_thoughts(conversations.template),
+            "images": chats and vision.available,
             "infill": self._runtime.can_infill,
             "disk_cache": config.cache_dir is not None,
             "draft_model": any(source.is_draft_model for source in decoders.sources),

@@ -1,6 +1,8 @@
 """Lets whoever runs a long call stop it, without a parameter in every function on the way down."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 
@@ -15,3 +17,14 @@ cancellation_check: ContextVar[Callable[[], None]] = ContextVar("cancellation_ch
 def check_cancelled() -> None:
     """A loop whose length depends on a user's input calls this every few milliseconds."""
     cancellation_check.get()()
+
+
+@contextmanager
+def holding(lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
+    """As `with lock`, for one that others may hold for long: the wait can be cancelled."""
+    while not lock.acquire(timeout=0.02):
+        check_cancelled()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokend.daemon.engine.executor import Executor, Task
+from tokend.daemon.engine.images import PromptImages
 from tokend.daemon.engine.inbox import Inbox
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.cache import BlockLock, Cache
@@ -36,7 +37,7 @@ class DiskWriter:
 
     def __init__(self, files: "DiskCache", cache: Cache, inbox: Inbox, executor: Executor) -> None:
         self.files, self._cache, self._inbox, self._executor = files, cache, inbox, executor
-        self._backlog: deque[Tokens] = deque(maxlen=BACKLOG)
+        self._backlog: deque[tuple[Tokens, PromptImages]] = deque(maxlen=BACKLOG)
         self._lock: BlockLock | None = None  # on the prompt being written
         self._writing = False  # the executor's thread clears it
 
@@ -44,9 +45,9 @@ class DiskWriter:
     def busy(self) -> bool:
         return self._lock is not None
 
-    def offer(self, tokens: Tokens) -> None:
+    def offer(self, tokens: Tokens, images: PromptImages) -> None:
         if len(tokens) >= PAGE_TOKENS:
-            self._backlog.append(tokens)
+            self._backlog.append((tokens, images))
             self.advance()
 
     def advance(self) -> None:
@@ -58,7 +59,7 @@ class DiskWriter:
             self._write_next()
 
     def _write_next(self) -> None:
-        tokens, tree = self._backlog.popleft(), self._cache.tree
+        (tokens, images), tree = self._backlog.popleft(), self._cache.tree
         match = tree.find(tokens)
         # Recent window pages and checkpoints go too, for a later prompt that parts from this one before its end.
         recent = match.pages[-(checkpoints.RECENT + (tree.window or 0)) // PAGE_TOKENS :]
@@ -70,7 +71,8 @@ class DiskWriter:
         self._lock = BlockLock(self._cache, [*match.blocks(), *earlier], RefKind.RUNNING)
         located = [locate(tree, match, checkpoint) for checkpoint in (match.checkpoint, *earlier)]
         self._writing = True
-        self._executor.submit(Task(partial(self.files.store, tokens, located), self._written, Priority.BACKGROUND))
+        store = partial(self.files.store, tokens, located, images.digests())
+        self._executor.submit(Task(store, self._written, Priority.BACKGROUND))
 
     def _written(self, result: object) -> None:
         if isinstance(result, Exception):

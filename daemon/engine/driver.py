@@ -8,7 +8,7 @@ from functools import partial
 from tokend.daemon.engine.executor import Executor, Task
 from tokend.daemon.engine.inbox import AT_ONCE, Inbox
 from tokend.daemon.engine.meter import Meter
-from tokend.daemon.engine.request import Encode, Offload, Priority, Request, Status, Turn
+from tokend.daemon.engine.request import Encode, EncoderTurn, Offload, Priority, Request, Status, Turn
 from tokend.daemon.engine.request_queue import Group, RequestQueue, group_of
 from tokend.daemon.engine.scheduling.encodings import EncodeQueue
 from tokend.daemon.engine.scheduling.queues import SequenceQueues
@@ -74,6 +74,7 @@ class OpDriver:
 
     def collect(self) -> bool:
         """Goes on with the ops whose sequences or encodings have ended."""
+        self._encodings.give_turns()
         ended = bool(self._sequences.ended or self._encodings.ended)
         while self._encodings.ended:
             if (request := self._encodings.ended.popleft()).status is Status.ENCODING:
@@ -145,7 +146,7 @@ class OpDriver:
                 self._call(request, wait)
             elif reason := self._why_stopped(request):
                 self._resume(request, reason)
-            elif isinstance(wait, Encode):
+            elif isinstance(wait, Encode | EncoderTurn):
                 request.status = Status.ENCODING
                 self._encodings.add(request, wait)
             else:
@@ -165,6 +166,7 @@ class OpDriver:
         self._inbox.post(request, AT_ONCE if request.stop_reason else request.priority - 1)
 
     def _set_sequences(self, request: Request, sequences: Collection[Sequence]) -> None:
+        self._encodings.end_turn(request)
         for sequence in request.sequences.difference(sequences):
             self._sequences.remove(sequence)
         request.sequences = set(sequences)

@@ -39,6 +39,7 @@ class Engine(EngineLoop):
         return self._queues.admit(until) | self._scheduler.draw_first_tokens()
 
     def _schedule_tick(self) -> Tick | None:
+        self._scheduler.schedule_spans()
         return self._scheduler.schedule()
 
     def _run_tick(self, tick: Tick, interrupt: Interrupt) -> None:

@@ -120,9 +120,10 @@ class EngineLoop:
     def step(self) -> bool:
         """Moves requests on as far as they can go without the model, then runs a tick. False if there was no work."""
         moved = self._advance_requests()
-        tick, long_steps = self._schedule_tick(), self._encodings.schedule()
+        tick = self._schedule_tick()
+        long_steps: list[Tick | EncoderBatch] = [*self._queues.span_ticks, *self._encodings.schedule()]
         if long_steps:
-            self._run_slice([tick, *long_steps] if tick else [*long_steps])
+            self._run_slice([tick, *long_steps] if tick else long_steps)
         elif tick:
             self._run_tick(tick, self._inbox.begin_step(tick.priority))
         moved = moved or bool(tick or long_steps or self._queues.ended)

@@ -58,15 +58,22 @@ class Encode(Struct, frozen=True):
     key: abc.Hashable = None  # waits with one key have the same inputs, which run once for all of them
 
 
+class EncoderTurn(Struct, frozen=True):
+    """Wait until few enough requests of this priority hold large inputs for an encoder.
+
+    The op counts among those until it next yields sequences, or ends.
+    """
+
+
 # An op may also wait for sequences to run. The last of them to end keeps its pages until the op yields others.
-Op: TypeAlias = abc.Generator["Turn | Offload | Encode | abc.Sequence[Sequence]", Any, Result]
+Op: TypeAlias = abc.Generator["Turn | Offload | Encode | EncoderTurn | abc.Sequence[Sequence]", Any, Result]
 
 
 class Status(Enum):
     SUBMITTED = auto()  # the engine's thread has not seen it yet
     WAITING = auto()  # for its turn
     RUNNING = auto()  # its sequences are with the scheduler
-    ENCODING = auto()  # its inputs are in the encoders' queue
+    ENCODING = auto()  # it waits in the encoders' queue
     CALLING = auto()  # the executor is making its call
     RETURNED = auto()  # that call has ended, and left a `result`
     FINISHED = auto()

@@ -6,6 +6,7 @@ from array import array
 import xxhash
 from msgspec import Struct
 
+from tokend.daemon.engine.images import NO_IMAGES, PromptImages
 from tokend.daemon.engine.memory.cache import BlockLock, Cache
 from tokend.daemon.engine.memory.tree import RefKind, Tokens
 from tokend.daemon.engine.request import Priority
@@ -16,6 +17,7 @@ from tokend.kernels.errors import NotFound, TooLarge
 class Session:
     def __init__(self) -> None:
         self.tokens: Tokens = array("i")  # replaced, never changed in place
+        self.images = NO_IMAGES
         self.conversation: bytes | None = None  # JSON that the engine stores unread
         self.num_computed_tokens = 0  # leading tokens that have been through the model; a decode's last has not
         self.priority = Priority.BACKGROUND  # the most urgent that has used it
@@ -26,9 +28,11 @@ class Session:
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.tokens)
 
-    def set(self, tokens: Tokens, conversation: bytes | None, num_computed_tokens: int | None = None) -> None:
+    def set(
+        self, tokens: Tokens, images: PromptImages, conversation: bytes | None, num_computed_tokens: int | None = None
+    ) -> None:
         self.unlock()
-        self.tokens, self.conversation, self.written = tokens, conversation, True
+        self.tokens, self.images, self.conversation, self.written = tokens, images, conversation, True
         self.num_computed_tokens = len(tokens) if num_computed_tokens is None else min(num_computed_tokens, len(tokens))
 
     def unlock(self) -> None:
@@ -39,6 +43,7 @@ class Session:
 
 class NamedSnapshot(Struct, frozen=True):
     tokens: Tokens
+    images: PromptImages
     conversation: bytes | None
     lock: BlockLock
     bytes: int
@@ -77,7 +82,7 @@ class Registry:
     def drop_session(self, name: str | None) -> None:
         if name not in self.sessions:
             raise NotFound(f"there is no session {name!r} to drop; `stats` lists them")
-        self.sessions.pop(name).set(array("i"), None)
+        self.sessions.pop(name).set(array("i"), NO_IMAGES, None)
 
     def snapshot(self, name: str) -> NamedSnapshot:
         if name not in self.snapshots:
@@ -94,7 +99,9 @@ class Registry:
         expires = None if ttl_s is None else time.monotonic() + ttl_s
         if expires is not None and (self.next_expiry is None or expires < self.next_expiry):
             self.next_expiry = expires
-        self.snapshots[name] = NamedSnapshot(session.tokens, session.conversation, lock, lock.bytes, expires)
+        self.snapshots[name] = NamedSnapshot(
+            session.tokens, session.images, session.conversation, lock, lock.bytes, expires
+        )
         return self.snapshots[name]
 
     def drop_snapshot(self, name: str) -> None:

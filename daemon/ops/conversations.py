@@ -17,7 +17,7 @@ from tokend.models.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokend.daemon.decoding.replies import ReplySetting
-    from tokend.models.text.chat import Chat, Rendered
+    from tokend.models.text.chat import Chat, ImageLayouts, Rendered
     from tokend.models.text.conventions import Convention
 
 _CONTINUE = "continue_final_message"
@@ -27,7 +27,7 @@ class Conversation(Struct, kw_only=True, omit_defaults=True):
     """Stored as JSON in snapshot files, which must open for ever: add fields with defaults, and change none."""
 
     version: Literal[1]
-    messages: list[JsonObject]
+    messages: list[JsonObject]  # an image is a bare part, whose picture the session has
     tools: list[JsonObject] | None = None
     template_args: JsonObject | None = None
     reply_start: Count  # the position from which tokens were decoded, not rendered
@@ -46,7 +46,12 @@ class Conversations:
         self.template = template if isinstance(template, str) else ""  # the one that shows the model's convention
 
     def render(
-        self, command: WithInput, tokens: Sequence[int], stored: bytes | None, limit: int | None
+        self,
+        command: WithInput,
+        tokens: Sequence[int],
+        stored: bytes | None,
+        limit: int | None,
+        images: "ImageLayouts | None" = None,
     ) -> tuple["Rendered", bytes]:
         """A session's new tokens and conversation, from a command's `messages` and those that the session holds."""
         messages, tools, template_args = command.messages or [], command.tools, command.template_args
@@ -56,7 +61,7 @@ class Conversations:
             tools = earlier.tools if tools is None else tools
             lasting = {name: value for name, value in (earlier.template_args or {}).items() if name != _CONTINUE}
             template_args = lasting | (template_args or {}) or None
-        rendered = self._chat.render(messages, tools, template_args, limit)
+        rendered = self._chat.render(messages, tools, template_args, limit, images)
         conversation = Conversation(
             version=1, messages=messages, tools=tools, template_args=template_args, reply_start=len(rendered.tokens)
         )
@@ -146,6 +151,8 @@ def _continued(given: JsonObject, reply: JsonObject) -> JsonObject:
 
     [message] = prepare_messages([given])
     message = {name: value for name, value in message.items() if name not in REASONING_FIELDS[1:]}
+    if isinstance(message["content"], list):
+        reply = reply | {"content": [{"type": "text", "text": reply.get("content") or ""}]}
     added = [name for name in ("content", "reasoning_content", "tool_calls") if name in reply]
     return message | {name: message[name] + reply[name] if name in message else reply[name] for name in added}
 

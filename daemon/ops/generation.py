@@ -8,7 +8,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from tokend.daemon.decoding.decoder import Decoder
-from tokend.daemon.engine.memory.tree import Tokens
 from tokend.daemon.engine.request import Op, Request, Turn
 from tokend.daemon.engine.scheduling.sequences import DecodeSequence, Sequence
 from tokend.daemon.ops.prompts import Prompt, accept_input, read_input
@@ -26,19 +25,19 @@ def prefill(command: Prefill, request: Request, runtime: Runtime) -> Op[None]:
     request.done.cached = request.done.computed = 0
     yield Turn(session_of(command))
     prompt = yield from _read_prompt(command, request, runtime)
-    sequence = _sequence(request, prompt.tokens, None)
+    sequence = _sequence(request, prompt, None)
     yield from _run_prompt(command, prompt, sequence, runtime)
-    request.session.set(sequence.tokens, prompt.conversation, sequence.num_seen_tokens)
+    request.session.set(sequence.tokens, sequence.images, prompt.conversation, sequence.num_seen_tokens)
 
 
 def decode(command: Decode, request: Request, runtime: Runtime) -> Op[None]:
     _accept_sampling(command, request, runtime)
     yield Turn(session_of(command))
     require_tokens(request, "decode")
-    prompt = Prompt(request.session.tokens, request.session.conversation)
+    prompt = Prompt(request.session.tokens, request.session.images, request.session.conversation)
     with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
         prompt = _with_lead(prompt, decoder, runtime)
-        sequence = _sequence(request, prompt.tokens, decoder)
+        sequence = _sequence(request, prompt, decoder)
         yield from _run(sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)
 
@@ -51,13 +50,13 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
     prompt = yield from _read_prompt(command, request, runtime)
     with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
         prompt = _with_lead(prompt, decoder, runtime)
-        sequence = _sequence(request, prompt.tokens, decoder)
+        sequence = _sequence(request, prompt, decoder)
         if command.prompt_logprobs is not None:
             require_few_scores(prompt.tokens, command.prompt_logprobs)
         if command.announce:
             _announce(prompt, sequence)
         if command.prompt_logprobs is not None:
-            yield from score_prompt(prompt.tokens, command.prompt_logprobs, request, runtime)
+            yield from score_prompt(prompt.tokens, prompt.images, command.prompt_logprobs, request, runtime)
             sequence.num_cached_tokens = 0  # what it will find in the cache has just been computed
         yield from _run_prompt(command, prompt, sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)
@@ -87,7 +86,7 @@ def _open_decoder(command: SamplingCommand, request: Request, prompt: Prompt, ru
 
     def open_decoder() -> Decoder:
         setting = runtime.conversations.setting(command, prompt.conversation, resumable)
-        return runtime.decoders.open(seeded, prompt.tokens, runtime.engine.context, setting)
+        return runtime.decoders.open(seeded, prompt.images.plain(prompt.tokens), runtime.engine.context, setting)
 
     return off_thread(open_decoder)
 
@@ -100,13 +99,14 @@ def _with_lead(prompt: Prompt, decoder: Decoder, runtime: Runtime) -> Prompt:
     return replace(prompt, tokens=prompt.tokens + array("i", decoder.lead))
 
 
-def _sequence(request: Request, tokens: Tokens, decoder: Decoder | None) -> Sequence:
+def _sequence(request: Request, prompt: Prompt, decoder: Decoder | None) -> Sequence:
     """One that decodes, if there is anything to decode."""
+    tokens, images = prompt.tokens, prompt.images
     num_seen_tokens = min(common_prefix(request.session.tokens, tokens), request.session.num_computed_tokens)
     if decoder is None or decoder.finish is not None:
-        return Sequence(request, tokens, num_seen_tokens)
+        return Sequence(request, tokens, images, num_seen_tokens)
     length = len(tokens) - decoder.healed
-    return DecodeSequence(request, tokens[:length], min(num_seen_tokens, length), decoder)
+    return DecodeSequence(request, tokens[:length], images, min(num_seen_tokens, length), decoder)
 
 
 def _announce(prompt: Prompt, sequence: Sequence) -> None:
@@ -154,7 +154,7 @@ def _run(sequence: Sequence, runtime: Runtime) -> Op[None]:
         while decoder.blocked:
             sequence.take((yield from off_thread(decoder.unblock)))
             if decoder.finish is None:
-                yield [sequence]
+                yield from runtime.go_on(sequence)
     except Cancelled:
         if request.decoding_since is None or request.stop_reason is None:
             raise
@@ -169,4 +169,4 @@ def _keep_reply(sequence: Sequence, decoder: Decoder, prompt: Prompt, runtime: R
     if conversation is not None and request.turn.session is not None:
         record = partial(runtime.conversations.record_reply, conversation, prompt.tokens, decoder.lead, request.done)
         conversation = yield from off_thread(record, cancellable=False)  # the client has the tokens already
-    request.session.set(sequence.tokens, conversation, sequence.num_seen_tokens)
+    request.session.set(sequence.tokens, sequence.images, conversation, sequence.num_seen_tokens)

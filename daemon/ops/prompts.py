@@ -4,7 +4,9 @@ from array import array
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tokend.daemon.engine.images import NO_IMAGES, PromptImages
 from tokend.daemon.engine.memory.tree import Tokens
 from tokend.daemon.engine.request import Op, Request
 from tokend.daemon.engine.sessions import Session
@@ -12,11 +14,14 @@ from tokend.daemon.ops.runtime import Runtime, off_thread
 from tokend.daemon.protocol.commands import WithInput
 from tokend.models.text.infill import encode_infill
 
+FORKED_IMAGES = 4  # the last of a prompt, after which another question may come
+
 
 class Prompt(Struct, frozen=True):
     """A session's whole new context."""
 
     tokens: Tokens
+    images: PromptImages = NO_IMAGES
     conversation: bytes | None = None
     num_kept_tokens: int = 0  # leading ones that an append left in place, which count as neither cached nor computed
     omitted: list[str] = []  # what of the conversation its template does not show
@@ -41,8 +46,7 @@ def read_input(command: WithInput, request: Request, runtime: Runtime, limit: in
 def _build_prompt(command: WithInput, session: Session, runtime: Runtime, limit: int | None) -> Prompt:
     tokenizer = runtime.tokenizer
     if command.messages is not None:
-        rendered, conversation = runtime.conversations.render(command, session.tokens, session.conversation, limit)
-        return Prompt(array("i", rendered.tokens), conversation, omitted=rendered.omitted)
+        return _render(command, session, runtime, limit)
     if (infill := command.infill) is not None:
         files = [(file.name, file.text) for file in infill.files]
         laid_out = encode_infill(tokenizer, infill.prefix, infill.suffix, files, limit, infill.typed, infill.name)
@@ -55,4 +59,22 @@ def _build_prompt(command: WithInput, session: Session, runtime: Runtime, limit:
         added = tokenizer.encode(command.text or "", command.special, continuation=bool(kept), limit=limit)
         if not kept:
             added = tokenizer.with_bos(added)
-    return Prompt(kept + array("i", added), num_kept_tokens=len(kept))
+    return Prompt(kept + array("i", added), session.images if kept else NO_IMAGES, num_kept_tokens=len(kept))
+
+
+def _render(command: WithInput, session: Session, runtime: Runtime, limit: int | None) -> Prompt:
+    from tokend.models.text.chat import ImageLayouts
+    from tokend.models.text.messages import take_images
+
+    messages, parts = take_images(command.messages or [])
+    images = list(session.images.images) if command.append and session.conversation else []
+    layouts = None
+    if images or parts:
+        store = runtime.vision.store()
+        images = store.read(parts, images, limit)
+        layouts = ImageLayouts(store.projector.marker, [image.layout for image in images])
+    earlier = session.images.plain(session.tokens), session.conversation
+    rendered, conversation = runtime.conversations.render(replace(command, messages=messages), *earlier, limit, layouts)
+    tokens = array("i", rendered.tokens)
+    placed = PromptImages(tokens, images, rendered.image_order)
+    return Prompt(tokens, placed, conversation, omitted=rendered.omitted, forks=tuple(placed.ends()[-FORKED_IMAGES:]))

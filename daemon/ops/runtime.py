@@ -9,7 +9,9 @@ from tokend.daemon.engine.engine import Engine
 from tokend.daemon.engine.request import Offload, Op, Request, Result
 from tokend.daemon.engine.scheduling.sequences import LoadSequence, Sequence
 from tokend.daemon.ops.conversations import Conversations
+from tokend.daemon.ops.vision import Vision
 from tokend.daemon.protocol.commands import BaseCommand
+from tokend.daemon.protocol.limits import FIRST_IMAGE_ID
 from tokend.kernels.errors import BadRequest, ContextOverflow
 from tokend.kernels.state import PAGE_TOKENS
 from tokend.kernels.weights import Floats
@@ -41,20 +43,34 @@ class BaseRuntime:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
 
+    def is_image_id(self, token: int) -> bool:
+        return False
+
     def check_ids(self, tokens: Iterable[int], field: str) -> None:
-        if (highest := max(tokens, default=0)) >= self.tokenizer.size:
+        if self.is_image_id(highest := max(tokens, default=0)):
+            raise BadRequest(
+                f"`{field}` holds the id {highest}, which stands for a row of an image and does not carry it; "
+                "give images in `messages`"
+            )
+        if highest >= self.tokenizer.size:
             raise BadRequest(
                 f"`{field}` holds the id {highest}, but this model's ids run from 0 to {self.tokenizer.size - 1}"
             )
 
 
 class Runtime(BaseRuntime):
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, decoders: Decoders, conversations: Conversations) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, decoders: Decoders, conversations: Conversations, vision: Vision
+    ) -> None:
         super().__init__(tokenizer)
         self.engine = engine
         self.decoders = decoders
         self.conversations = conversations
+        self.vision = vision
         self.can_infill = not encode_infill(tokenizer, "", "").prefix_only
+
+    def is_image_id(self, token: int) -> bool:
+        return self.vision.available and FIRST_IMAGE_ID <= token < 2**31
 
     def require_room(self, needed: int, what: str) -> None:
         if needed > self.engine.context:
@@ -70,12 +86,23 @@ class Runtime(BaseRuntime):
         if self.engine.disk and len(sequence.tokens) >= PAGE_TOKENS:
             yield from self._load_from_disk(sequence)
         if sequence.tokens:
+            yield from self.go_on(sequence)
+
+    def go_on(self, sequence: Sequence) -> Op[None]:
+        """Runs a sequence from where it stands."""
+        yield [sequence]
+        yield from self.pass_images(sequence)
+
+    def pass_images(self, sequence: Sequence) -> Op[None]:
+        """Runs a sequence on to its end, if it has stopped at an image. It stops at each, for the image's rows."""
+        while sequence.missing_tiles():
+            yield from self.vision.supply(sequence)
             yield [sequence]
 
     def last_hidden_row(self, request: Request) -> Op[Floats]:
         """Computes whatever the session's state lacks. It stays pinned until the op runs another sequence."""
         session = request.session
-        sequence = Sequence(request, session.tokens, session.num_computed_tokens)
+        sequence = Sequence(request, session.tokens, session.images, session.num_computed_tokens)
         yield from self.run(sequence)
         session.num_computed_tokens = len(session.tokens)
         assert sequence.block_table.checkpoint
@@ -87,7 +114,7 @@ class Runtime(BaseRuntime):
         num_in_memory = self.engine.cache.tree.find(tokens).position
         if num_in_memory == len(tokens):
             return
-        if hit := (yield from off_thread(partial(files.find, tokens, num_in_memory))):
+        if hit := (yield from off_thread(partial(files.find, tokens, num_in_memory, sequence.images.digests()))):
             loading = LoadSequence(sequence.request, tokens, hit.length, hit.window_start, partial=True)
             yield [loading]
             if target := loading.target():

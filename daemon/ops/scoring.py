@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tokend.daemon.decoding.text import alternatives, split_characters
+from tokend.daemon.engine.images import PromptImages
 from tokend.daemon.engine.memory.tree import Tokens
 from tokend.daemon.engine.request import Op, Request, Turn
 from tokend.daemon.engine.scheduling.sequences import (
@@ -69,8 +70,10 @@ def score(command: commands.Score, request: Request, runtime: Runtime) -> Op[Non
     longer = [scored for scored in scores if len(scored.tokens) > 1]
     for start in range(0, len(longer), CONTINUATIONS_AT_ONCE):
         batch = longer[start : start + CONTINUATIONS_AT_ONCE]
-        sequences = [ScoreSequence(request, context, scored.tokens) for scored in batch]
+        sequences = [ScoreSequence(request, context, request.session.images, scored.tokens) for scored in batch]
         yield sequences
+        for sequence in sequences:
+            yield from runtime.pass_images(sequence)  # if the context was evicted meanwhile
         for scored, sequence in zip(batch, sequences, strict=True):
             scored.logprobs += sequence.scores
             scored.logprob = math.fsum(scored.logprobs)  # `sum` rounds differently from Python 3.12 on
@@ -83,11 +86,13 @@ def require_few_scores(prompt: Tokens, num_alternatives: int) -> None:
         raise TooLarge(f"`prompt_logprobs` would give over {limits.PROMPT_LOGPROBS:,} scores; ask for fewer at once")
 
 
-def score_prompt(prompt: Tokens, num_alternatives: int, request: Request, runtime: Runtime) -> Op[None]:
+def score_prompt(
+    prompt: Tokens, images: PromptImages, num_alternatives: int, request: Request, runtime: Runtime
+) -> Op[None]:
     """The cache holds no logits, so this runs the whole prompt."""
-    sequence = PromptScoreSequence(request, prompt, num_alternatives)
+    sequence = PromptScoreSequence(request, prompt, images, num_alternatives)
     if len(prompt) > 1:
-        yield [sequence]
+        yield from runtime.go_on(sequence)
     request.done.prompt_logprobs = yield from off_thread(partial(_describe, prompt, sequence, runtime.tokenizer))
 
 
@@ -95,6 +100,9 @@ def _describe(prompt: Tokens, sequence: PromptScoreSequence, tokenizer: Tokenize
     described, fragment = [], b""
     for position, token in enumerate(prompt):
         check_cancelled()
+        if token >= limits.FIRST_IMAGE_ID:
+            described.append(PromptToken(token, ""))
+            continue
         piece = tokenizer.piece(token) or tokenizer.vocabulary.spellings[token].encode()
         text, fragment = split_characters(fragment + piece)
         described.append(entry := PromptToken(token, text, None if text.encode() == piece else list(piece)))

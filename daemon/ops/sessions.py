@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tokend.daemon.engine.disk import locate
+from tokend.daemon.engine.images import NO_IMAGES
 from tokend.daemon.engine.memory.cache import BlockLock
 from tokend.daemon.engine.memory.tree import RefKind
 from tokend.daemon.engine.request import Op, Request, Turn
@@ -26,8 +27,9 @@ def snapshot(command: Snapshot, request: Request, runtime: Runtime) -> Op[None]:
         return
     from tokend.daemon.storage.snapshots import Context, write_snapshot
 
+    context = Context(session.tokens, session.conversation, runtime.vision.saved(session.images))
     match = engine.cache.tree.find(session.tokens)
-    context, state = Context(session.tokens, session.conversation), locate(engine.cache.tree, match, match.checkpoint)
+    state = locate(engine.cache.tree, match, match.checkpoint)
     lock = BlockLock(engine.cache, match.blocks(), RefKind.RUNNING)
     try:
         request.done.bytes = yield from off_thread(
@@ -43,22 +45,28 @@ def restore(command: Restore, request: Request, runtime: Runtime) -> Op[None]:
     engine.registry.reserve(request.turn.session, session)
     if command.name is not None:
         named = engine.registry.snapshot(command.name)
-        session.set(named.tokens, named.conversation)
+        session.set(named.tokens, named.images, named.conversation)
         return
     from tokend.daemon.storage.snapshots import open_snapshot
 
     with (yield from off_thread(partial(open_snapshot, engine.origin, _path(command)))) as file:
         runtime.require_room(len(file.context.tokens), f"the snapshot {_path(command)}")
-        tokens = array("i", file.context.tokens)
-        if file.hidden is None:  # it was made under other arithmetic
-            yield from runtime.run(Sequence(request, tokens, len(tokens)))
+        tokens = saved_tokens = array("i", file.context.tokens)
+        images = NO_IMAGES
+        if saved := file.context.images:
+            tokens, images = yield from off_thread(
+                lambda: runtime.vision.store().restore(saved_tokens, saved, _path(command))
+            )
+            runtime.require_room(images.reach, f"the snapshot {_path(command)}")
+        if file.hidden is None or tokens != saved_tokens:  # it was made under other arithmetic or preprocessing
+            yield from runtime.run(Sequence(request, tokens, images, len(tokens)))
         else:
             loading = LoadSequence(request, tokens, len(tokens), file.window_start, partial=False)
             yield [loading]
             if target := loading.target():
                 yield from off_thread(partial(file.fill, *target))
                 loading.filled(file.hidden)
-        session.set(tokens, file.context.conversation)
+        session.set(tokens, images, file.context.conversation)
 
 
 def rewind(command: Rewind, request: Request, runtime: Runtime) -> Op[None]:
@@ -66,7 +74,8 @@ def rewind(command: Rewind, request: Request, runtime: Runtime) -> Op[None]:
     session = request.session
     if command.position > len(session.tokens):
         raise BadRequest(f"`position` is {command.position}, but the session holds {len(session.tokens)} tokens")
-    session.set(session.tokens[: command.position], None, session.num_computed_tokens)
+    tokens = session.tokens[: command.position]
+    session.set(tokens, session.images.cut(tokens), None, session.num_computed_tokens)
 
 
 def drop(command: Drop, request: Request, runtime: Runtime) -> Op[None]:

@@ -16,6 +16,9 @@ def tokenize(command: Tokenize, request: Request, runtime: Runtime) -> Op[None]:
 
 
 def detokenize(command: Detokenize, request: Request, runtime: BaseRuntime) -> Op[None]:
-    runtime.check_ids(command.tokens, "tokens")
+    tokens = command.tokens
+    if runtime.is_image_id(max(tokens, default=0)):  # like control tokens, they have no text
+        tokens = [token for token in tokens if not runtime.is_image_id(token)]
+    runtime.check_ids(tokens, "tokens")
     yield Turn(session_of(command), light=True, reports_session=False)
-    request.done.text = yield from off_thread(partial(runtime.tokenizer.decode, command.tokens))
+    request.done.text = yield from off_thread(partial(runtime.tokenizer.decode, tokens))

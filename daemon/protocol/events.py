@@ -96,6 +96,9 @@ class Progress(CommandEvent, tag="progress", kw_only=True):
     # For `announce`.
     omitted: list[str] | None = None
     cached: int | None = None
+    # While an image is being encoded: how many of its tiles are ready, and how many it needs.
+    tiles_done: int | None = None
+    tiles: int | None = None
 
 
 class Token(CommandEvent, tag="token", kw_only=True):

@@ -16,6 +16,12 @@ PROMPT_LOGPROBS = 1 << 19  # in one `done`, alternatives included
 HINT_CHARS = MIB  # of a prediction, a regex or a grammar
 CONVERSATION_BYTES = 256 * MIB  # of a session's messages as JSON, which is what a snapshot holds
 
+IMAGES = 128  # in one conversation
+IMAGE_BYTES = 32 * MIB  # of one image's file
+HELD_IMAGE_BYTES = 1024 * MIB  # of the files of all sessions, named snapshots and running commands
+IMAGE_ROW_BYTES = 256 * MIB  # of the embeddings that are kept for images that may come again
+FIRST_IMAGE_ID = 1 << 30  # ids from here on stand for the rows of images
+
 SESSIONS = 4096
 SNAPSHOTS = 4096  # named ones
 RUNNING_COMMANDS = 64  # of each priority; the rest wait

@@ -11,7 +11,7 @@ from pathlib import Path
 from tokend.daemon.storage.private_files import TEMPORARY_PREFIX, replacing
 
 _SHELF = re.compile(r"[0-9a-f]{16}")
-_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.(full|window|end)|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
+_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.(full|window|end|rows)|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
 _KEPT_SHARE = 0.9  # evicting goes this far below the cap, so that the scan it needs is rare
 
 

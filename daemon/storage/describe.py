@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 
 from tokend.daemon.storage.private_files import open_regular
-from tokend.daemon.storage.snapshots import FORMAT, SnapshotFile, snapshot_path
+from tokend.daemon.storage.snapshots import SnapshotFile, snapshot_path
 from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TokendError
 from tokend.kernels.state import PAGE_TOKENS, Pool
 from tokend.models.fingerprint import Fingerprint
@@ -39,10 +39,11 @@ def _describe_snapshot(path: str | Path) -> dict[str, object]:
         metadata = snapshot.file.metadata
         return {
             "kind": "snapshot",
-            "format": FORMAT,
+            "format": snapshot.format,
             **{field: metadata[field] for field in ("model", "family", "fingerprint", "arithmetic")},
             "tokens": len(snapshot.tokens),
             "conversation": snapshot.conversation is not None,
+            **({"images": len(snapshot.images.files)} if snapshot.images else {}),
             "bytes": snapshot.file.size,
         }
 

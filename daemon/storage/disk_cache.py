@@ -6,6 +6,8 @@ Each entry is a file, named by a digest of the model, the arithmetic and all the
     DIGEST.window   one page of the caches with one
     DIGEST.end      what else it takes to go on from an exact position: the unfinished page, the recurrent
                     state and the hidden row
+
+A `DIGEST.rows` is named by an image instead, and holds the embeddings of one of its tiles.
 """
 
 import hashlib
@@ -14,10 +16,11 @@ import os
 import threading
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 
 from msgspec import Struct
 
@@ -33,6 +36,10 @@ DEFAULT_CAP = 8 << 30
 _VERSION = 1
 _FINGERPRINT_WAIT_S = 1.0
 
+# Of a context's images, by the position of each one's first row. A page may hold too few ids to identify one.
+ImageDigests = Mapping[int, bytes]
+_NO_IMAGES: ImageDigests = MappingProxyType({})
+
 
 class _Entry(Struct, frozen=True):
     name: str
@@ -46,8 +53,8 @@ class _Entry(Struct, frozen=True):
 class _Entries:
     """Names the entries of one list of tokens."""
 
-    def __init__(self, seed: bytes, tokens: Sequence[int]) -> None:
-        self._tokens = tokens
+    def __init__(self, seed: bytes, tokens: Sequence[int], images: ImageDigests) -> None:
+        self._tokens, self._images = tokens, images
         self._digests = [seed]  # after each whole page, as far as they have been needed
 
     def page(self, pool: Pool, index: int) -> _Entry:
@@ -66,8 +73,10 @@ class _Entries:
         return self._extend(pages, rest) if rest else self._digests[pages]
 
     def _extend(self, pages: int, count: int) -> bytes:
-        tokens = array("i", self._tokens[pages * PAGE_TOKENS : pages * PAGE_TOKENS + count])
-        return hashlib.blake2b(self._digests[pages] + tokens.tobytes(), digest_size=16).digest()
+        start, stop = pages * PAGE_TOKENS, pages * PAGE_TOKENS + count
+        images = b"".join(digest for position, digest in self._images.items() if start <= position < stop)
+        data = self._digests[pages] + array("i", self._tokens[start:stop]).tobytes() + images
+        return hashlib.blake2b(data, digest_size=16).digest()
 
 
 class Hit(Struct, frozen=True):
@@ -93,7 +102,7 @@ class DiskCache:
         with self._forgiving():
             self._folder.prepare()
 
-    def find(self, tokens: Sequence[int], held: int = 0) -> Hit | None:
+    def find(self, tokens: Sequence[int], held: int = 0, images: ImageDigests = _NO_IMAGES) -> Hit | None:
         """The longest stored prefix, if it is longer than the `held` tokens that memory can give.
 
         A hit on all of `tokens` comes with the hidden row.
@@ -101,7 +110,7 @@ class DiskCache:
         if len(tokens) < PAGE_TOKENS or held >= len(tokens) or not (self._folder.in_use() and self._identified()):
             return None
         with self._forgiving():
-            entries = self._entries(tokens)
+            entries = self._entries(tokens, images)
             pages = held // PAGE_TOKENS if self._has_full else len(tokens) // PAGE_TOKENS
             while pages < len(tokens) // PAGE_TOKENS and self._has(entries.page(Pool.FULL, pages)):
                 pages += 1
@@ -128,10 +137,12 @@ class DiskCache:
         self._folder.touch([entry.name for entry in hit.entries])
         return StateLocation(hit.length, pages, slot, hidden, hit.window_start) if intact else None
 
-    def store(self, tokens: Sequence[int], checkpoints: Sequence[StateLocation]) -> None:
+    def store(
+        self, tokens: Sequence[int], checkpoints: Sequence[StateLocation], images: ImageDigests = _NO_IMAGES
+    ) -> None:
         """Writes what the checkpoints, all of them within `tokens`, hold and the disk does not yet."""
         with self._forgiving():
-            wanted = self._storable(tokens, checkpoints)
+            wanted = self._storable(tokens, checkpoints, images)
             names = [entry.name for entry, _ in wanted]
             self._folder.touch(names)  # or making room for the new entries might evict the ones that they extend
             room = self._folder.room
@@ -142,6 +153,29 @@ class DiskCache:
                 if not self._has(entry):
                     self._write(entry, checkpoint)
             self._folder.touch(names)
+
+    def load_rows(self, key: bytes, shape: tuple[int, int]) -> Floats | None:
+        name, spec = self._rows_name(key), Spec("F32", shape)
+        if not self._folder.in_use():
+            return None
+        try:
+            with self._reading(name, {"rows": spec}) as stream:
+                rows: Floats = stream.read(spec)
+        except (OSError, Damaged):
+            self._folder.remove(name)
+            return None
+        self._folder.touch([name])
+        return rows
+
+    def store_rows(self, key: bytes, rows: Floats) -> None:
+        name = self._rows_name(key)
+        header = encode_header({"entry": name}, {"rows": Spec("F32", rows.shape)})
+        if (size := len(header) + rows.nbytes) <= self._folder.room and not self._folder.has(name):
+            with self._forgiving(), self._folder.adding(name, size) as descriptor:
+                write_tensors(descriptor, header, [rows])
+
+    def _rows_name(self, key: bytes) -> str:
+        return f"{hashlib.blake2b(self._kind + key, digest_size=16).hexdigest()}.rows"
 
     def _identified(self) -> bool:
         """A large model that was never seen takes longer to hash than a prompt should wait."""
@@ -169,13 +203,13 @@ class DiskCache:
         return Hit(length, first * PAGE_TOKENS, self._full_pages(entries, length) + window + end)
 
     def _storable(
-        self, tokens: Sequence[int], checkpoints: Sequence[StateLocation]
+        self, tokens: Sequence[int], checkpoints: Sequence[StateLocation], images: ImageDigests
     ) -> list[tuple[_Entry, StateLocation]]:
         """Each entry with a checkpoint that holds its data, the most useful first."""
         checkpoints = sorted((c for c in checkpoints if c.position >= PAGE_TOKENS), key=lambda c: -c.position)
         if not checkpoints:
             return []
-        entries = self._entries(tokens)
+        entries = self._entries(tokens, images)
         wanted = dict.fromkeys(self._full_pages(entries, checkpoints[0].position), checkpoints[0])
         for checkpoint in checkpoints:
             pages = checkpoint.position // PAGE_TOKENS
@@ -192,8 +226,8 @@ class DiskCache:
     def _full_pages(self, entries: _Entries, length: int) -> list[_Entry]:
         return [entries.page(Pool.FULL, page) for page in range(length // PAGE_TOKENS) if self._has_full]
 
-    def _entries(self, tokens: Sequence[int]) -> _Entries:
-        return _Entries(self._kind + self._origin.fingerprint.value().encode(), tokens)
+    def _entries(self, tokens: Sequence[int], images: ImageDigests) -> _Entries:
+        return _Entries(self._kind + self._origin.fingerprint.value().encode(), tokens, images)
 
     def _has(self, entry: _Entry) -> bool:
         return self._folder.has(entry.name)
@@ -218,18 +252,24 @@ class DiskCache:
             write_tensors(descriptor, self._header(entry), chain(hidden, state))
 
     def _read(self, entry: _Entry, pages: PageTables, slot: int | None) -> Floats | None:
-        descriptor = open_regular(self._folder.path(entry.name))
+        with self._reading(entry.name, self._tensors(entry)) as stream:
+            hidden = stream.read(self._origin.hidden_row) if entry.is_end else None
+            entry.extent.fill(self._origin.store, pages, slot, stream)
+        return hidden
+
+    @contextmanager
+    def _reading(self, name: str, tensors: Mapping[str, Spec]) -> Iterator[Stream]:
+        """What the block has read can be trusted once it has ended well."""
+        descriptor = open_regular(self._folder.path(name))
         if descriptor is None:
             raise Damaged("it is not a regular file")
         try:
             file = TensorFile(descriptor)
-            if file.metadata.get("entry") != entry.name or file.tensors() != self._tensors(entry):
+            if file.metadata.get("entry") != name or file.tensors() != tensors:
                 raise Damaged("it is not the entry that its name says")
             stream = Stream(file)
-            hidden = stream.read(self._origin.hidden_row) if entry.is_end else None
-            entry.extent.fill(self._origin.store, pages, slot, stream)
+            yield stream
             stream.finish()
-            return hidden
         finally:
             os.close(descriptor)
 

@@ -2,7 +2,8 @@
 
 Templates drop what they did not foresee as often as they refuse it. So each form is tried on a probe: the same
 conversation, with a marker in place of each text and call, and of the first tool's name. A marker that is not in the
-rendering is something that the model would never see.
+rendering is something that the model would never see. Images stay in the probe, and the template's markers for them are
+counted.
 """
 
 import re
@@ -11,9 +12,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tokend.models.text.history import (
+    IMAGE_MARK,
+    IMAGE_PART,
     REWRITES,
     Message,
     Rewrite,
+    as_parts,
+    image_marks,
     names_in_ids,
     plain_turns,
     rename_roles,
@@ -25,6 +30,7 @@ Render = Callable[[list[Message], Tools], str]
 
 _TOOLS_MARKER = "zqxtoolsxqz"
 _MARKER = re.compile(rf"{_TOOLS_MARKER}|zqx\d+c\d+xqz")  # with the places of a message and of a call in it
+_IMAGES = "images"  # counts as a lost marker
 _CLOSING_TAG = "</think>"
 _NAMES_CALLS_BY_ID = "<|tool_call_argument_begin|>"  # in Kimi's templates
 _NEAREST_ROLES = {"developer": "system", "ipython": "tool"}
@@ -38,6 +44,12 @@ class Fitted(NamedTuple):
     messages: list[Message]
     tools: Tools
     omitted: list[str]  # the fields that the template leaves out even so
+    images: list[int]  # their numbers, in the order of `messages`
+    all_in_parts: bool
+
+    def shown(self, messages: list[Message]) -> list[Message]:
+        """As the template gets them. They are this form's, or differ from those only in text."""
+        return _shown(messages, self.all_in_parts)
 
 
 class _Form(NamedTuple):
@@ -70,8 +82,11 @@ class _Trial(NamedTuple):
         return self.refusal is None and len(self.lost) < len(other.lost)
 
 
-def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> Fitted:
-    """Rewrites nothing if the template shows everything, or if no other form does better."""
+def fit(source: str, render: Render, messages: list[Message], tools: Tools, image_marker: str = "") -> Fitted:
+    """Rewrites nothing if the template shows everything, or if no other form does better.
+
+    The messages' images are marked, as `mark_images` does it.
+    """
     # Many templates print any role's name, which the model has then never seen.
     messages = rename_roles(messages, {role: nearest for role, nearest in _NEAREST_ROLES.items() if role not in source})
     messages = results_in_order(messages)  # most templates show no ids, so only its place ties a result to its call
@@ -80,19 +95,28 @@ def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> F
         messages, probe = names_in_ids(messages), names_in_ids(probe)
     probe_tools = tools and [_marked_tool(tools[0]), *tools[1:]]
     markers = {call["function"]["name"] for message in probe for call in message.get("tool_calls", ())}
-    markers.update(message["content"] for message in probe if message["content"] and "tool_calls" not in message)
+    markers.update(*(_MARKER.findall(message["content"]) for message in probe if "tool_calls" not in message))
     markers.update([_TOOLS_MARKER] if tools else [])
+
+    num_images = len(_image_numbers(messages))
+    all_in_parts = IMAGE_PART["type"] in source and _takes_only_parts(render)
+
+    def shape(form: _Form) -> tuple[list[Message], Tools]:
+        rewritten, listed = form.apply(probe, probe_tools)
+        return _shown(rewritten, all_in_parts), listed
 
     def attempt(form: _Form) -> _Trial:
         try:
-            return _Trial(form, None, markers.difference(_MARKER.findall(render(*form.apply(probe, probe_tools)))))
+            text = render(*shape(form))
         except Refusal as refusal:
             return _Trial(form, str(refusal), markers)
+        lost = markers.difference(_MARKER.findall(text))
+        return _Trial(form, None, lost | {_IMAGES} if num_images and text.count(image_marker) != num_images else lost)
 
     first = best = attempt(_Form())
     while best.refusal is not None or best.lost:
-        current = best.form.apply(probe, probe_tools)
-        trials = (attempt(form) for form in best.form.next_forms() if form.apply(probe, probe_tools) != current)
+        current = shape(best.form)
+        trials = (attempt(form) for form in best.form.next_forms() if shape(form) != current)
         if better := next((trial for trial in trials if trial.improves_on(best)), None):
             best = better
             continue
@@ -112,7 +136,30 @@ def fit(source: str, render: Render, messages: list[Message], tools: Tools) -> F
         for index in tagged:
             probe[index] = probe[index] | {"content": probe[index]["content"] + _CLOSING_TAG}
         lost |= trial.lost if (trial := attempt(best.form)).refusal is None else set()
-    return Fitted(*best.form.apply(messages, tools), sorted(set(map(_field, lost))))
+    messages, tools = best.form.apply(messages, tools)
+    omitted = sorted(set(map(_field, lost - {_IMAGES})))
+    return Fitted(messages, tools, omitted, _image_numbers(messages), all_in_parts)
+
+
+def _takes_only_parts(render: Render) -> bool:
+    """Some templates of models that see, such as SmolVLM's first, show nothing of a content that is a string."""
+
+    def shows(message: Message) -> bool:
+        try:
+            return bool(_MARKER.search(render([message], None)))
+        except Refusal:
+            return False
+
+    question = _marked({"role": "user", "content": "?"}, 0)
+    return not shows(question) and shows(as_parts(question))
+
+
+def _shown(messages: list[Message], all_in_parts: bool) -> list[Message]:
+    return [as_parts(message) if all_in_parts or image_marks(message) else message for message in messages]
+
+
+def _image_numbers(messages: list[Message]) -> list[int]:
+    return [int(number) for message in messages for number in IMAGE_MARK.findall(message["content"] or "")]
 
 
 def _mentions_closing_tag(message: Message) -> bool:
@@ -125,7 +172,7 @@ def _mentions_closing_tag(message: Message) -> bool:
 def _marked(message: Message, index: int) -> Message:
     """Words beside a call get no marker: templates treat them as reasoning, which they drop on purpose."""
     if "tool_calls" not in message:
-        return message | {"content": message["content"] and f"zqx{index}c0xqz"}
+        return message | {"content": message["content"] and f"zqx{index}c0xqz{image_marks(message)}"}
     markers = (f"zqx{index}c{place}xqz" for place in count())
     calls = [
         call | {"function": call["function"] | {"name": marker, "arguments": {"value": marker}}}

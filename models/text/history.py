@@ -1,10 +1,12 @@
 """Rewrites of a conversation that say the same in a plainer form, for templates that cannot take the original.
 
-Each returns new messages, and depends only on their roles, their calls' ids and names, and which fields they have.
+Each returns new messages, and depends only on their roles, their calls' ids and names, their images, and which
+fields they have.
 """
 
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +16,35 @@ Rewrite = Callable[[list[Message]], list[Message]]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
+IMAGE_PART = {"type": "image"}  # what templates look for
+# While a conversation is rewritten, each content is one string, in which an image is its number between two lone
+# surrogates. No text that came as JSON holds one.
+IMAGE_MARK = re.compile("\ud800([0-9]+)\ud800")
+
 _INSTRUCTIONS = ("system", "developer")
 _RESULTS = ("tool", "function", "ipython")
+
+
+def mark_images(messages: list[Message]) -> list[Message]:
+    numbers = itertools.count()
+
+    def joined(parts: list[Message]) -> str:
+        return "".join(f"\ud800{next(numbers)}\ud800" if part == IMAGE_PART else part["text"] for part in parts)
+
+    return [
+        each | {"content": joined(each["content"])} if isinstance(each["content"], list) else each for each in messages
+    ]
+
+
+def image_marks(message: Message) -> str:
+    return "".join(mark[0] for mark in IMAGE_MARK.finditer(message["content"] or ""))
+
+
+def as_parts(message: Message) -> Message:
+    """With its content as a list, which is how templates take images."""
+    pieces = IMAGE_MARK.split(message["content"] or "")  # texts, with the images' numbers between them
+    parts = [IMAGE_PART if at % 2 else {"type": "text", "text": piece} for at, piece in enumerate(pieces) if piece]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def rename_roles(messages: list[Message], names: dict[str, str]) -> list[Message]:
@@ -88,6 +117,18 @@ def calls_as_on_the_wire(messages: list[Message]) -> list[Message]:
     ]
 
 
+def images_after_results(messages: list[Message]) -> list[Message]:
+    """The images of tools' results go to a turn of the user's that follows them."""
+    moved: list[Message] = []
+    for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] in _RESULTS):
+        run = list(group)
+        if are_results and (marks := "".join(map(image_marks, run))):
+            run = [each | {"content": IMAGE_MARK.sub("", each["content"])} for each in run]
+            run.append({"role": "user", "content": marks})
+        moved += run
+    return moved
+
+
 def one_system_message(messages: list[Message]) -> list[Message]:
     """Joins those at the start. A later one becomes the user's, so that it keeps its place and the prefix its cache."""
     count = next((at for at, each in enumerate(messages) if each["role"] not in _INSTRUCTIONS), len(messages))
@@ -136,6 +177,7 @@ REWRITES: tuple[Rewrite, ...] = (
     label_calls,
     one_call_a_turn,
     calls_as_on_the_wire,
+    images_after_results,
     one_system_message,
     alternate_turns,
     instructions_as_user,

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from tokend.kernels.errors import BadRequest, TooLarge, Unsupported
 from tokend.models.cancellation import check_cancelled
-from tokend.models.text.history import REASONING_FIELDS
+from tokend.models.text.history import IMAGE_PART, REASONING_FIELDS
 
 JsonObject = Mapping[str, Any]
 
@@ -19,13 +20,35 @@ MAX_ARGUMENT_VALUES = 1 << 21
 # A closed set, because some templates spell a control token from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image_url", "input_image", "image")
 # A model may write a number that no float holds. The template then shows it as a string.
 _decode_arguments = msgspec.json.Decoder(
     float_hook=lambda text: text if math.isinf(float(text)) else float(text)
 ).decode
 
 
+def take_images(messages: Sequence[JsonObject]) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
+    """The messages with `IMAGE_PART` for each image, and the parts that were there, by their fields' names."""
+    taken, images = [dict(message) for message in messages], {}
+    for index, message in enumerate(taken):
+        check_cancelled()
+        if isinstance(message.get("content"), list):
+            parts = message["content"] = list(message["content"])
+            for place, part in enumerate(parts):
+                if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
+                    images[f"messages[{index}].content[{place}]"], parts[place] = part, IMAGE_PART
+    return taken, images
+
+
+def image_url(part: JsonObject, where: str) -> str:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)} if url:
+            return url
+    raise BadRequest(f'`{where}` must be like {{"type": "image_url", "image_url": {{"url": "..."}}}}.')
+
+
 def prepare_messages(messages: Sequence[JsonObject]) -> list[dict[str, Any]]:
+    """A content is a string, unless it has an `IMAGE_PART`."""
     if not messages:
         raise BadRequest("`messages` is empty. Give at least one.")
     if sum(text.count(mark) for text in _argument_texts(messages) for mark in ",[{") > MAX_ARGUMENT_VALUES:
@@ -65,7 +88,7 @@ def _prepare(given: JsonObject, where: str) -> dict[str, Any]:
         raise BadRequest(f"`{where}.role` must be one of {', '.join(_ROLES)}.")
     if "content" not in given and message["role"] != "assistant":
         raise BadRequest(f"`{where}.content` is missing. Give a string, or a list of text parts.")
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
+    message["content"] = _content(message.get("content", ""), f"{where}.content")
 
     # Templates test whether this key is there, so an empty list must go.
     calls = message.pop("tool_calls", [])
@@ -79,6 +102,18 @@ def _prepare(given: JsonObject, where: str) -> dict[str, Any]:
         if not (calls and message["content"]):  # gpt-oss reads `thinking`, and refuses all three together
             message.setdefault("thinking", message["reasoning_content"])
     return message
+
+
+def _content(content: object, where: str) -> str | list[JsonObject]:
+    if not isinstance(content, list) or IMAGE_PART not in content:
+        return _text(content, where)
+    parts: list[JsonObject] = []
+    for are_images, run in groupby(enumerate(content), key=lambda entry: entry[1] == IMAGE_PART):
+        if are_images:
+            parts += [IMAGE_PART for _ in run]
+        elif text := "".join(_part(part, f"{where}[{index}]") for index, part in run):
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _text(content: object, where: str) -> str:
@@ -96,7 +131,7 @@ def _part(part: object, where: str) -> str:
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind not in _TEXT_PARTS:
-            raise Unsupported(f"`{where}` is a part of type {kind[:80]!r}, and this model reads only text. Remove it.")
+            raise Unsupported(f"`{where}` is a part of type {kind[:80]!r}, which cannot be read there. Remove it.")
     raise BadRequest(f'`{where}` must be like {{"type": "text", "text": "..."}}.')
 
 

@@ -10,9 +10,13 @@ from tokend.models.sandbox.pool import WorkerDied, WorkerPool
 RENDERS_AT_ONCE = 4
 
 
-class _Answer(msgspec.Struct):
+class Rendering(msgspec.Struct):
     text: str = ""
-    omitted: list[str] = []
+    omitted: list[str] = []  # the fields that it leaves out
+    images: list[int] = []  # for each of its image markers, the image's place among those of the messages
+
+
+class _Answer(Rendering):
     refusal: str | None = None  # of these messages
     fault: str | None = None  # of the template
 
@@ -21,13 +25,14 @@ class TemplateRenderer:
     def __init__(self) -> None:
         self._workers = WorkerPool("tokend.models.text.template_worker", most_lent=RENDERS_AT_ONCE)
 
-    def render(self, source: str, variables: Mapping[str, object], masks: Mapping[str, str]) -> tuple[str, list[str]]:
-        """The text, and the fields that it leaves out.
-
-        `masks` hide characters in the variables. They come through unchanged in the text, and not in errors.
-        """
+    def render(
+        self, source: str, variables: Mapping[str, object], masks: Mapping[str, str], image_marker: str = ""
+    ) -> Rendering:
+        """`masks` hide characters in the variables. They come through unchanged in the text, and not in errors."""
         try:
-            request = msgspec.json.encode({"source": source, "variables": variables, "masks": masks})
+            request = msgspec.json.encode(
+                {"source": source, "variables": variables, "masks": masks, "image_marker": image_marker}
+            )
         except UnicodeEncodeError:
             raise _broken("it is not UTF-8") from None
         worker = self._workers.take()
@@ -42,7 +47,7 @@ class TemplateRenderer:
             raise _broken(answer.fault)
         if answer.refusal is not None:
             raise BadRequest(f"The model's chat template refuses these `messages`: {unmask(answer.refusal, masks)}")
-        return answer.text, answer.omitted
+        return answer
 
 
 def unmask(text: str, masks: Mapping[str, str]) -> str:

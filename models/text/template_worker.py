@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 
 from tokend.models.sandbox.fork_server import limit_memory, limit_time, serve
 from tokend.models.text.fitting import Refusal, Tools, fit
-from tokend.models.text.history import REASONING_FIELDS, Message
+from tokend.models.text.history import REASONING_FIELDS, Message, mark_images
 
 _OUTPUT_CHARS = 4 << 20  # and 16 for each byte of the request
 _FAULTS = SecurityError, MemoryError, RecursionError, OverflowError  # the template's doing, whatever the messages
@@ -86,8 +86,8 @@ def compile_template(source: str) -> Template:
     return environment.from_string(MakeOwnLists().visit(environment.parse(source)).set_environment(environment))
 
 
-def render(source: str, variables: dict[str, Any]) -> tuple[str, list[str]]:
-    """The prompt, and the fields that it leaves out."""
+def render(source: str, variables: dict[str, Any], image_marker: str = "") -> tuple[str, list[str], list[int]]:
+    """The prompt, the fields that it leaves out, and the images' numbers in the order in which it was given them."""
     template = compile_template(source)
 
     def run(messages: list[Message], tools: Tools) -> str:
@@ -98,18 +98,20 @@ def render(source: str, variables: dict[str, Any]) -> tuple[str, list[str]]:
         except Exception as error:  # most often a message of a shape that its author did not foresee
             raise Refusal(f"{type(error).__name__}: {error}") from None
 
-    messages, tools, omitted = fit(source, run, variables["messages"], variables["tools"])
+    fitted = fit(source, run, mark_images(variables["messages"]), variables["tools"], image_marker)
+    messages, tools = fitted.messages, fitted.tools
     if not (field := variables.get("continue_final_message")):
-        return run(messages, tools), omitted
+        return run(fitted.shown(messages), tools), fitted.omitted, fitted.images
     # The prompt is cut where a tag at the end of the last message comes out.
     last, fields = messages[-1], REASONING_FIELDS if field in REASONING_FIELDS else ["content"]
     tagged = last | {name: (last[name] or "") + _CONTINUE_HERE for name in fields if name in last}
-    text, tag, rest = run([*messages[:-1], tagged], tools).rpartition(_CONTINUE_HERE.rstrip())
+    text, tag, rest = run(fitted.shown([*messages[:-1], tagged]), tools).rpartition(_CONTINUE_HERE.rstrip())
     if not tag:
         raise Refusal(
             "it does not show the end of the last message, so `continue_final_message` cannot go on from there"
         )
-    return text if rest.startswith(" ") else text.rstrip(), omitted  # where the template trims, the prompt does too
+    # Where the template trims, the prompt does too.
+    return text if rest.startswith(" ") else text.rstrip(), fitted.omitted, fitted.images
 
 
 def answer(message: bytes) -> dict[str, object]:
@@ -119,7 +121,7 @@ def answer(message: bytes) -> dict[str, object]:
     request = json.loads(message)
     _masks = request["masks"]
     try:
-        text, omitted = render(request["source"], request["variables"])
+        text, omitted, images = render(request["source"], request["variables"], request["image_marker"])
     except Refusal as error:
         return {"refusal": str(error)[:1000]}
     except TemplateSyntaxError as error:
@@ -128,7 +130,7 @@ def answer(message: bytes) -> dict[str, object]:
         return {"fault": f"{type(error).__name__} {error}"[:1000].strip()}
     if len(text) > _OUTPUT_CHARS + 16 * len(message):
         return {"fault": f"it wrote {len(text)} characters"}
-    return {"text": text, "omitted": omitted}
+    return {"text": text, "omitted": omitted, "images": images}
 
 
 def handle(message: bytes) -> bytes:

@@ -62,10 +62,10 @@ class Pools:
             return ()
         return [Pool(pool) for pool, count in enumerate(units) if count > self.capacity[pool]]
 
-    def footprint(self, length: int) -> Units:
-        """The most that a context needs on its way to `length`, in the smallest steps and with a page to copy into."""
+    def footprint(self, length: int, step: int = 1) -> Units:
+        """The most that a context needs on its way to `length`, `step` tokens at a time, with a page to copy into."""
         pages = pages_for(length)
-        return pages + 1, min(pages, pages_for(self.window) + 1) + 1 if self.window else 0, 2
+        return pages + 1, min(pages, pages_for(self.window + step - 1) + 1) + 1 if self.window else 0, 2
 
     def longest(self, limit: int) -> int:
         """The longest context, up to `limit`, that fits alone."""

@@ -1,18 +1,20 @@
 """Packs the inputs that ops want encoded into steps. It needs no language model, as an encoder keeps no state."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from tokend.daemon.engine.meter import Meter
-from tokend.daemon.engine.request import Encode, Priority, Request
+from tokend.daemon.engine.request import Encode, EncoderTurn, Priority, Request
 from tokend.kernels.backend import Interrupt
 from tokend.kernels.weights import Floats
 
 if TYPE_CHECKING:
     from tokend.kernels.encoder import EncoderStep
+
+TURNS_AT_ONCE = 2  # of each priority, so that one's inputs are prepared while another's run
 
 
 class _Job:
@@ -80,8 +82,12 @@ class EncodeQueue:
         self._jobs: dict[Hashable, _Job] = {}  # by key, in the order of their next turns
         self._wanted: dict[Request, _Job] = {}
         self._batches: list[EncoderBatch] = []
+        self._turns: dict[Request, bool] = {}  # who has asked for one, oldest first, and whether it has it
 
-    def add(self, request: Request, wait: Encode) -> None:
+    def add(self, request: Request, wait: Encode | EncoderTurn) -> None:
+        if isinstance(wait, EncoderTurn):
+            self._turns[request] = False
+            return
         job = _Job(wait)
         job = self._wanted[request] = self._jobs.setdefault(job.key, job)
         job.waiters[request] = wait
@@ -90,13 +96,27 @@ class EncodeQueue:
 
     def take(self, request: Request) -> list[Floats] | Exception | None:
         """Ends a request's wait, and gives its outcome if there is one yet."""
-        job = self._wanted.pop(request)
+        if (job := self._wanted.pop(request, None)) is None:
+            return None
         del job.waiters[request]
         if not job.waiters:
             del self._jobs[job.key]
             if job.batch and not job.batch.abandon(job):
                 self._close(job.batch)
         return job.outcome
+
+    def give_turns(self) -> None:
+        if all(self._turns.values()):
+            return
+        taken = Counter(request.priority for request, has_turn in self._turns.items() if has_turn)
+        for request, has_turn in self._turns.items():
+            if not has_turn and taken[request.priority] < TURNS_AT_ONCE:
+                taken[request.priority] += 1
+                self._turns[request] = True
+                self.ended.append(request)
+
+    def end_turn(self, request: Request) -> None:
+        self._turns.pop(request, None)
 
     def schedule(self) -> list[EncoderBatch]:
         """A batch for each encoder and priority that has work. Within those, requests take turns."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tokend.daemon.engine.memory.cache import Cache
 from tokend.daemon.engine.memory.pools import NOTHING, Units, total
-from tokend.daemon.engine.memory.tree import Match, Page, RefKind, Tokens
+from tokend.daemon.engine.memory.tree import Match, RefKind, Tokens
 from tokend.daemon.engine.request import Priority
 from tokend.daemon.engine.scheduling.sequences import Sequence
 from tokend.daemon.engine.scheduling.tick import Tick
@@ -28,6 +28,7 @@ class SequenceQueues:
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
         self.ticks: list[Tick] = []  # under way or set aside, newest last
+        self.span_ticks: list[Tick] = []  # likewise, each for one two-way tile: too long to share a tick, or to drop
         self.ended: deque[tuple[Sequence, Exception | None]] = deque()  # they stay pinned until they are removed
         self._cache, self._pools, self._counters = cache, cache.pools, counters
         self._recent: dict[Priority, tuple[Tokens, float]] = {}  # the longest context that ran lately, and when
@@ -65,7 +66,7 @@ class SequenceQueues:
         self._counters.dropped_ticks += 1
 
     def close(self, tick: Tick) -> None:
-        self.ticks.remove(tick)
+        (self.span_ticks if tick.is_span else self.ticks).remove(tick)
         tick.close()
 
     def admit(self, until: float) -> bool:
@@ -124,7 +125,7 @@ class SequenceQueues:
         return self._preempt(other for other in self.running if other.seniority > sequence.seniority)
 
     def out_of_memory(self, sequence: Sequence) -> OutOfMemory:
-        needed = self._pools.bytes(self._pools.footprint(len(sequence.tokens)))
+        needed = self._pools.bytes(sequence.footprint(self._pools, len(sequence.tokens)))
         pinned = self._pools.bytes(self._cache.units[RefKind.SNAPSHOT])
         advice = f", of which named snapshots pin {pinned}; drop some, or" if pinned else ";"
         return OutOfMemory(
@@ -139,7 +140,7 @@ class SequenceQueues:
         self.running[sequence] = None
         sequence.attach(self._cache, match)
         sequence.admitted = True
-        if sequence.finished:
+        if sequence.needs_op:
             self.end(sequence)
 
     def _follow(self, sequence: Sequence, match: Match) -> bool:
@@ -160,13 +161,13 @@ class SequenceQueues:
 
     def _least(self, sequence: Sequence, match: Match) -> Units:
         """What memory would hold if nothing else ran."""
-        need = self._need(len(sequence.tokens), sequence.shared_pages(match), RefKind.SNAPSHOT)
+        need = self._need(sequence, len(sequence.tokens), match, RefKind.SNAPSHOT)
         return total(self._cache.units[RefKind.SNAPSHOT], need)
 
-    def _need(self, length: int, shared: Iterable[Page], pinned: RefKind) -> Units:
+    def _need(self, sequence: Sequence, length: int, match: Match, pinned: RefKind) -> Units:
         """The footprint of a context, less the shared pages that have this kind of reference or a stronger one."""
-        full, window, slots = self._pools.footprint(length)
-        return full - sum(page.ref_kind <= pinned for page in shared), window, slots
+        full, window, slots = sequence.footprint(self._pools, length)
+        return full - sum(page.ref_kind <= pinned for page in sequence.shared_pages(match)), window, slots
 
     def _urgent_room(self, sequence: Sequence, now: float) -> tuple[Units, float]:
         """What more urgent contexts that ran lately would need to run again, and when the first will count as quiet."""
@@ -181,7 +182,7 @@ class SequenceQueues:
 
     def _clear_room(self, sequence: Sequence, match: Match, urgent: Units) -> bool:
         while not self.is_alone(sequence):
-            need = self._need(sequence.expected_length, sequence.shared_pages(match), RefKind.RUNNING)
+            need = self._need(sequence, sequence.expected_length, match, RefKind.RUNNING)
             reserved = list(map(max, self.reserved_from(sequence), urgent))
             promised = [self._promised(other) for other in self.running]
             if not self._pools.lacking(total(self._cache.pinned(), reserved, need, *promised)):
@@ -193,25 +194,31 @@ class SequenceQueues:
 
     def _promised(self, sequence: Sequence) -> Units:
         """What an admitted sequence is expected to take yet."""
-        wanted = self._pools.footprint(sequence.expected_length)
+        wanted = sequence.footprint(self._pools, sequence.expected_length)
         return [max(0, want - has) for want, has in zip(wanted, sequence.block_table.units(), strict=True)]
 
     def _preempt(self, candidates: Iterable[Sequence]) -> bool:
         paused = [sequence for sequence in self.running if sequence.request.sink.congested()]
-        victims = [s for s in paused if not s.ended] or [s for s in candidates if not s.ended]
+        victims = list(filter(_can_yield, paused)) or list(filter(_can_yield, candidates))
         if not victims:
             return False
         victim = max(victims, key=lambda sequence: sequence.seniority)
         if victim.in_flight:
             self.drop(self._tick_of(victim))
         self.remove(victim)
-        self.add(victim)
+        if not victim.ended:
+            self.add(victim)
         victim.num_preemptions += 1
         self._counters.preemptions += 1
         return True
 
     def _tick_of(self, sequence: Sequence) -> Tick:
-        return next(tick for tick in self.ticks if sequence in tick.sequences)
+        return next(tick for tick in (*self.ticks, *self.span_ticks) if sequence in tick.sequences)
+
+
+def _can_yield(sequence: Sequence) -> bool:
+    """An op may be using the pages of one that has ended, unless it has stopped for an image to be encoded."""
+    return not sequence.ended or sequence.images.tile_at(sequence.block_table.position) is not None
 
 
 def _has_yielded_enough(sequence: Sequence) -> bool:

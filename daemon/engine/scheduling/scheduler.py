@@ -63,11 +63,18 @@ class Scheduler:
         self._end_finished(ready)
         return True
 
+    def schedule_spans(self) -> None:
+        """For each priority that has no such tick, starts one for a sequence that stands in a two-way tile."""
+        ready = [sequence for sequence in self.queues.running if sequence.span and _is_free(sequence)]
+        for sequence in sorted(ready, key=lambda sequence: sequence.seniority):
+            if sequence.admitted and all(tick.priority != sequence.request.priority for tick in self.queues.span_ticks):
+                self._start_span(sequence)
+
     def schedule(self) -> Tick | None:
         """The tick to run next: a new one, or one that was set aside."""
         ticks = self.queues.ticks
         while True:
-            free = [sequence for sequence in self.queues.running if _is_free(sequence) and sequence.remaining]
+            free = [each for each in self.queues.running if _is_free(each) and each.remaining and not each.span]
             if ticks and not self._is_overtaken(ticks[-1], free):
                 return ticks[-1]
             # Work that stays set aside would starve. Dropped, it goes on in small chunks beside the urgent work.
@@ -177,6 +184,20 @@ class Scheduler:
             return True
         return self.queues.preempt_for(stalled)
 
+    def _start_span(self, sequence: Sequence) -> None:
+        assert sequence.span
+        count = sequence.span.stop - sequence.block_table.position
+        lanes = [PlannedLane(sequence, *sequence.lane(count, (), frugal=frugal)) for frugal in (False, True)]
+        while not sequence.ended and sequence.admitted:
+            protected = NOTHING if self.queues.is_alone(sequence) else self.queues.reserved_from(sequence)
+            for lane in lanes:
+                if not self._cache.pools.lacking(total(self._cache.pinned(), protected, lane.need())):
+                    self._cache.make_room(validate([lane], self._cache, count, self._context))
+                    self.queues.span_ticks.append(Tick([lane], self._cache))
+                    return
+            if not self._relieve(sequence):
+                return
+
     def _start(self, plan: list[PlannedLane], free: abc.Sequence[Sequence]) -> None:
         self._cache.make_room(validate(plan, self._cache, self._budget, self._context))
         tick = Tick(plan, self._cache)
@@ -189,7 +210,7 @@ class Scheduler:
 
     def _end_finished(self, sequences: abc.Iterable[Sequence]) -> None:
         for sequence in sequences:
-            if not sequence.ended and sequence.finished:
+            if not sequence.ended and sequence.needs_op:
                 self.queues.end(sequence)
 
 

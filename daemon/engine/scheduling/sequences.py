@@ -7,10 +7,11 @@ from collections import abc
 
 from tokend.daemon.decoding.decoder import Advance, Decoder
 from tokend.daemon.engine.disk import DiskWriter
+from tokend.daemon.engine.images import NO_IMAGES, PlacedTile, PromptImages
 from tokend.daemon.engine.memory import checkpoints
 from tokend.daemon.engine.memory.block_table import BlockTable
 from tokend.daemon.engine.memory.cache import Cache
-from tokend.daemon.engine.memory.pools import pages_for
+from tokend.daemon.engine.memory.pools import Pools, Units, pages_for
 from tokend.daemon.engine.memory.tree import Match, Page, Tokens
 from tokend.daemon.engine.request import Priority, Request
 from tokend.daemon.engine.scheduling.planner import Demand
@@ -33,9 +34,10 @@ class Sequence:
 
     block_table: BlockTable  # while admitted
 
-    def __init__(self, request: Request, tokens: Tokens, num_seen_tokens: int) -> None:
+    def __init__(self, request: Request, tokens: Tokens, images: PromptImages, num_seen_tokens: int) -> None:
         self.request = request
-        self.tokens = tokens
+        self.tokens, self.images = tokens, images
+        self.embeddings: dict[PlacedTile, Floats] = {}  # of one image at a time, which its op supplies
         self.num_seen_tokens = num_seen_tokens  # leading ones that have run before, so that another run is a replay
         self.num_cached_tokens: int | None = None  # that the cache gave when it was first admitted
         self.max_position = 0  # so far; preemption may set the position back
@@ -83,6 +85,32 @@ class Sequence:
     def expected_length(self) -> int:
         return len(self.tokens)
 
+    @property
+    def needs_op(self) -> bool:
+        """It has finished, or stands in an image whose rows it lacks."""
+        return self.finished or bool(self.missing_tiles())
+
+    @property
+    def span(self) -> PlacedTile | None:
+        """The two-way tile that it stands in. A lane may begin there, but cannot end before the tile does."""
+        tile = self.images.tile_at(self.block_table.position)
+        return tile if tile and tile.image.two_way else None
+
+    def missing_tiles(self) -> list[PlacedTile]:
+        """The rest of the image that it stands in, unless it has those rows."""
+        tile = self.images.tile_at(self.block_table.position)
+        if tile is None or tile in self.embeddings:
+            return []
+        return list(self.images.from_position(tile.start)[: len(tile.image.tiles) - tile.index])
+
+    def report_encoding(self, tiles_done: int, tiles: int) -> None:
+        if total := self.progress_total:
+            done = max(0, total - len(self.tokens) + self.max_position)
+            self.request.sink.send(Progress(id=None, done=done, total=total, tiles_done=tiles_done, tiles=tiles))
+
+    def footprint(self, pools: Pools, length: int) -> Units:
+        return pools.footprint(max(length, self.images.reach), self.images.longest_span)
+
     def is_met_by(self, match: Match) -> bool:
         return match.position == len(self.tokens)
 
@@ -117,6 +145,8 @@ class Sequence:
 
     def demand(self) -> Demand:
         most = None if self.progress_total is None else PROGRESS_TOKENS
+        if (free_rows := self._rows_before_wait()) is not None:
+            most = min(most or free_rows, free_rows)
         computed = max(0, self.block_table.position - (self.num_cached_tokens or 0))
         return Demand(self.request.priority, self.remaining, self.decoding, self.waited, most, computed=computed)
 
@@ -157,6 +187,12 @@ class Sequence:
         )
         self.request.session.unlock()  # so that what it no longer shares is evicted before other sessions are
 
+    def _rows_before_wait(self) -> int | None:
+        """Up to the next tile whose rows it lacks, or that needs a tick of its own."""
+        position = self.block_table.position
+        waits = (t for t in self.images.from_position(position) if t.image.two_way or t not in self.embeddings)
+        return next((tile.start - position for tile in waits if tile.start > position), None)
+
     def _landmarks(self, start: int, end: int) -> list[int]:
         """The positions after `start`, up to `end`, whose checkpoints are worth keeping."""
         step = checkpoints.INTERVAL
@@ -173,17 +209,21 @@ class Sequence:
                 Progress(id=None, done=self.progress_total - self.remaining, total=self.progress_total)
             )
         self.max_position = max(self.max_position, position)
+        if self.embeddings:
+            self.embeddings = {tile: rows for tile, rows in self.embeddings.items() if tile.stop > position}
         if position == len(self.tokens):
             if self.disk and position > start:
-                self.disk.offer(self.tokens[:])
+                self.disk.offer(self.tokens[:], self.images)
             self.progress_total = self.disk = None
 
 
 class DecodeSequence(Sequence):
     """Runs its prompt, then decodes. The newest token has not run: it leads the next lane, before the drafts."""
 
-    def __init__(self, request: Request, tokens: Tokens, num_seen_tokens: int, decoder: Decoder) -> None:
-        super().__init__(request, tokens, num_seen_tokens)
+    def __init__(
+        self, request: Request, tokens: Tokens, images: PromptImages, num_seen_tokens: int, decoder: Decoder
+    ) -> None:
+        super().__init__(request, tokens, images, num_seen_tokens)
         self.decoder = decoder
 
     @property
@@ -263,8 +303,10 @@ class DecodeSequence(Sequence):
 class ScoreSequence(Sequence):
     """Runs a continuation after `context`, for the log-probability of each token but its first."""
 
-    def __init__(self, request: Request, context: Tokens, continuation: abc.Sequence[int]) -> None:
-        super().__init__(request, context[:], len(context))
+    def __init__(
+        self, request: Request, context: Tokens, images: PromptImages, continuation: abc.Sequence[int]
+    ) -> None:
+        super().__init__(request, context[:], images, len(context))
         self.tokens.extend(continuation[:-1])
         self.scores: list[float] = []
         self.greedy = True  # whether each token so far was the likeliest
@@ -275,7 +317,8 @@ class ScoreSequence(Sequence):
         return self._start + len(self.scores)
 
     def demand(self) -> Demand:
-        return Demand(self.request.priority, self.remaining, waited=self.waited, scored=True)
+        most = self._rows_before_wait()
+        return Demand(self.request.priority, self.remaining, waited=self.waited, most=most, scored=True)
 
     def logit_rows(self, count: int) -> int:
         return max(0, self.block_table.position + count - self.reusable)
@@ -290,14 +333,24 @@ class ScoreSequence(Sequence):
 
 
 class PromptScoreSequence(ScoreSequence):
-    """Scores every token of a prompt but its first, and keeps the likeliest tokens at each of those positions."""
+    """Scores every token of a prompt but its first, and keeps the likeliest tokens at each of those positions.
 
-    def __init__(self, request: Request, prompt: Tokens, num_alternatives: int) -> None:
-        super().__init__(request, prompt[:0], prompt)
+    What it gives for an image's rows means nothing.
+    """
+
+    def __init__(self, request: Request, prompt: Tokens, images: PromptImages, num_alternatives: int) -> None:
+        super().__init__(request, prompt[:0], images.cut(prompt[:-1]), prompt)
         self.picks: list[Pick] = []
-        self._num_alternatives = num_alternatives
+        self._num_alternatives, self._targets = num_alternatives, images.plain(prompt)[1:]
+
+    def logit_rows(self, count: int) -> int:
+        """A span cannot be cut to the rows whose logits a tick has room for, and only its last is of use."""
+        return min(super().logit_rows(count), 1 if self.span else count)
 
     def absorb(self, lane: Lane, hidden: Floats, logits: Logits, row: int, picks: abc.Sequence[Pick]) -> None:
+        num_skipped = lane.start + len(lane.tokens) - lane.logits - self.reusable
+        self.scores += [math.nan] * num_skipped
+        self.picks += [Pick(None)] * num_skipped
         draws = [Draw(row + at, 0, Sampling(), alternatives=self._num_alternatives) for at in range(lane.logits)]
         best = logits.sample(draws) if draws else []
         super().absorb(lane, hidden, logits, row, picks)
@@ -311,7 +364,7 @@ class LoadSequence(Sequence):
     """
 
     def __init__(self, request: Request, tokens: Tokens, length: int, window_start: int, *, partial: bool) -> None:
-        super().__init__(request, tokens, 0)
+        super().__init__(request, tokens, NO_IMAGES, 0)
         self._length, self._window_start = length, window_start
         self._partial = partial  # the file can leave out leading pages that the cache has
 

@@ -21,9 +21,14 @@ class PlannedLane(Struct, frozen=True):
     tokens: abc.Sequence[int]
     stops: abc.Sequence[int]  # the positions that get a checkpoint
 
+    @property
+    def end(self) -> int:
+        """How far it writes."""
+        span = self.sequence.span
+        return span.end if span else self.sequence.block_table.position + len(self.tokens)
+
     def need(self) -> Units:
-        table = self.sequence.block_table
-        return table.need(table.position + len(self.tokens), len(self.stops))
+        return self.sequence.block_table.need(self.end, len(self.stops))
 
 
 def validate(plan: abc.Sequence[PlannedLane], cache: Cache, budget: int, context: int) -> Units:
@@ -47,6 +52,11 @@ class Tick:
         self._cache = cache
         self._step: Step | None = None
         self._lanes = [self._prepare(entry) for entry in plan]
+        self._widened = [
+            entry.sequence.images.widen(lane, entry.sequence.embeddings)
+            for entry, lane in zip(plan, self._lanes, strict=True)
+        ]
+        self.is_span = plan[0].sequence.span is not None
         # Those that still want their lanes, each with its lane's index.
         self.sequences = {entry.sequence: index for index, entry in enumerate(plan)}
         self.tokens = sum(len(lane.tokens) for lane in self._lanes)
@@ -62,7 +72,7 @@ class Tick:
 
     @property
     def line(self) -> abc.Hashable:
-        return self.priority
+        return self.is_span, self.priority
 
     def abandon(self, sequence: Sequence) -> bool:
         """Lets a sequence leave while its lane goes on. Returns whether the rest are still worth the step."""
@@ -73,7 +83,7 @@ class Tick:
 
     def run(self, backend: Backend, interrupt: Interrupt) -> StepResult | None:
         if self._step is None:
-            self._step = backend.start(self._lanes)
+            self._step = backend.start(self._widened)
         return self._step.run(interrupt)
 
     def commit(self, result: StepResult, fail: Fail) -> None:
@@ -111,7 +121,7 @@ class Tick:
     def _prepare(self, entry: PlannedLane) -> Lane:
         sequence, count, table = entry.sequence, len(entry.tokens), entry.sequence.block_table
         start, logits = table.position, sequence.logit_rows(count)
-        table.prepare(start + count, entry.stops)
+        table.prepare(entry.end, entry.stops)
         sequence.in_flight = True
         last_rows = range(count - sequence.hidden_rows(count), count)
         outputs = sorted({*(stop - start - 1 for stop in entry.stops), *last_rows})

@@ -139,9 +139,9 @@ def test_other_weights_are_named(tiny_model, saved):
 
 
 def test_a_newer_format_is_named_whatever_else_it_changes(runner, saved):
-    header = json.dumps({"__metadata__": {"kind": "tokend.snapshot", "format": "2"}, "x": {"dtype": "F8"}}).encode()
+    header = json.dumps({"__metadata__": {"kind": "tokend.snapshot", "format": "3"}, "x": {"dtype": "F8"}}).encode()
     saved.write_bytes(len(header).to_bytes(8, "little") + header)
-    with pytest.raises(BadSnapshot, match=r"format 2, which is newer.*upgrade"):
+    with pytest.raises(BadSnapshot, match=r"format 3, which is newer.*upgrade"):
         open_snapshot(runner.origin, saved)
 
 

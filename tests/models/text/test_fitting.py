@@ -70,7 +70,7 @@ def calling(*names):
 
 
 def rendered(template, messages, tools=None):
-    return render(TEMPLATES[template], {"messages": prepare_messages(messages), "tools": tools})
+    return render(TEMPLATES[template], {"messages": prepare_messages(messages), "tools": tools})[:2]
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -149,7 +149,7 @@ def test_kimis_calls_are_named_in_their_ids():
     calls = "{% for c in m.tool_calls or [] %}{{ c.id }}<|tool_call_argument_begin|>"
     calls += "{{ c.function.arguments.of }};{% endfor %}"
     variables = {"messages": prepare_messages([calling("f", "g"), *RESULTS]), "tools": None}
-    text, omitted = render(each(calls + "{{ m.tool_call_id }}{{ m.content }}"), variables)
+    text, omitted, _ = render(each(calls + "{{ m.tool_call_id }}{{ m.content }}"), variables)
     shown = "functions.f:0 f-arg;functions.g:1 g-arg;functions.f:0Ffunctions.g:1G"
     assert (text.replace("<|tool_call_argument_begin|>", " "), omitted) == (shown, [])
 
@@ -160,7 +160,7 @@ def test_a_template_may_change_its_own_lists_and_no_others():
         "{% if m.role == 'tool' %}{{ queue.names.pop(0) }}={{ m.content }};{% endif %}"
     )
     variables = {"messages": prepare_messages([calling("f", "g"), *RESULTS]), "tools": None}
-    assert [render(queue + "{{ queue.names }}", variables) for _ in range(2)] == [("f=F;g=G;[]", [])] * 2
+    assert [render(queue + "{{ queue.names }}", variables) for _ in range(2)] == [("f=F;g=G;[]", [], [])] * 2
     for change in "messages.pop()", "messages[0].tool_calls.append(1)", "[].__class__.append(messages, 1)":
         with pytest.raises(SecurityError):
             render(f"{{{{ {change} }}}}", variables)
@@ -170,7 +170,7 @@ def test_what_no_form_shows_is_named():
     messages = [said("user", "A"), said("assistant", "B"), said("user", "C")]
     assert rendered("shows no calls", messages, [{"name": "f"}]) == ("<user>A<assistant>B<user>C", ["tools"])
     last_only = render("{{ messages[-1].content }}", {"messages": messages, "tools": None})
-    assert last_only == ("C", ["messages[0]", "messages[1]"])
+    assert last_only == ("C", ["messages[0]", "messages[1]"], [])
 
 
 @pytest.mark.parametrize(
