@@ -72,9 +72,10 @@ def _parser(*, only_ask: bool = False) -> argparse.ArgumentParser:
         return parser
     from tokend.daemon.http import command as http_command
     from tokend.daemon.lsp import command as lsp_command
-    from tokend.daemon.shell import model_commands
+    from tokend.daemon.shell import model_commands, vector_commands
 
     shell_commands.add_parsers(subparsers)
+    vector_commands.add_parsers(subparsers)
     _add_serve(subparsers)
     model_commands.add_parsers(subparsers)
     lsp_command.add_parser(subparsers)
@@ -151,7 +152,8 @@ def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Nam
     selection = Selection(given.model)
     model = selection.full_name()
     # These two are for the daemons that other commands start.
-    skipped = ("--idle-exit=",) if given.cache_dir else ("--idle-exit=", "--cache-dir-bytes=")
+    skipped: tuple[str, ...] = ("--idle-exit=",) if given.cache_dir else ("--idle-exit=", "--cache-dir-bytes=")
+    skipped += ("--lora=",) if given.lora else ()  # or the two would add up
     configured = [word for word in selection.flags(locate(model)) if not word.startswith(skipped)]
     arguments = _parser().parse_args([words[0], *configured, *words[1:]]) if configured else given
     arguments.model = model

@@ -9,7 +9,7 @@ from msgspec import Struct
 from tokend.daemon.settings import Settings
 from tokend.kernels.errors import BadRequest, NotFound, TokendError
 from tokend.models import stored
-from tokend.models.default import DEFAULT_MODEL
+from tokend.models.default import DEFAULT_EMBEDDER, DEFAULT_MODEL
 from tokend.models.stored import Stored, split_quant, with_quant
 
 
@@ -59,6 +59,17 @@ class Selection:
 
 def full_name(named: str | None, default: str = DEFAULT_MODEL) -> str:
     return Selection(named, default).full_name()
+
+
+def default_embedder() -> str:
+    """The user's default model most often writes text, so it counts only if it is here and gives vectors."""
+    if (typed := Selection(None, DEFAULT_EMBEDDER).typed) != DEFAULT_EMBEDDER and (path := file_here(typed)):
+        from tokend.models.encoders.pooling import gives_vectors
+        from tokend.models.gguf_file import open_gguf
+
+        if gives_vectors(open_gguf(path)):
+            return typed
+    return DEFAULT_EMBEDDER
 
 
 def without_alias(name: str, settings: Settings) -> str:

@@ -131,6 +131,17 @@ class Answer:
         return {"warnings": self.warnings} if self.warnings else {}
 
 
+class WholeAnswer(Answer):
+    """One that generates nothing, and is ready when it is made."""
+
+    def __init__(self, body: Body, fields: JsonObject) -> None:
+        super().__init__(body, "", [])
+        self._fields = fields
+
+    def whole(self) -> object:
+        return self._fields | self.remarks()
+
+
 def data_event(value: object) -> bytes:
     return b"data: %b\n" % encode_line(value)
 

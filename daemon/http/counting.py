@@ -3,23 +3,14 @@
 import os
 
 from tokend.daemon.async_client import AsyncClient
-from tokend.daemon.http.answers import Answer
+from tokend.daemon.http.answers import Answer, WholeAnswer
 from tokend.daemon.http.bodies import Body
-from tokend.daemon.protocol.commands import Generate, JsonObject, Tokenize
+from tokend.daemon.protocol.commands import Generate, Tokenize
 
 
 def unused_session() -> str:
     """`tokenize` and `detokenize` create no session, but wait behind the other commands that name theirs."""
     return f"http {os.urandom(8).hex()}"
-
-
-class CountAnswer(Answer):
-    def __init__(self, body: Body, fields: JsonObject) -> None:
-        super().__init__(body, "", [])
-        self._fields = fields
-
-    def whole(self) -> object:
-        return self._fields | self.remarks()
 
 
 async def count_tokens(body: Body, command: Generate, client: AsyncClient, **fields: object) -> Answer:
@@ -29,4 +20,4 @@ async def count_tokens(body: Body, command: Generate, client: AsyncClient, **fie
     if done.omitted:
         unshown = ", ".join(body.names.get(name, name) for name in done.omitted)
         body.warnings.append(f"this model's chat template cannot show {unshown}")
-    return CountAnswer(body, fields | {"input_tokens": len(done.tokens or ())})
+    return WholeAnswer(body, fields | {"input_tokens": len(done.tokens or ())})

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokend.daemon.async_client import AsyncClient
-from tokend.daemon.http import llama_cpp
+from tokend.daemon.http import llama_cpp, vectors
 from tokend.daemon.http.answers import Answer
 from tokend.daemon.http.anthropic.answer import MessageAnswer
 from tokend.daemon.http.anthropic.request import MessagesBody
@@ -36,6 +36,7 @@ class Routes:
     def __init__(self, models: Models, stopping: asyncio.Future[None]) -> None:
         self._models, self._stopping = models, stopping
         self._store = ResponseStore()
+        rerank = self._exchanging(vectors.RerankBody, vectors.rerank, streams=False)
         openai: list[tuple[str, str, Endpoint]] = [
             ("POST", "/chat/completions", self._exchanging(chat.ChatBody, chat.translate)),
             ("POST", "/completions", self._exchanging(completions.CompletionsBody, completions.translate)),
@@ -50,13 +51,14 @@ class Routes:
             ("GET", "/models", self._list_models),
             ("GET", "/models/{name:path}", self._get_model),
             ("GET", "/health", _health),
-            ("POST", "/embeddings", _unsupported),
-            ("POST", "/rerank", _unsupported),
+            ("POST", "/embeddings", self._exchanging(vectors.EmbeddingsBody, vectors.embed, streams=False)),
+            ("POST", "/rerank", rerank),
         ]
         routes = [
             *((method, f"/v1{path}", endpoint) for method, path, endpoint in openai),
             ("POST", "/v1/messages", self._exchanging(MessagesBody, _translate_message)),
             ("POST", "/v1/messages/count_tokens", self._exchanging(MessagesBody, _count_message_tokens, streams=False)),
+            ("POST", "/v2/rerank", rerank),
             ("POST", "/infill", self._exchanging(llama_cpp.InfillBody, llama_cpp.translate)),
             *openai,  # for a base URL that lacks the /v1
         ]
@@ -123,11 +125,6 @@ async def _count_message_tokens(body: MessagesBody, model: str, client: AsyncCli
 
 async def _health(request: Request) -> Response:
     return _json({"status": "ok"})
-
-
-async def _unsupported(request: Request) -> Response:
-    path = request.scope["path"]
-    raise Refusal(f"{path} is not supported: tokend runs only models that generate text", code="unsupported")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

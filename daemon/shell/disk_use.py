@@ -51,8 +51,9 @@ def print_use(as_json: bool) -> int:
 
 
 def prompt_cache_files() -> list[Path]:
-    """With the models' remembered fingerprints, under which it is filed."""
-    return _files_in(cache_path("prompts", "tokend-state")) + _files_in(cache_path("fingerprints"))
+    """With the models' remembered fingerprints, under which it is filed, and the vectors that searches keep."""
+    folders = cache_path("prompts", "tokend-state"), cache_path("fingerprints"), cache_path("search")
+    return [file for folder in folders for file in _files_in(folder)]
 
 
 def _rows() -> tuple[list[Row], list[Row]]:

@@ -52,6 +52,17 @@ def read_documents(paths: Sequence[str], earlier: Iterable[Document] = ()) -> li
     return documents
 
 
+def read_text(path: str, max_bytes: int = LINE_BYTES) -> str:
+    """With its lines numbered as `grep -n` would number them."""
+    with _opened(path) as descriptor:
+        if os.fstat(descriptor).st_size > max_bytes:
+            raise TooLarge(f"{path} is over {max_bytes // MIB} MiB")
+        text = io.StringIO()
+        for chunk in _decoded_chunks(descriptor, _named(path), translate=False):
+            _check_length(text.tell() + text.write(chunk), _named(path))
+        return text.getvalue()
+
+
 def stdin_is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 

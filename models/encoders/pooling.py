@@ -12,6 +12,7 @@ from tokend.kernels.graph import Activation, Graph, Linear, Rows
 from tokend.kernels.ops import Ops
 from tokend.kernels.weights import Floats
 from tokend.models.encoders.adapter import EncoderAdapter
+from tokend.models.gguf_file import GGUFFile
 
 _Layers = list[tuple[Linear, Activation | None]]
 
@@ -24,6 +25,12 @@ class Pooling(IntEnum):
     FIRST = 2
     LAST = 3
     RANK = 4  # a classifier scores the row that has seen the whole input
+
+
+def gives_vectors(file: GGUFFile) -> bool:
+    """By the header alone."""
+    pooling = file.metadata.get(f"{file.metadata.get('general.architecture')}.pooling_type")
+    return pooling in (Pooling.MEAN, Pooling.FIRST, Pooling.LAST)
 
 
 class Readout(Struct, frozen=True, eq=False):

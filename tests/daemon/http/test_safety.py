@@ -169,9 +169,6 @@ def test_a_body_may_begin_with_a_byte_order_mark(server):
 def test_routes_that_do_not_exist_say_so(server):
     assert [server.fetch(path, {})[0] for path in ("/v1/snapshot", "/v1/models")] == [404, 405]
     assert server.fetch("/v1/messages/batches", {})[1]["error"]["type"] == "not_found_error"
-    for path in ("/v1/embeddings", "/v1/rerank"):
-        status, answer = server.fetch(path, {"input": "x"})
-        assert (status, answer["error"]["code"]) == (400, "unsupported")
 
 
 def closed(connection):

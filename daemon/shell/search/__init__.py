@@ -1,0 +1,1 @@
+"""`tokend search`: the passages of some files that are nearest in meaning to a query."""
