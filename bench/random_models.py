@@ -80,6 +80,8 @@ SHAPES = {
     ),
     **FAMILY_SHAPES,
 }
+# With its prediction head, which the layers count.
+SHAPES["qwen35-mtp"] = replace(SHAPES["qwen35"], layers=33, extra=SHAPES["qwen35"].extra | {"nextn_predict_layers": 1})
 KINDS = ["Q4_K_M", *(kind.name for kind in WeightType)]
 _SLAB_ROWS = 4096  # made at a time, to bound memory
 # What llama.cpp's mixes use for a matrix whose width is not a multiple of 256.

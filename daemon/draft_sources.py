@@ -12,8 +12,7 @@ from tokend.kernels.errors import TokendError, Unsupported
 from tokend.models.companions import is_head
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import GGUFFile, open_gguf
-from tokend.models.heads.load import find_head, load_head
-from tokend.models.load import Model
+from tokend.models.load import Model, find_head
 from tokend.models.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -56,6 +55,7 @@ def _own_head(model: Model, backend: Backend, config: Config, *, required: bool)
 
 def _open_head(file: GGUFFile, model: Model, backend: Backend, config: Config) -> Source[Any]:
     from tokend.daemon.decoding.speculation.head_guesses import HeadSource
+    from tokend.models.heads.load import load_head
 
     try:
         return HeadSource(load_head(file, model), backend, always=set(config.drafts or ()) == {"head"})

@@ -11,11 +11,11 @@ from msgspec import Struct
 from tokend.kernels.errors import BadModel, Unsupported
 from tokend.kernels.graph import Graph
 from tokend.models import families, ollama
-from tokend.models.companions import companion_kind
+from tokend.models.companions import companion_kind, heads_beside, is_head
 from tokend.models.families.blocks.adapter import Adapter
 from tokend.models.families.blocks.metadata import Metadata
 from tokend.models.families.blocks.tensors import Tensors
-from tokend.models.gguf_file import GGUFFile
+from tokend.models.gguf_file import GGUFFile, open_gguf
 from tokend.models.lora import Lora, LoraOps
 from tokend.models.string_table import StringTable
 
@@ -77,6 +77,16 @@ def load_model_or_encoder(file: GGUFFile, ctx: int | None = None, loras: Sequenc
         raise type(error)(f"{file.path}: {error.message}. {ollama.ADVICE if file.original else advice}.") from None
     ops.refuse_unused()
     return model
+
+
+def find_head(model: Model) -> GGUFFile | None:
+    """The model's own file if it has a head, or else a head's file beside it. Nothing is downloaded."""
+    if model.family != "gemma4" and adapter_class(model.family).prediction_layer is Adapter.prediction_layer:
+        return None
+    block = f"blk.{len(model.graph.layers)}."
+    if any(name.startswith(block) for name in model.file.tensors):
+        return model.file
+    return next(filter(is_head, map(open_gguf, heads_beside(str(model.file.path)))), None)
 
 
 def _load(file: GGUFFile, ctx: int | None, ops: LoraOps) -> "Model | TextEncoder":

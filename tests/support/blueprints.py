@@ -178,7 +178,10 @@ def _gemma4(b: Blueprint, index: int) -> Shapes:
 
 def _qwen35(b: Blueprint, index: int) -> Shapes:
     shapes = _norms(b.width, "attn_norm", "post_attention_norm")
-    if (index + 1) % b.extra["full_attention_interval"]:
+    if is_head := index >= b.layers - b.extra.get("nextn_predict_layers", 0):
+        shapes |= _norms(b.width, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
+        shapes["nextn.eh_proj"] = (b.width, 2 * b.width)
+    if (index + 1) % b.extra["full_attention_interval"] and not is_head:
         heads, values = b.extra["ssm.time_step_rank"], b.extra["ssm.inner_size"]
         channels = 2 * b.extra["ssm.group_count"] * b.extra["ssm.state_size"] + values
         if b.architecture == "qwen3next":
