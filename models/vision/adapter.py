@@ -1,6 +1,7 @@
 """What every image encoder's adapter starts from: a vision transformer over square patches of pixels."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -30,6 +31,7 @@ class VisionAdapter(ABC):
     marker: ClassVar[str]  # the token that a chat template writes for an image
     default_merge: ClassVar[int]
     merge_key: ClassVar[str] = "projector.scale_factor"
+    has_blocks: ClassVar[bool] = True  # if not, its file counts none, and `layer` is called once
     two_way = False  # whether a tile's rows see each other in the language model
     rope: Rope | None = None
 
@@ -42,7 +44,6 @@ class VisionAdapter(ABC):
         self.eps = metadata.number("attention.layer_norm_epsilon")
         self.patch = metadata.count("patch_size", most=64)
         self.merge = metadata.count(self.merge_key, self.default_merge, most=16)  # patches along a token's side
-        self.heads = self.read_heads()
         mean, deviation = (np.array(metadata.numbers(key, 3)) for key in ("image_mean", "image_std"))
         if not deviation.all():
             raise metadata.invalid("image_std", "a list with no zero")
@@ -76,7 +77,8 @@ class VisionAdapter(ABC):
     @abstractmethod
     def project(self, ops: Ops) -> Rows: ...
 
-    def read_heads(self) -> Heads:
+    @cached_property
+    def heads(self) -> Heads:
         count = self.metadata.count("attention.head_count")
         if self.width % count or self.width // count > MAX_HEAD_SIZE:
             raise self.metadata.invalid("attention.head_count", f"a count of heads for {self.width} columns")

@@ -1,11 +1,12 @@
 """Gemma 4: a transformer with Gemma's own layers, on a picture that keeps its proportions."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from PIL.Image import Image, Resampling
 
+from tokend.kernels.backend import Positions
 from tokend.kernels.encoder import EncoderInput
 from tokend.kernels.errors import BadModel, BadRequest
 from tokend.kernels.graph import Activation, Rows
@@ -25,7 +26,9 @@ _CAUSAL_WIDTHS = (1536, 2560)
 _PADDING = 0  # the token whose per-layer embeddings an image's rows get
 
 
-class Gemma4(VisionAdapter):
+class Gemma4Pictures(VisionAdapter):
+    """What its two kinds of encoder share: a picture's size and layout, the tables of positions, and the projection."""
+
     marker = "<|image|>"
     default_merge = 3
 
@@ -35,37 +38,64 @@ class Gemma4(VisionAdapter):
             raise metadata.invalid(self.merge_key, f"one that gives a picture at most {MAX_PATCHES} patches")
         self.placeholder = _PADDING
         self.two_way = tensors.weight("mm.input_projection.weight").rows not in _CAUSAL_WIDTHS
-        self.rope = self.grid_rope(_ROPE_BASE)
-        self.pixel_scale, self.pixel_shift = 2 * self.pixel_scale, 2 * self.pixel_shift - 1
         self._ends = self.token("<|image>"), self.token("<image|>")
         self._tables = tensors.weight("v.position_embd.weight", columns=self.width)  # by column, and by row
         if self._tables.experts != 2:
             raise BadModel(f"{self._tables.name} is not a pair of tables")
+
+    def layout(self, width: int, height: int) -> Layout:
+        (across, down), (start, end) = self._grid(width, height), self._ends
+        return [start, Tile(across * down), end]
+
+    def project(self, ops: Ops) -> Rows:
+        normed = ops.rms_norm(ops.given(self.width), None, self.eps)
+        return _clipped(ops, normed, self.tensors.under("mm."), "input_projection")[0]
+
+    def placed_patches(self, image: Image) -> tuple[Floats, Positions, int]:
+        """The patches of the resized picture, the column and row of each, and how many lie across it."""
+        across, down = (count * self.merge for count in self._grid(*image.size))
+        patches = self.patches(image.resize((across * self.patch, down * self.patch), Resampling.BICUBIC))
+        return patches, grid_positions(down, across)[:, [1, 0, 2]].copy(), across
+
+    def embed_positions(self, ops: Ops) -> Rows:
+        reached = slice(_TOKENS * self.merge)  # real tables have many more rows than any picture needs
+        tables = (as_weight(self._tables.name, self._tables.floats(axis, reached)) for axis in range(2))
+        return ops.add(*(ops.embed(table, by_position=True, axis=axis) for axis, table in enumerate(tables)))
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        """Tokens across and down."""
+        side = self.patch * self.merge
+        factor = math.sqrt(_TOKENS * side * side / (width * height))
+        across, down = math.floor(factor * width / side), math.floor(factor * height / side)
+        if not (across and down):
+            across, down = min(max(width // height, 1), _TOKENS), min(max(height // width, 1), _TOKENS)
+        if max(across, down) * self.merge > self._tables.rows:
+            raise BadRequest(f"The image is {width} by {height}, which is too thin for this model. Crop or pad it.")
+        return across, down
+
+
+class Gemma4(Gemma4Pictures):
+    def __init__(self, metadata: Metadata, tensors: Tensors, vocabulary: Vocabulary) -> None:
+        super().__init__(metadata, tensors, vocabulary)
+        self.rope = self.grid_rope(_ROPE_BASE)
+        self.pixel_scale, self.pixel_shift = 2 * self.pixel_scale, 2 * self.pixel_shift - 1
         standardized = "v.std_bias" in tensors
         self._standard = [tensors.floats(f"v.std_{part}", self.width) for part in ("bias", "scale") if standardized]
 
-    def read_heads(self) -> Heads:
+    @cached_property
+    def heads(self) -> Heads:
         w = self.block(0)
         size = w.weight("attn_q_norm").columns
         heads = Heads(self.metadata.count("attention.head_count"), w.weight("attn_k").rows // size, size)
         w.weight("attn_q", heads.query * size)
         return heads
 
-    def layout(self, width: int, height: int) -> Layout:
-        (across, down), (start, end) = self._grid(width, height), self._ends
-        return [start, Tile(across * down), end]
-
     def inputs(self, image: Image) -> list[EncoderInput]:
-        across, down = (count * self.merge for count in self._grid(*image.size))
-        patches = self.patches(image.resize((across * self.patch, down * self.patch), Resampling.BICUBIC))
-        positions = grid_positions(down, across)[:, [1, 0, 2]]  # the column comes first
+        patches, positions, across = self.placed_patches(image)
         return [EncoderInput(embeddings=patches, positions=positions, pool=partial(self._pool, across=across))]
 
     def embed(self, ops: Ops) -> Rows:
-        reached = slice(_TOKENS * self.merge)  # real tables have ten times the rows that any picture needs
-        tables = (as_weight(self._tables.name, self._tables.floats(axis, reached)) for axis in range(2))
-        positions = ops.add(*(ops.embed(table, by_position=True, axis=axis) for axis, table in enumerate(tables)))
-        return self.embed_patches(ops, self.patch_kernel(), positions)
+        return self.embed_patches(ops, self.patch_kernel(), self.embed_positions(ops))
 
     def layer(self, ops: Ops, x: Rows, index: int) -> Rows:
         w, size = self.block(index), self.heads.size
@@ -81,10 +111,6 @@ class Gemma4(VisionAdapter):
     def finish(self, ops: Ops, x: Rows) -> Rows:
         return x
 
-    def project(self, ops: Ops) -> Rows:
-        normed = ops.rms_norm(ops.given(self.width), None, self.eps)
-        return _clipped(ops, normed, self.tensors.under("mm."), "input_projection")[0]
-
     def norm(self, ops: Ops, x: Rows, w: Tensors, name: str) -> Rows:
         return ops.rms_norm(x, w.floats(name, x.width), self.eps)
 
@@ -97,17 +123,6 @@ class Gemma4(VisionAdapter):
     def _pool(self, rows: Floats, across: int) -> Floats:
         pooled = self.averaged(rows, across) * np.float32(math.sqrt(self.width))
         return (pooled - self._standard[0]) * self._standard[1] if self._standard else pooled
-
-    def _grid(self, width: int, height: int) -> tuple[int, int]:
-        """Tokens across and down."""
-        side = self.patch * self.merge
-        factor = math.sqrt(_TOKENS * side * side / (width * height))
-        across, down = math.floor(factor * width / side), math.floor(factor * height / side)
-        if not (across and down):
-            across, down = min(max(width // height, 1), _TOKENS), min(max(height // width, 1), _TOKENS)
-        if max(across, down) * self.merge > self._tables.rows:
-            raise BadRequest(f"The image is {width} by {height}, which is too thin for this model. Crop or pad it.")
-        return across, down
 
 
 def _clipped(ops: Ops, x: Rows, w: Tensors, *names: str) -> list[Rows]:

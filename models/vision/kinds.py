@@ -20,9 +20,10 @@ KINDS = {
     "idefics3": Kind("idefics3", ("llama",), "mm.model.fc.weight"),
     "gemma3": Kind("gemma3", ("gemma3",), "mm.input_projection.weight", output_axis=-1),
     "gemma4v": Kind("gemma4", ("gemma4",), "mm.input_projection.weight"),
+    "gemma4uv": Kind("gemma4_unified", ("gemma4",), "mm.input_projection.weight"),
     "qwen3vl_merger": Kind("qwen3vl", ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), "mm.2.weight"),
 }
-FAMILIES = [family for kind in KINDS.values() for family in kind.families]
+FAMILIES = sorted({family for kind in KINDS.values() for family in kind.families})
 
 
 def check_projector(mmproj: GGUFFile, model: GGUFFile) -> Kind:

@@ -59,7 +59,8 @@ def load_projector(mmproj: GGUFFile, model: Model, tokenizer: Tokenizer) -> Proj
     try:
         if mmproj.metadata.get("clip.use_silu"):
             raise Unsupported("clip.use_silu is true, and this kind of encoder has GELU")
-        metadata, tensors = Metadata(mmproj.metadata, "clip.vision"), Tensors(mmproj)
+        keys = mmproj.metadata | ({} if adapter.has_blocks else {"clip.vision.block_count": 1})
+        metadata, tensors = Metadata(keys, "clip.vision"), Tensors(mmproj)
         tensors.skip(*(name for name in mmproj.tensors if name.startswith(_AUDIO)))
         projector = Projector(mmproj, adapter(metadata, tensors, tokenizer.vocabulary))
         tensors.refuse_unused(spare_layers=range(0))

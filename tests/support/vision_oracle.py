@@ -48,7 +48,7 @@ def picture_processor(kind, **changes):
     if s.projector == "gemma3":
         return transformers.Gemma3ImageProcessorPil(**_NORMALIZATION, size={"height": s.side, "width": s.side})
     if s.projector == "gemma4v":
-        return transformers.Gemma4ImageProcessorPil(patch_size=s.patch)
+        return transformers.Gemma4ImageProcessorPil(**{"patch_size": s.patch} | changes)
     area = (s.patch * s.merge) ** 2
     size = {"shortest_edge": 64 * area, "longest_edge": 2048 * area}
     return transformers.Qwen2VLImageProcessorPil(**_NORMALIZATION, size=size, patch_size=s.patch)

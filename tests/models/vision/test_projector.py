@@ -4,13 +4,16 @@ import random
 import gguf
 import numpy as np
 import pytest
+import torch
 from forward import relative_errors
 from PIL import Image
 from seeing import Seer
+from tiny_models import VARIANTS
 from tiny_vision import KINDS, write_mmproj, write_seeing_model
 from vision_oracle import image_token, picture_processor, process, replacement, seeing_logits
 
 from tokend.kernels.errors import BadModel, BadRequest, ModelMismatch, Unsupported
+from tokend.models.gguf_file import open_gguf
 from tokend.models.vision.layout import Tile
 from tokend.models.vision.pictures import Picture
 
@@ -52,12 +55,12 @@ def test_logits_match_transformers(files, kind):
     processed = process(picture_processor(kind), [picture.image for picture in pictures])
     tokens = expected_tokens(Seer(*files(kind)), kind, text, processed)
     expected = seeing_logits(kind, *files(kind), tokens, processed)
-    for device in ("cpu", "reference"):
+    for device in ("cpu",) if kind == "gemma4" else ("cpu", "reference"):  # the reference is slow on 2,500 patches
         seer = Seer(*files(kind), device)
         assert laid_out(seer, kind, text, pictures) == tokens
         errors = relative_errors(seer.logits(text, pictures)[1], expected)
-        # At a near tie, a rounding sends a row to another expert.
-        assert np.quantile(errors, 0.97) < 0.01 and np.median(errors) < 0.003, device
+        routed = VARIANTS[KINDS[kind].variant].experts  # at a near tie, a rounding sends a row to another expert
+        assert np.quantile(errors, 0.97 if routed else 1) < 0.01 and np.median(errors) < 0.003, device
 
 
 def processed_patches(kind, processed):
@@ -217,3 +220,34 @@ def test_no_missing_tensor_or_odd_key_gets_through_unnamed(files, tmp_path, kind
                 seer.load(whole.read_as(whole.metadata | {key: value}, whole.tensors)).layout(50, 40)
             except (BadModel, ModelMismatch, Unsupported) as error:
                 assert str(mmproj) in error.message
+
+
+def test_gemma4s_unified_encoder_matches_transformers(files, tmp_path):
+    """Its processor needs torchvision, so the other kind's is asked for patches three times as wide."""
+    from transformers import Gemma4UnifiedTextConfig, Gemma4UnifiedVisionConfig
+    from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
+
+    config = Gemma4UnifiedVisionConfig(patch_size=4, mm_embed_dim=48, output_proj_dims=48)
+    model = Gemma4UnifiedVisionEmbedder(config, Gemma4UnifiedTextConfig(hidden_size=64)).requires_grad_(False)
+    torch.manual_seed(0)
+    values = {name: tensor.normal_().numpy() for name, tensor in model.state_dict().items()}
+    by_colour = np.arange(12 * 12 * 3).reshape(-1, 3).T.flatten()
+    tensors = dict.fromkeys(open_gguf(files("gemma4")[1]).tensors) | {
+        "v.patch_embd.weight": values["patch_dense.weight"][:, by_colour],
+        "v.patch_embd.bias": values["patch_dense.bias"],
+        "v.position_embd.weight": values["pos_embedding"].swapaxes(0, 1).copy(),
+        "mm.input_projection.weight": values["multimodal_embedder.embedding_projection.weight"],
+    }
+    for part in ("weight", "bias"):
+        norms = values[f"patch_ln1.{part}"][by_colour], values[f"patch_ln2.{part}"], values[f"pos_norm.{part}"]
+        tensors |= {f"v.patch_norm.{number}.{part}": norm for number, norm in enumerate(norms, 1)}
+    keys = {"projector_type": "gemma4uv", "block_count": 0, "attention.head_count": 0, "feed_forward_length": 0}
+    keys = {f"clip.vision.{key}": value for key, value in keys.items()}
+    mmproj = write_mmproj(tmp_path / "m.gguf", "gemma4", weights="F32", metadata=keys, tensors=tensors)
+
+    picture, seer = noise(150, 97), Seer(files("gemma4")[0], mmproj)
+    processed = process(picture_processor("gemma4", patch_size=12, pooling_kernel_size=1), [picture.image])
+    (rows,), (_, tile, _) = seer.encode(picture), seer.projector.layout(150, 97)
+    expected = model(processed["pixel_values"], processed["image_position_ids"], return_dict=True).pooler_output
+    assert tile.rows == processed["num_soft_tokens_per_image"][0] and seer.projector.two_way
+    assert relative_errors(rows, expected[0, : tile.rows].numpy()).max() < 1e-4
