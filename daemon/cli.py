@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -40,7 +41,7 @@ def main() -> NoReturn:
 
 def _run(words: Sequence[str]) -> int:
     try:
-        arguments = _parser(only_ask=words[:1] == ["ask"]).parse_args(words)
+        arguments = _parser(words[:1]).parse_args(words)
         if arguments.run is _serve:
             arguments = _configured(words, arguments)
     except TokendError as error:
@@ -53,8 +54,8 @@ def _run(words: Sequence[str]) -> int:
     return status
 
 
-def _parser(*, only_ask: bool = False) -> argparse.ArgumentParser:
-    """Scripts run `ask` in loops, and the other commands' parsers would add a tenth to each run."""
+def _parser(command: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """For `ask` and `serve`, whose starts are waited for, it leaves out the other commands."""
     parser: argparse.ArgumentParser = flags.Parser(
         prog="tokend",
         description="A local LLM daemon: GGUF in, JSON lines out, the same bits every time.",
@@ -67,8 +68,11 @@ def _parser(*, only_ask: bool = False) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tokend {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    if command == ["serve"]:
+        _add_serve(subparsers)
+        return parser
     shell_commands.add_ask_parser(subparsers)
-    if only_ask:
+    if command == ["ask"]:
         return parser
     from tokend.daemon.http import command as http_command
     from tokend.daemon.lsp import command as lsp_command
@@ -155,7 +159,7 @@ def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Nam
     skipped: tuple[str, ...] = ("--idle-exit=",) if given.cache_dir else ("--idle-exit=", "--cache-dir-bytes=")
     skipped += ("--lora=",) if given.lora else ()  # or the two would add up
     configured = [word for word in selection.flags(locate(model)) if not word.startswith(skipped)]
-    arguments = _parser().parse_args([words[0], *configured, *words[1:]]) if configured else given
+    arguments = _parser(words[:1]).parse_args([words[0], *configured, *words[1:]]) if configured else given
     arguments.model = model
     if arguments.draft_model is not None:
         arguments.draft_model = full_name(arguments.draft_model)
@@ -163,6 +167,7 @@ def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Nam
 
 
 def _serve(arguments: argparse.Namespace) -> int:
+    gc.disable()  # until the model is loaded: imports make many objects and no garbage
     from tokend.daemon.config import Config
     from tokend.daemon.serving.server import Server
 

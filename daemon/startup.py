@@ -85,6 +85,7 @@ def follow_leader(config: Config) -> None:
 
     model = _open_model(config)
     assert isinstance(model, Model)
+    gc.enable()
     hosts.follow(model.graph, _identity(model), config.device, threads=config.threads)
 
 

@@ -103,14 +103,15 @@ class StringIndex(Mapping[str, int]):
         self._table, self._last = table, last
         self._probes_left = len(table) * _PROBES_PER_STRING
 
-    def get(self, text: str, default: Any = None, /) -> Any:  # type: ignore[override]
+    def get(self, text: str, default: Any = None, /) -> Any:
         if self._probes_left <= 0:
             return self._dict.get(text, default)
         found = self._search(text)
         return found[-1 if self._last else 0] if found else default
 
     def __getitem__(self, text: str) -> int:
-        if (index := self.get(text)) is None:
+        index: int | None = self.get(text)
+        if index is None:
             raise KeyError(text)
         return index
 
@@ -150,5 +151,5 @@ class StringIndex(Mapping[str, int]):
         for done in range(0, len(order), _AT_A_TIME):
             indexes = order[done : done + _AT_A_TIME]
             found.update(zip(map(strings.__getitem__, indexes), indexes, strict=True))
-        self.get = found.get  # type: ignore[method-assign, assignment]  # from now on, no Python runs for a lookup
+        self.get = found.get  # type: ignore[method-assign]  # from now on, no Python runs for a lookup
         return found
