@@ -123,10 +123,11 @@ def test_a_set_needs_both_the_cpu_and_the_operating_system(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
-def test_the_sets_found_are_those_that_linux_reports():
+def test_the_sets_that_linux_reports_are_found():
+    """An older kernel has no name for the newer ones, so more may be found."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
     built = {name for name in ("avx2", *LANES) if hasattr(library.library(), f"tk_run_{name}")}
-    assert set(library.instruction_sets()) - {"portable"} == built & flags
+    assert set(library.instruction_sets()) >= built & flags
     assert len(built) == 3 or os.environ.get("CI") != "true"
 
 
