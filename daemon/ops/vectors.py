@@ -91,7 +91,8 @@ def _encode(
 
 
 def _within_limit(pending: Iterator[Prepared]) -> list[Prepared]:
-    prepared, total = [], 0
+    prepared: list[Prepared] = []
+    total = 0
     for each in pending:
         check_cancelled()
         if (total := total + len(each.input)) > limits.ENCODED_TOKENS:

@@ -115,7 +115,7 @@ class _TrialGraph:
     def _floats(self, *shape: int) -> Floats:
         """From -1 to 1. Importing numpy.random would take longer than the whole trial."""
         numbers = np.frombuffer(self._random.randbytes(2 * math.prod(shape)), np.int16)
-        return (numbers.astype(np.float32) / 32767).reshape(shape)
+        return (numbers / np.float32(32767)).astype(np.float32).reshape(shape)
 
     def _weight(self, kind: WeightType, *shape: int) -> Weight:
         if kind.block_weights > 1:
