@@ -9,6 +9,8 @@ _CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|(pre)?processor_config|chat_template|tokenizer|tokenizer_config)\.json"
     r"|model\.safetensors\.index\.json|model[^/]*\.safetensors"
     r"|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
+    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"  # a module of sentence-transformers, such as 2_Dense
 )
 
 
@@ -27,6 +29,11 @@ def projector_of(conversion: Path) -> Path:
 def is_checkpoint_file(name: str) -> bool:
     """Whether a conversion reads this file of a repository or folder."""
     return _CHECKPOINT_FILE.fullmatch(name) is not None
+
+
+def describes_checkpoint(name: str) -> bool:
+    """Whether it is one of the small files that show, with config.json, whether a model can be converted."""
+    return is_checkpoint_file(name) and name.endswith(("/config.json", "modules.json", "_sentence_transformers.json"))
 
 
 def files_under(folder: Path) -> list[str]:

@@ -51,6 +51,10 @@ class Architecture(Struct, kw_only=True):
         """What changes in `settings` if the checkpoint has a prediction head."""
         return {"block_count": self.layers + 1, "nextn_predict_layers": 1}
 
+    def usual_name(self, stored_name: str) -> str | None:
+        """A tensor's name as the gguf package knows it. None for one that the model has no use for."""
+        return stored_name
+
     def layer_names(self, stored_name: str) -> list[str]:
         return list(self.layer_tensors.get(stored_name, ()))
 

@@ -18,13 +18,16 @@ from tokend.kernels.errors import BadModel, BadRequest, IOFailure, ModelMismatch
 from tokend.models.convert import image_encoder
 from tokend.models.convert.architectures import read_architecture
 from tokend.models.convert.checkpoint import as_floats
+from tokend.models.convert.config import Architecture
 from tokend.models.convert.generation_config import add_generation_config
 from tokend.models.convert.tensors import EMBEDDING, OUTPUT, PlannedTensor, plan_tensors
+from tokend.models.convert.text_encoder import plan_text_encoder
 from tokend.models.convert.tokenizer_files import tokenizer_metadata
-from tokend.models.file_names import is_checkpoint_file, projector_of
+from tokend.models.encoders.inputs import InputBuilder
+from tokend.models.file_names import describes_checkpoint, is_checkpoint_file, projector_of
 from tokend.models.gguf_file import open_gguf
 from tokend.models.hub import Repository
-from tokend.models.load import load_model
+from tokend.models.load import Model, load_model_or_encoder
 from tokend.models.progress import progress
 from tokend.models.text.tokenizer import Tokenizer
 from tokend.models.vision.projector import load_projector
@@ -44,7 +47,10 @@ QUANTS = {
     "MXFP4": gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
 }
 # Small or sensitive tensors of more than one dimension, which llama.cpp keeps whole too.
-_ALWAYS_F32 = re.compile(r"(position|patch)_embd\.|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\.|norm\.)|\.shortconv\.conv\.")
+_ALWAYS_F32 = re.compile(
+    r"(position|patch)_embd\.|^token_types\.|^cls\.output\."
+    r"|\.ffn_gate_inp\.|\.ssm_(a$|d$|conv1d\.|norm\.)|\.shortconv\.conv\."
+)
 _CHUNK_WEIGHTS = 1 << 20
 
 
@@ -55,7 +61,8 @@ def convert(source: str | Path | Repository, target: Path, quant: str = "Q8_0") 
         raise BadRequest(f"tokend cannot convert to {quant}. Choose one of {', '.join(QUANTS)}, or use a ready GGUF.")
     if isinstance(source, Repository) or not os.path.isdir(os.path.expanduser(source)):
         repository = source if isinstance(source, Repository) else Repository(str(source))
-        read_architecture(repository.download(["config.json"]))  # refuse before fetching the weights
+        descriptions = ["config.json", *filter(describes_checkpoint, repository.files)]
+        read_architecture(repository.download(descriptions))  # refuse before fetching the weights
         folder = repository.download([file for file in repository.files if is_checkpoint_file(file)])
         source, name = repository.id, repository.name
     else:
@@ -75,7 +82,15 @@ def convert(source: str | Path | Repository, target: Path, quant: str = "Q8_0") 
 
 
 def _write(folder: Path, path: Path, quant: str, name: str) -> None:
-    architecture = read_architecture(folder)
+    architecture, modules = read_architecture(folder)
+    if modules is None:
+        _write_language_model(folder, architecture, path, quant, name)
+    else:
+        tensors, metadata = plan_text_encoder(folder, architecture, modules)
+        _finish(_start(path, architecture.family, quant, name, metadata), tensors, quant, name)
+
+
+def _write_language_model(folder: Path, architecture: Architecture, path: Path, quant: str, name: str) -> None:
     sees = image_encoder.has_image_encoder(folder)
     tensors = plan_tensors(folder, architecture, image_encoder.TENSOR_PREFIXES if sees else ())
     settings = {"block_count": architecture.layers, **architecture.settings()}
@@ -127,8 +142,10 @@ def _finish(writer: gguf.GGUFWriter, tensors: Mapping[str, PlannedTensor], quant
 def _check(path: Path, source: str | Path) -> None:
     """Loading it finds any tensor that is missing, left over, or not of the shape that config.json gives."""
     try:
-        model = load_model(open_gguf(path))
-        if projector_of(path).exists():
+        model = load_model_or_encoder(open_gguf(path))
+        if not isinstance(model, Model):
+            InputBuilder(model, Tokenizer(model.file))
+        elif projector_of(path).exists():
             load_projector(open_gguf(projector_of(path)), model, Tokenizer(model.file))
     except (BadModel, ModelMismatch, Unsupported) as error:
         message = error.message.replace(str(projector_of(path)), f"{source}'s image encoder")
@@ -140,7 +157,7 @@ def _add_metadata(writer: gguf.GGUFWriter, key: str, value: object) -> None:
         if value >= 2**32:
             raise BadModel(f"config.json makes {key} {value}, which no model can have. Download it again.")
         writer.add_uint32(key, value)
-    elif isinstance(value, list):
+    elif isinstance(value, list | bytes):
         writer.add_array(key, value)
     else:
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

@@ -40,9 +40,9 @@ def plan_tensors(folder: Path, architecture: Architecture, elsewhere: tuple[str,
     tensors = {name: _plan(values.copy) for name, values in architecture.extra_tensors().items()}
     stacks: dict[str, dict[int, StoredTensor]] = {}
     for stored_name, stored in checkpoint.items():
-        if stored_name.startswith(elsewhere):
+        if stored_name.startswith(elsewhere) or (usual_name := architecture.usual_name(stored_name)) is None:
             continue
-        plain_name = _WRAPPER.sub("", _EXPERT.sub("", architecture.place_head(stored_name)))
+        plain_name = _WRAPPER.sub("", _EXPERT.sub("", architecture.place_head(usual_name)))
         names = _gguf_names(plain_name, architecture, usual_names)
         if not names:
             raise Unsupported(f"{stored.path} holds {stored_name}, which has no place in {architecture.family}.")

@@ -1,14 +1,21 @@
 """A folder's tokenizer.json and its companions, as GGUF metadata."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import regex  # type: ignore[import-untyped]
 from msgspec import Struct
 
-from tokend.kernels.errors import BadModel, Unsupported
+from tokend.kernels.errors import BadModel
 from tokend.models.convert.checkpoint import read_config, read_json
+from tokend.models.convert.tokenizer_json import (
+    AddedToken,
+    Step,
+    TokenizerConfig,
+    TokenizerFile,
+    steps_of,
+    unsupported_tokenizer,
+)
 from tokend.models.text.pretokenizers import GPT2_PATTERN, PRE_TOKENIZERS, split_words
 from tokend.models.text.schemes import BYTE_SPELLING, SPACE
 from tokend.models.text.vocabulary import TokenKind
@@ -22,59 +29,6 @@ _PROBE_SECONDS = 1.0
 _NEVER_MERGED = -1e9
 
 
-class _Step(Struct):
-    """A normalizer, pre-tokenizer or post-processor, or a sequence of them."""
-
-    type: str
-    normalizers: list["_Step"] = []
-    pretokenizers: list["_Step"] = []
-    processors: list["_Step"] = []
-    pattern: dict[str, str] = {}
-    behavior: str = "Isolated"
-    invert: bool = False
-    individual_digits: bool = False
-    add_prefix_space: bool | None = None
-    use_regex: bool = True
-    prepend_scheme: str = "always"
-    single: list[dict[str, dict[str, Any]]] = []
-
-
-class _AddedToken(Struct):
-    content: str
-    id: int = 0
-    special: bool = False
-
-
-class _Model(Struct):
-    type: str = "BPE"
-    vocab: dict[str, int] | list[Any] = {}
-    merges: list[str | tuple[str, str]] = []
-    byte_fallback: bool = False
-    ignore_merges: bool = False
-    unk_token: str | None = None
-
-
-class _TokenizerFile(Struct):
-    model: _Model
-    added_tokens: list[_AddedToken] = []
-    normalizer: _Step | None = None
-    pre_tokenizer: _Step | None = None
-    post_processor: _Step | None = None
-
-
-class _NamedTemplate(Struct):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(Struct):
-    bos_token: str | _AddedToken | None = None
-    eos_token: str | _AddedToken | None = None
-    add_bos_token: bool | None = None
-    added_tokens_decoder: dict[int, _AddedToken] = {}
-    chat_template: str | list[_NamedTemplate] | None = None
-
-
 class _TokenIds(Struct):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -82,15 +36,17 @@ class _TokenIds(Struct):
 
 def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, object]:
     path = folder / "tokenizer.json"
-    file = read_json(path, _TokenizerFile)
-    config = read_json(folder / "tokenizer_config.json", _TokenizerConfig, optional=True)
-    spellings, kinds = _list_tokens(path, file, config, vocab_size)
+    file = read_json(path, TokenizerFile)
+    config = read_json(folder / "tokenizer_config.json", TokenizerConfig, optional=True)
+    if file.model.kind != "BPE":
+        raise unsupported_tokenizer(path, f"a {file.model.kind} model")
+    spellings, kinds = list_tokens(path, file, config, vocab_size)
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in file.model.merges]
     if file.model.byte_fallback:
         scheme = _sentencepiece(path, file, spellings, merges)
     else:
         scheme = {"model": "gpt2", "pre": _name_pre_tokenizer(path, file), "merges": merges}
-    starts = [step.single[0] for step in _steps(file.post_processor) if step.single]
+    starts = [step.single[0] for step in steps_of(file.post_processor) if step.single]
     entries = {
         **scheme,
         "tokens": spellings,
@@ -98,18 +54,18 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, object]:
         "add_bos_token": any("SpecialToken" in start for start in starts) or bool(config.add_bos_token),
         **_special_ids(folder, config, spellings),
     }
-    return {f"tokenizer.ggml.{key}": value for key, value in entries.items()} | _chat_templates(folder, config)
+    return {f"tokenizer.ggml.{key}": value for key, value in entries.items()} | chat_templates(folder, config)
 
 
-def _list_tokens(path: Path, file: _TokenizerFile, config: _TokenizerConfig, size: int) -> tuple[list[str], list[int]]:
-    model = file.model
-    if model.type != "BPE" or not isinstance(model.vocab, dict):
-        raise _unsupported(path, f"a {model.type} model")
-    tokens = {}
-    for spelling, token in model.vocab.items():
+def list_tokens(path: Path, file: TokenizerFile, config: TokenizerConfig, size: int) -> tuple[list[str], list[int]]:
+    """The spelling and the kind of each."""
+    model, tokens = file.model, {}
+    for token, spelling in model.spellings().items():
         is_byte = model.byte_fallback and BYTE_SPELLING.fullmatch(spelling)
         tokens[token] = spelling, TokenKind.BYTE if is_byte else TokenKind.NORMAL
     for token, added in (config.added_tokens_decoder | {added.id: added for added in file.added_tokens}).items():
+        if added.special and token >= size:  # as is Gemma's marker of an image, in its models that see none
+            continue
         if added.content == model.unk_token and model.byte_fallback:
             tokens[token] = added.content, TokenKind.UNKNOWN
         elif added.special or regex.fullmatch(r"<[|｜].+[|｜]>", added.content):  # some markers lack the flag
@@ -122,16 +78,18 @@ def _list_tokens(path: Path, file: _TokenizerFile, config: _TokenizerConfig, siz
     return [spelling for spelling, _ in listed], [int(kind) for _, kind in listed]
 
 
-def _sentencepiece(path: Path, file: _TokenizerFile, spellings: list[str], merges: list[str]) -> dict[str, object]:
+def _sentencepiece(path: Path, file: TokenizerFile, spellings: list[str], merges: list[str]) -> dict[str, object]:
     """tokenizer.json has lost the scores, but lists the merges in their order."""
-    space_prefix = False
-    for step in [*_steps(file.normalizer), *_steps(file.pre_tokenizer)]:
+    space_prefix, spaces_remain = False, True
+    for step in [*steps_of(file.normalizer), *steps_of(file.pre_tokenizer)]:
         if step.type == "Metaspace":
             space_prefix |= step.prepend_scheme != "never" and step.add_prefix_space is not False
         elif step.type == "Prepend":
             space_prefix = True
-        elif (step.type, step.pattern) != ("Replace", {"String": " "}):
-            raise _unsupported(path, f"the step {step.type}")
+        elif (step.type, step.pattern) == ("Replace", {"String": " "}):
+            spaces_remain = False
+        elif (step.type, step.pattern) != ("Split", {"String": " "}) or spaces_remain:  # Gemma's finds none to cut at
+            raise unsupported_tokenizer(path, f"the step {step.type}")
     scores = {merge.replace(" ", ""): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
     return {
         "model": "llama",
@@ -140,29 +98,29 @@ def _sentencepiece(path: Path, file: _TokenizerFile, spellings: list[str], merge
     }
 
 
-def _name_pre_tokenizer(path: Path, file: _TokenizerFile) -> str:
-    for step in _steps(file.normalizer):
+def _name_pre_tokenizer(path: Path, file: TokenizerFile) -> str:
+    for step in steps_of(file.normalizer):
         if step.type != "NFC":  # GGUF tokenizers leave it out, and most text is in that form already
-            raise _unsupported(path, f"the normalizer {step.type}")
-    steps = list(_steps(file.pre_tokenizer))
+            raise unsupported_tokenizer(path, f"the normalizer {step.type}")
+    steps = list(steps_of(file.pre_tokenizer))
     try:
         words = _cut_probe(pattern for step in steps if (pattern := _pattern(path, step)))
     except (regex.error, TimeoutError) as error:
-        raise _unsupported(path, f"a pre-tokenizer pattern that fails ({error})") from error
+        raise unsupported_tokenizer(path, f"a pre-tokenizer pattern that fails ({error})") from error
     alike = {name: known for name, known in PRE_TOKENIZERS.items() if _cut_probe(known.splits) == words}
     if alike and any(step.type == "ByteLevel" for step in steps):
         return min(alike, key=lambda name: alike[name].whole_words != file.model.ignore_merges)
-    raise _unsupported(path, f"an unknown pre-tokenizer ({', '.join(step.type for step in steps) or 'none'})")
+    raise unsupported_tokenizer(path, f"an unknown pre-tokenizer ({', '.join(step.type for step in steps) or 'none'})")
 
 
-def _pattern(path: Path, step: _Step) -> str | None:
+def _pattern(path: Path, step: Step) -> str | None:
     if step.type == "ByteLevel" and not step.add_prefix_space:
         return GPT2_PATTERN if step.use_regex else None
     if step.type == "Digits":
         return r"\p{N}" if step.individual_digits else r"\p{N}+"
     if step.type == "Split" and "Regex" in step.pattern and (step.behavior == "Isolated" or step.invert):
         return step.pattern["Regex"]
-    raise _unsupported(path, f"the pre-tokenizer {step.type}, or a setting of it")
+    raise unsupported_tokenizer(path, f"the pre-tokenizer {step.type}, or a setting of it")
 
 
 def _cut_probe(patterns: Iterable[str]) -> list[str]:
@@ -170,19 +128,11 @@ def _cut_probe(patterns: Iterable[str]) -> list[str]:
     return list(split_words(compiled, _PROBE, _PROBE_SECONDS))
 
 
-def _steps(step: _Step | None) -> Iterator[_Step]:
-    if step is not None and step.type != "Sequence":
-        yield step
-    elif step is not None:
-        for inner in [*step.normalizers, *step.pretokenizers, *step.processors]:
-            yield from _steps(inner)
-
-
-def _special_ids(folder: Path, config: _TokenizerConfig, spellings: list[str]) -> dict[str, int]:
+def _special_ids(folder: Path, config: TokenizerConfig, spellings: list[str]) -> dict[str, int]:
     """Three files may name them. The tokenizer's comes first, and GGUF has room for three end tokens."""
 
-    def spelled(token: str | _AddedToken | None) -> list[int | None]:
-        spelling = token.content if isinstance(token, _AddedToken) else token
+    def spelled(token: str | AddedToken | None) -> list[int | None]:
+        spelling = token.content if isinstance(token, AddedToken) else token
         return [spellings.index(spelling)] if spelling is not None and spelling in spellings else []
 
     starts, ends = spelled(config.bos_token), spelled(config.eos_token)
@@ -197,20 +147,16 @@ def _special_ids(folder: Path, config: _TokenizerConfig, spellings: list[str]) -
     return found
 
 
-def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, object]:
+def chat_templates(folder: Path, config: TokenizerConfig) -> dict[str, object]:
     if isinstance(config.chat_template, list):
         templates = {entry.name: entry.template for entry in config.chat_template}
     else:
         templates = {"default": config.chat_template} if config.chat_template else {}
     # A model that sees images may keep the template that knows them in a file of its processor's.
-    if isinstance(own := read_json(folder / "chat_template.json", _TokenizerConfig, optional=True).chat_template, str):
+    if isinstance(own := read_json(folder / "chat_template.json", TokenizerConfig, optional=True).chat_template, str):
         templates["default"] = own
     for name, file in ("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja"):
         if (folder / file).is_file():
             templates[name] = (folder / file).read_text(encoding="utf-8", errors="replace")
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return {key: templates[name] for name, key in keys.items() if name in templates}
-
-
-def _unsupported(path: Path, what: str) -> Unsupported:
-    return Unsupported(f"{path} uses {what}, which tokend cannot convert. Use a GGUF of this model.")

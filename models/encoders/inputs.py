@@ -14,7 +14,7 @@ from tokend.models.encoders.load import TextEncoder
 from tokend.models.encoders.pooling import Pooling, mean
 from tokend.models.text.tokenizer import Tokenizer
 
-_TEMPLATE_KEY = "tokenizer.chat_template.rerank"
+PAIR_TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 # A text's neighbouring spaces are tokenized with it, because they may join its first and last words.
 _TEMPLATE = re.compile(r"(.*?)( ?)\{query\}(\n*)(.*?)( ?)\{document\}(\n*)(.*)", re.DOTALL)
 _COUNTED_PAST_LIMIT = 1 << 15  # a text that overflows by more tokens is not read to its end
@@ -60,19 +60,20 @@ class InputBuilder:
         return Prepared(self._input(tokens[: self._model.context], field), len(tokens) > self._model.context)
 
     def from_text(self, text: str, truncate: bool, field: str) -> Prepared:
-        tokens = self._read(text, self._slots[0], truncate)
+        tokens = self._read(text, self._slots[0], 1 if truncate else _COUNTED_PAST_LIMIT)
         overflows = self._overflows(len(tokens), truncate, field)
         return Prepared(self._input([*self._first, *tokens[: self._room], *self._last], field), overflows)
 
     def read_query(self, query: str, truncate: bool) -> list[int]:
-        tokens = self._read(query, self._slots[0], truncate)
+        tokens = self._read(query, self._slots[0], _COUNTED_PAST_LIMIT)
         self._overflows(len(tokens), truncate, "`query`")
         return tokens
 
     def from_pair(self, query: list[int], text: str, truncate: bool, field: str) -> Prepared:
         """`query` comes from `read_query`."""
         first, second = self._slots
-        document = self._read(text, second, truncate)
+        # To cut them, it is enough to know which of the two is longer.
+        document = self._read(text, second, max(1, len(query) - self._room) if truncate else _COUNTED_PAST_LIMIT)
         if overflows := self._overflows(len(query) + len(document), truncate, field):
             half = (self._room + (len(query) > len(document))) // 2
             query = self._cut(query, first, max(half, self._room - len(document)))
@@ -81,9 +82,8 @@ class InputBuilder:
         typed = self._is_wordpiece and self._model.token_types > 1  # RoBERTa's pairs are of one type throughout
         return Prepared(self._input([*asked, *document, *self._end], field, len(asked) if typed else None), overflows)
 
-    def _read(self, text: str, slot: _Slot, truncate: bool) -> list[int]:
-        enough = self._room + (1 if truncate else _COUNTED_PAST_LIMIT)
-        return self._tokenizer.encode_start(slot.lead + text + slot.trail, enough)
+    def _read(self, text: str, slot: _Slot, past_limit: int) -> list[int]:
+        return self._tokenizer.encode_start(slot.lead + text + slot.trail, self._room + past_limit)
 
     def _cut(self, tokens: list[int], slot: _Slot, most: int) -> list[int]:
         if len(tokens) <= most:
@@ -133,13 +133,13 @@ class InputBuilder:
 
     def _pair_layout(self) -> tuple[list[_Slot], list[int]]:
         model, tokenizer = self._model, self._tokenizer
-        template = model.file.metadata.get(_TEMPLATE_KEY)
+        template = model.file.metadata.get(PAIR_TEMPLATE_KEY)
         if template is None and self._last:
             doubled = not self._is_wordpiece and tokenizer.vocabulary.setting("add_sep_token", bool) is not False
             return [_Slot(self._first), _Slot(self._last * (1 + doubled))], self._last
         if not (isinstance(template, str) and (parts := _TEMPLATE.fullmatch(template))):
             raise Unsupported(
-                f"{model.file.path} does not say how to pair a query with a document: {_TEMPLATE_KEY} must hold "
+                f"{model.file.path} does not say how to pair a query with a document: {PAIR_TEMPLATE_KEY} must hold "
                 "{query}, then {document}. Download or convert the model again."
             )
         start, between, end = (tokenizer.encode(parts[index], special=True) for index in (1, 4, 7))
