@@ -59,7 +59,7 @@ class Daemon:
         if not os.path.isfile(self._path):  # or its name might be taken for something to download
             raise Refusal("the model's file is no longer on this machine", 404, "model_not_found")
         client = await AsyncClient.attach(self._path, self._options)
-        if "announce" not in client.ready.features:
+        if {"announce", "embed", "rerank"}.isdisjoint(client.ready.features):
             await client.close()
             raise Refusal("the model's daemon is of an older version; `tokend stop` lets it start anew", 503)
         self.context = client.ready.model.context

@@ -12,6 +12,7 @@ from tokend.models.text.vocabulary import Vocabulary
 
 _UNKNOWN_PENALTY = 10.0  # an unknown character scores this far below the rarest piece
 _STEPS_PER_CHECK = 1024  # within one word, between two checks for cancellation
+_WORD_BREAK = re.compile(rf"{SPACE}|[^\S\x1c-\x1f]")  # Unicode's white space, which has four fewer than Python's
 
 
 class _CharacterMap:
@@ -82,7 +83,7 @@ class Unigram(Scheme):
         return (match[0] for match in self._word.finditer(text))
 
     def encode_word(self, word: str) -> list[int]:
-        parts = self._characters.normalize(word).replace(SPACE, " ").split(" ")
+        parts = _WORD_BREAK.split(self._characters.normalize(word))
         return [token for part in parts if part for token in self._likeliest(SPACE + part)]
 
     def _likeliest(self, word: str) -> list[int]:

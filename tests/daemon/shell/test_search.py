@@ -22,7 +22,7 @@ from tokend.models.default import DEFAULT_EMBEDDER
 
 NETWORK = '''import time
 
-TIMEOUT_SECONDS = 30  # how long one request may take before it is abandoned
+BACKGROUND = "navy"  # the color behind the logo at the top of every page
 
 
 def fetch(url):

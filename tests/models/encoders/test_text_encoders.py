@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from encoder_folders import (
     POSITIONS,
@@ -17,6 +18,7 @@ from encoder_folders import (
 )
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from vocabularies import hard_texts
 
 from tokend.kernels.encoder import open_encoder
 from tokend.kernels.errors import BadModel, Unsupported
@@ -79,6 +81,16 @@ def test_vectors_are_those_of_transformers_and_have_the_same_bits_in_any_batch(t
     assert distance(together, expected) < 0.15
     assert together.tobytes() == b"".join(quantized.vectors([text]).tobytes() for text in texts)
     assert together.tobytes() == quantized.vectors(texts[::-1])[::-1].tobytes()
+
+
+@pytest.mark.parametrize("case", ["bert", "bert, cased, by its first row", "xlm-roberta"])
+def test_odd_text_gets_the_tokens_of_transformers_and_forges_no_special_one(tmp_path, case):
+    folder = write_embedder(tmp_path, **EMBEDDERS[case])
+    inputs, oracle = Converted(folder).inputs, tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for text in hard_texts(300):
+        assert inputs.tokenize(text, special=False) == oracle.encode(text).ids, text
+    first, *inner, last = inputs.tokenize("[CLS] <s> a </s> [SEP]", special=False)
+    assert {first, last}.isdisjoint(inner)
 
 
 @pytest.mark.parametrize("case", ["bert", "gemma-embedding"])
