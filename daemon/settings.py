@@ -115,7 +115,7 @@ class Settings:
             raise self._fault(key, f"it cannot be set here; {advice}")
         if name == "draft-model":
             value = self._model(key, value)
-        if name == "lora" and isinstance(value, str) and value:
+        if name in ("lora", "mmproj") and isinstance(value, str) and value:
             value = os.path.join(os.path.dirname(self.path), os.path.expanduser(value))
         if isinstance(value, list):
             value = ",".join(map(str, value))

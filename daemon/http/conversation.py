@@ -1,5 +1,7 @@
-"""The parts of a conversation that all the chat dialects translate to: texts, tools, calls and thinking."""
+"""The parts of a conversation that all the chat dialects translate to: texts, images, tools, calls and thinking."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -67,7 +69,7 @@ def add_call(reply: JsonObject, id: str | None, name: str, arguments: str | Json
     """To an assistant's message. A client may send back a call that was cut short, which can only be shown as text."""
     if not arguments or isinstance(arguments, dict) or is_whole(arguments):
         reply.setdefault("tool_calls", []).append(function_call(id, name, arguments))
-    elif arguments not in reply["content"]:
+    elif isinstance(reply["content"], str) and arguments not in reply["content"]:
         reply["content"] += f"{name} {arguments}"
 
 
@@ -84,25 +86,60 @@ def built_in_tool(where: str, kind: object) -> Refusal:
 
 
 def not_text(where: str, kind: object) -> Refusal:
-    """Such a part never reaches the daemon, so no request can make it open a path or a URL."""
     return Refusal(
-        f"`{where}` is of type {str(kind)[:60]!r}, which is not supported: this server reads only text, and takes no "
-        "images, audio or files",
+        f"`{where}` is of type {str(kind)[:60]!r}, which is not supported there: this server reads text, and images "
+        "from the user or a tool, but no audio or files",
         code="unsupported_value",
     )
+
+
+def inline_image(url: object, where: str) -> JsonObject:
+    """The one way that an image reaches the daemon, which would take any other `url` for a file of this machine."""
+    if not (isinstance(url, str) and url.startswith("data:")):
+        raise Refusal(
+            f"`{where}` is not supported: this server opens no URL or file; send the image itself, in base64",
+            code="unsupported_value",
+        )
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def joined(pieces: Iterable[str | JsonObject], separator: str) -> Content:
+    """Texts and images as a message's content, which is one string if there is no image."""
+    parts: list[JsonObject] = []
+    for _, group in groupby(pieces, key=type):
+        run = list(group)
+        texts = [piece for piece in run if isinstance(piece, str)]
+        parts += [{"type": "text", "text": separator.join(texts)}] if texts else []
+        parts += [piece for piece in run if not isinstance(piece, str)]
+    return parts if any("text" not in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+def with_images(content: Content, where: str, separator: str) -> Content:
+    """From a string, or from a list of texts and images in either of OpenAI's shapes."""
+    if isinstance(content, str):
+        return content
+
+    def piece(part: JsonObject, here: str) -> str | JsonObject:
+        if part.get("type") not in ("image_url", "input_image"):
+            return _part_text(part, here)
+        url = part.get("image_url")
+        return inline_image(url.get("url") if isinstance(url, dict) else url, here)
+
+    return joined((piece(part, f"{where}[{index}]") for index, part in enumerate(content)), separator)
 
 
 def part_texts(content: Content, where: str) -> list[str]:
     """The texts of a string, or of a list of parts that are all text."""
     if isinstance(content, str):
         return [content]
-    texts = []
-    for index, part in enumerate(content):
-        if (kind := part.get("type")) not in _TEXT_PARTS:
-            raise not_text(f"{where}[{index}]", kind)
-        field = "refusal" if kind == "refusal" else "text"
-        texts.append(convert(part.get(field), str, f"{where}[{index}].{field}"))
-    return texts
+    return [_part_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
+
+
+def _part_text(part: JsonObject, where: str) -> str:
+    if (kind := part.get("type")) not in _TEXT_PARTS:
+        raise not_text(where, kind)
+    field = "refusal" if kind == "refusal" else "text"
+    return convert(part.get(field), str, f"{where}.{field}")
 
 
 def seal_thought(thought: str) -> str:

@@ -5,13 +5,16 @@ has only `ask` or `chat`.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell.console import harmless
 from tokend.kernels.errors import ContextOverflow, TokendError, Unsupported
 
 _FLAG_OF_FIELD = {"json_schema": "--schema"}
-_SERVE_FLAGS = r"(?<![\w/-])--(cache-bytes|cache-dir-bytes|cache-dir|draft-model|drafts|split|no-peer-copy|trace)\b"
+_SERVE_FLAGS = (
+    r"(?<![\w/-])--(cache-bytes|cache-dir-bytes|cache-dir|draft-model|drafts|mmproj|split|no-peer-copy|trace)\b"
+)
 _SEND_TEXT = r"Send `text`.*"  # ends what is said of a chat template that is missing or broken
 
 
@@ -22,6 +25,15 @@ def no_template() -> Unsupported:
 def with_settings(message: str) -> str:
     """A background daemon gets the flags that only `serve` has from the configuration file."""
     return re.sub(_SERVE_FLAGS, r"`\1` in the configuration file", message)
+
+
+def with_image_name(error: TokendError, messages: Sequence[JsonObject]) -> TokendError:
+    """The daemon names an image by its place in the messages."""
+
+    def name(field: re.Match[str]) -> str:
+        return str(messages[int(field[1])]["content"][int(field[2])].get("filename", "the image"))
+
+    return type(error)(re.sub(r"^`messages\[(\d+)\]\.content\[(\d+)\]`(?=:)", name, error.message), **error.details)
 
 
 def reworded(error: TokendError, flags: Collection[str], too_long: str = "send less text") -> TokendError:

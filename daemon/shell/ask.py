@@ -12,7 +12,7 @@ from tokend.daemon.shell import console
 from tokend.daemon.shell.advice import reworded
 from tokend.daemon.shell.answers import Printer, answer_in, is_broken, shortfall
 from tokend.daemon.shell.inputs import STDIN, Document, files_named_in, read_documents, stdin_is_piped
-from tokend.daemon.shell.questions import Question, prompt
+from tokend.daemon.shell.questions import Content, Question, content_of, prompt
 from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import BadRequest, TokendError
 
@@ -39,12 +39,15 @@ def _ask(arguments: argparse.Namespace, client: ReconnectingClient) -> int:
     if arguments.lines:
         from tokend.daemon.shell.lines import answer_lines
 
-        files = read_documents(paths)
+        files = read_documents(paths, images=True)
         return answer_lines(client, question, files, arguments.flags)
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
-    documents = read_documents([*paths, STDIN] if stdin_is_piped() and STDIN not in paths else paths)
-    if not prompt(documents, question.words).strip():
+    documents = read_documents([*paths, STDIN] if stdin_is_piped() and STDIN not in paths else paths, images=True)
+    has_images = any(document.image for document in documents)
+    if has_images and arguments.in_parts:
+        raise BadRequest("--in-parts cuts up a text, and takes no image; leave it out")
+    if not has_images and not prompt(documents, question.words).strip():
         raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
     with _history(arguments.session) as messages:
         return _answer(arguments, client, question, documents, messages)
@@ -58,12 +61,13 @@ def _answer(
     messages: list[JsonObject],
 ) -> int:
     """Adds the question and its answer to `messages`, unless it fails."""
+    content: Content
     if arguments.in_parts:
         from tokend.daemon.shell.parts import condense
 
         content = condense(client, question, documents, messages)
     else:
-        content = prompt(documents, question.words)
+        content = content_of(documents, question.words)
     # Half a label or object is of no use to a program, and one write is not mixed up with others under `xargs -P`.
     whole = question.is_constrained and not sys.stdout.isatty()
     printer = Printer(whole, question.raw)
@@ -94,7 +98,7 @@ def _hint_at_slips(arguments: argparse.Namespace) -> None:
 
         # A shell would not expand a tilde within quotes.
         home, path = ("~/", name[2:]) if name.startswith("~/") else ("", name)
-        console.remark(f"the model sees only the name of {name}; to send its text, add: -f {home}{shlex.quote(path)}")
+        console.remark(f"the model sees only the name of {name}; to send it, add: -f {home}{shlex.quote(path)}")
     if arguments.temperature is None and (arguments.top_k, arguments.top_p, arguments.min_p) != (None, None, None):
         console.remark("--top-k, --top-p and --min-p change nothing without --temperature")
 

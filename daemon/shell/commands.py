@@ -48,7 +48,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
             "printf 'Name a city.\\nWhere is it?\\n' | tokend chat",
         ),
     )
-    _add_prompt_options(chat, "add a text file to the first message; repeatable")
+    _add_prompt_options(chat, "add a text file or an image to the first message; repeatable")
     chat.add_argument("--session", metavar="NAME", help=_SESSION_HELP)
     _add_sampling_options(chat, CHAT_MAX_TOKENS)
     add_model_options(chat)
@@ -84,7 +84,7 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
 def _add_ask_options(ask: argparse.ArgumentParser) -> None:
     add = ask.add_argument
     add("question", nargs="*", help="may be left out if stdin holds it")
-    _add_prompt_options(ask, "add a text file, with its name; repeatable")
+    _add_prompt_options(ask, "add a text file or an image; repeatable")
     mode = ask.add_mutually_exclusive_group().add_argument
     mode("--session", metavar="NAME", help=_SESSION_HELP)
     mode("--lines", action="store_true", help="ask about each line of stdin; print one line for each")

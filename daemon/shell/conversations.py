@@ -12,11 +12,12 @@ from typing import BinaryIO
 from tokend.daemon.background import private
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.shell.console import remark
+from tokend.daemon.shell.questions import has_images
 from tokend.daemon.storage.private_files import replacing
 from tokend.kernels.errors import BadRequest, IOFailure, Unsupported
 from tokend.models.cache import users_folder
 
-FORMAT = 1
+FORMATS = 1, 2  # the second may hold images, and is written only if it does
 
 _NAME_BYTES = 200
 
@@ -80,16 +81,19 @@ def _load(path: Path) -> list[JsonObject]:
     except (ValueError, RecursionError):
         stored = None
     match stored:
-        case {"format": int(found)} if found != FORMAT:
-            raise Unsupported(f"{path} is of format {found}, and this tokend reads format {FORMAT}; upgrade it")
+        case {"format": int(found)} if found not in FORMATS:
+            raise Unsupported(
+                f"{path} is of format {found}, and this tokend reads up to format {FORMATS[-1]}; upgrade it"
+            )
         case {"format": int(), "messages": list(messages)} if all(isinstance(turn, dict) for turn in messages):
             return messages
     raise IOFailure(f"{path} is damaged; mend it, or delete it to begin again")
 
 
 def _save(path: Path, messages: list[JsonObject]) -> None:
+    stored = {"format": 2 if any(map(has_images, messages)) else 1, "messages": messages}
     with replacing(path, durable=True) as descriptor, open(descriptor, "wb", closefd=False) as file:
-        file.write(json.dumps({"format": FORMAT, "messages": messages}, ensure_ascii=False).encode() + b"\n")
+        file.write(json.dumps(stored, ensure_ascii=False).encode() + b"\n")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""Text from stdin and from files, however it was saved."""
+"""Text from stdin and from files, however it was saved, and images."""
 
+import binascii
 import codecs
 import contextlib
 import io
@@ -11,13 +12,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from tokend.daemon.protocol.limits import LINE_BYTES, MIB
+from tokend.daemon.protocol.limits import IMAGE_BYTES, LINE_BYTES, MIB
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TooLarge
+from tokend.models.vision.pictures import picture_format
 
 STDIN = "-"  # in place of a file's name
 
 _CHUNK_BYTES = 1 << 16
+_HEAD_BYTES = 16  # by which an image is told from a text
 _QUOTED_CHARS = 4096  # of a question that is searched for names in quotes, which takes quadratic time
 _CONVERT = "UTF-8 and UTF-16 are read; convert other encodings first, as with `iconv -f WINDOWS-1252 -t UTF-8`"
 _BINARY = "zero bytes mark a binary file, so take its text out first, or remove them with `tr -d '\\0'`"
@@ -28,16 +31,22 @@ _PDF = rb"%PDF-\d"
 class Document(Struct, frozen=True):
     text: str
     name: str | None = None  # stdin has none
+    image: str | None = None  # in place of a text, as a data: URL, so that no daemon or later turn needs the file
 
 
-def read_documents(paths: Sequence[str], earlier: Iterable[Document] = ()) -> list[Document]:
+def read_documents(paths: Sequence[str], earlier: Iterable[Document] = (), *, images: bool = False) -> list[Document]:
     """Each with LF line ends, and without its last ones. With the `earlier` ones, they are held to one limit."""
-    documents, length = [], sum(len(document.text) for document in earlier)
+    documents, length = [], sum(len(document.image or document.text) for document in earlier)
     for path in paths:
-        text = io.StringIO()
+        text, name = io.StringIO(), None if path == STDIN else os.fsencode(path).decode(errors="replace")
         with _opened(path) as descriptor:
             what = _named(path)
-            for chunk in _decoded_chunks(descriptor, what, translate=True):
+            head = _read_at_least(descriptor, what, _HEAD_BYTES)
+            if images and (url := _image_url(head, descriptor, what)):
+                _check_length(length := length + len(url), f"with {what}, the input")
+                documents.append(Document("", name, url))
+                continue
+            for chunk in _decoded_chunks(descriptor, what, translate=True, data=head) if head else ():
                 length += text.write(chunk)
                 _check_length(length, f"with {what}, the text")
         if path == STDIN:
@@ -46,7 +55,7 @@ def read_documents(paths: Sequence[str], earlier: Iterable[Document] = ()) -> li
             if not text.tell() and _identity(0):
                 remark("the file on stdin is empty")
         else:
-            documents.append(Document(_without_blank_end(text.getvalue()), os.fsencode(path).decode(errors="replace")))
+            documents.append(Document(_without_blank_end(text.getvalue()), name))
             if not documents[-1].text:
                 remark(f"{path} is empty")
     return documents
@@ -134,9 +143,29 @@ def _check_length(length: int, what: str) -> None:
         raise TooLarge(f"{what} is over {LINE_BYTES // MIB} MiB, far more than a model can read; send a part of it")
 
 
-def _decoded_chunks(descriptor: int, what: str, *, translate: bool) -> Iterator[str]:
-    """If asked to `translate`, every kind of line end becomes LF. What comes before a fault is given first."""
-    data = b""
+def _read_at_least(descriptor: int, what: str, size: int) -> bytes:
+    """Less only at the end."""
+    data = bytearray()
+    while len(data) < size and (more := _read(descriptor, what)):
+        data += more
+    return bytes(data)
+
+
+def _image_url(head: bytes, descriptor: int, what: str) -> str | None:
+    """Reads the rest, unless it is no image. A text may begin with the letters that a GIF or a WebP file does."""
+    if (format := picture_format(head)) is None or (head[:1].isascii() and b"\0" not in head):
+        return None
+    data = head + _read_at_least(descriptor, what, IMAGE_BYTES + 1 - len(head))
+    if len(data) > IMAGE_BYTES:
+        raise TooLarge(f"{what} is an image of over {IMAGE_BYTES // MIB} MiB, which is the limit; scale it down")
+    return f"data:image/{format.lower()};base64,{binascii.b2a_base64(data, newline=False).decode()}"
+
+
+def _decoded_chunks(descriptor: int, what: str, *, translate: bool, data: bytes = b"") -> Iterator[str]:
+    """If asked to `translate`, every kind of line end becomes LF. What comes before a fault is given first.
+
+    `data` is what has been read already.
+    """
     while len(data) < 4 and not data.endswith(b"\n") and (more := _read(descriptor, what)):
         data += more
     if not data:
@@ -167,7 +196,9 @@ def _decoded_chunks(descriptor: int, what: str, *, translate: bool) -> Iterator[
 
 def _not_text(what: str, head: bytes, fault: str, *, is_binary: bool) -> BadRequest:
     if re.match(_IMAGE, head):
-        return BadRequest(f"{what} is an image, and only text can be read")
+        if picture_format(head):
+            return BadRequest(f"{what} is an image, and only text can be read here")
+        return BadRequest(f"{what} is an image in a format that is not read; convert it to PNG, JPEG, WebP or GIF")
     if re.match(_PDF, head):
         return BadRequest(f"{what} is a PDF; take its text out first, as with `pdftotext FILE -`")
     return BadRequest(f"{fault}; {_BINARY if is_binary else _CONVERT}")

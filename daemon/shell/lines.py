@@ -13,7 +13,7 @@ from tokend.daemon.shell import console
 from tokend.daemon.shell.advice import reworded
 from tokend.daemon.shell.answers import answer_in, is_broken, shortfall
 from tokend.daemon.shell.inputs import Document, read_lines
-from tokend.daemon.shell.questions import Question, prompt
+from tokend.daemon.shell.questions import Question, content_of
 from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
 
@@ -58,7 +58,7 @@ def _send_lines(client: ReconnectingClient, question: Question, files: Sequence[
             for number, line in enumerate(read_lines()):
                 if not number:  # a call that does nothing, but replaces a daemon that has left or is leaving
                     client.call(Detokenize(session=f"ask-{os.getpid()}", tokens=[]))
-                command = question.command(prompt([*files, Document(line)], question.words), client.ready)
+                command = question.command(content_of([*files, Document(line)], question.words), client.ready)
                 sent.put(client.connect().submit(command) if line.strip() else None)
             sent.put(EOFError())
         except Exception as error:

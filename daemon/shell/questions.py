@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -17,15 +18,50 @@ from tokend.kernels.errors import BadRequest
 
 _UNCONSTRAINED = dict.fromkeys(("json_schema", "choices", "regex", "grammar"))
 
+Content = str | list[JsonObject]  # of a message
+
 
 def prompt(documents: Iterable[Document], words: str) -> str:
     """The texts go first, so that every question about them shares their cached state."""
     return "\n\n".join(filter(None, [*map(_laid_out, documents), words]))
 
 
-def files_in(content: str) -> list[str]:
-    """The names of the files in a prompt."""
-    return re.findall(r'^<file name="(.*)">$', content, re.MULTILINE)
+def content_of(documents: Sequence[Document], words: str) -> Content:
+    """The prompt, with any images in their places. A lone image goes unnamed, as models were trained to see it."""
+    images = [
+        {"type": "image_url", "image_url": {"url": each.image}, "filename": each.name or "stdin"}
+        for each in documents
+        if each.image
+    ]
+    if not images:
+        return prompt(documents, words)
+    given = [each for each in documents if each.image or each.text or each.name]
+    # No document holds a NUL, so one stands for each image while the texts are laid out.
+    marked = prompt((replace(each, text="\0") if each.image else each for each in given), words)
+    texts = ["", words] if len(given) == 1 else marked.split("\0", len(images))
+    parts: list[JsonObject] = []
+    for text, image in zip_longest(texts, images):
+        parts += [{"type": "text", "text": text}] if text else []
+        parts += [image] if image else []
+    return parts
+
+
+def text_in(message: JsonObject) -> str:
+    """For people to read: an image is its name in brackets."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(str(part.get("text") or f"[{part.get('filename', 'image')}] ") for part in _parts(content))
+
+
+def has_images(message: JsonObject) -> bool:
+    return any("image_url" in part for part in _parts(message.get("content")))
+
+
+def files_in(message: JsonObject) -> list[str]:
+    """The names of the files that it holds."""
+    images = [str(part["filename"]) for part in _parts(message.get("content")) if "filename" in part]
+    return re.findall(r'^<file name="(.*)">$', text_in(message), re.MULTILINE) + images
 
 
 def with_system(messages: Sequence[JsonObject], system: str | None) -> list[JsonObject]:
@@ -86,11 +122,13 @@ class Question:
             priority="background" if arguments.lines else "normal",
         )
 
-    def messages(self, content: str, earlier: Sequence[JsonObject] = ()) -> list[JsonObject]:
+    def messages(self, content: Content, earlier: Sequence[JsonObject] = ()) -> list[JsonObject]:
         return [*with_system(earlier, self.system), {"role": "user", "content": content}]
 
-    def command(self, content: str, ready: Ready, earlier: Sequence[JsonObject] = ()) -> Generate:
+    def command(self, content: Content, ready: Ready, earlier: Sequence[JsonObject] = ()) -> Generate:
         if self.raw:
+            if not isinstance(content, str):
+                raise BadRequest("--raw continues a text, and takes no image; leave it out")
             return replace(self.settings, text=content)
         return as_plain_chat(replace(self.settings, messages=self.messages(content, earlier)), ready)
 
@@ -98,6 +136,11 @@ class Question:
 def in_free_words(command: Generate) -> Generate:
     """Without whatever shapes or ends the answer."""
     return replace(command, **_UNCONSTRAINED, stop=None, ignore_eos=False)
+
+
+def _parts(content: object) -> list[JsonObject]:
+    """A saved conversation may have been edited into anything."""
+    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
 
 
 def _laid_out(document: Document) -> str:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from tokend.daemon.client import Client, Disconnected
 from tokend.daemon.protocol.commands import Command, Generate
 from tokend.daemon.protocol.events import Done, Progress, Ready, Token
-from tokend.kernels.errors import ShuttingDown
+from tokend.daemon.shell.advice import with_image_name
+from tokend.kernels.errors import ShuttingDown, TokendError
 
 BAR_DELAY_SECONDS = 0.5
 
@@ -64,11 +65,15 @@ class ReconnectingClient:
         with progress("reading", length, unit="token", delay=BAR_DELAY_SECONDS) as bar:
 
             def show(event: Token | Progress) -> None:
-                if isinstance(event, Progress):
-                    bar.reach(event.done, event.total)
-                else:
+                if isinstance(event, Token):
                     bar.close()
                     on_token(event)
+                elif event.tiles:  # encoding takes most of the time, so its tiles count as the tokens that are left
+                    bar.reach(
+                        event.done + (event.total - event.done) * (event.tiles_done or 0) // event.tiles, event.total
+                    )
+                else:
+                    bar.reach(event.done, event.total)
 
             return self._run(replace(command, progress=True), show, resumes)
 
@@ -87,6 +92,8 @@ class ReconnectingClient:
                 self.hang_up()
                 if seen and not resumes:
                     break
+            except TokendError as error:
+                raise with_image_name(error, getattr(command, "messages", None) or ()) from None
         self.hang_up()
         raise Disconnected("the daemon went away before it had answered")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokend.daemon.shell import console
 from tokend.daemon.shell.conversations import conversation_files, read_conversation
+from tokend.daemon.shell.questions import text_in
 from tokend.daemon.shell.tables import print_json
 from tokend.kernels.errors import TokendError
 
@@ -47,8 +48,8 @@ def _sessions() -> list[dict[str, Any]]:
 
 def _summary(path: Path) -> dict[str, Any]:
     try:
-        questions = [each.get("content") for each in read_conversation(path.stem) if each.get("role") == "user"]
+        questions = [text_in(each) for each in read_conversation(path.stem) if each.get("role") == "user"]
     except TokendError as error:
         return {"error": error.message}
-    opening = " ".join(str(questions[0])[: 20 * _OPENING_CHARS].split()) if questions else ""
+    opening = " ".join(questions[0][: 20 * _OPENING_CHARS].split()) if questions else ""
     return {"turns": len(questions), "opening": opening[:_OPENING_CHARS] + "…" * (len(opening) > _OPENING_CHARS)}

@@ -15,6 +15,8 @@ from tokend.daemon.http.conversation import (
     built_in_tool,
     function_call,
     function_tool,
+    inline_image,
+    joined,
     named_tool,
     not_text,
     part_texts,
@@ -192,24 +194,35 @@ def _reply(blocks: list[JsonObject], where: str) -> JsonObject:
 
 def _turns(role: str, blocks: list[JsonObject], where: str) -> Iterator[JsonObject]:
     """Each tool's result, and then the rest."""
-    texts = []
+    pieces = []
     for index, block in enumerate(blocks):
         here = f"{where}[{index}]"
         if block.get("type") == "tool_result":
             result = convert(block, ToolResult, here)
-            text = _joined(result.content, f"{here}.content")
-            content = f"Error: {text}" if result.is_error else text  # templates have no field for that
-            yield {"role": "tool", "content": content, "tool_call_id": result.tool_use_id}
+            yield {"role": "tool", "content": _outcome(result, f"{here}.content"), "tool_call_id": result.tool_use_id}
         else:
-            texts.append(_text(block, here))
-    if texts or not blocks:
-        yield {"role": role, "content": _BETWEEN_BLOCKS.join(texts)}
+            pieces.append(_text_or_image(block, here))
+    if pieces or not blocks:
+        yield {"role": role, "content": joined(pieces, _BETWEEN_BLOCKS)}
 
 
-def _joined(content: Content, where: str) -> str:
-    if isinstance(content, str):
+def _outcome(result: ToolResult, where: str) -> Content:
+    content = result.content
+    if not isinstance(content, str):
+        content = joined((_text_or_image(each, f"{where}[{at}]") for at, each in enumerate(content)), _BETWEEN_BLOCKS)
+    if not result.is_error:
         return content
-    return _BETWEEN_BLOCKS.join(_text(block, f"{where}[{index}]") for index, block in enumerate(content))
+    mark = "Error: "  # templates have no field for that
+    return mark + content if isinstance(content, str) else [{"type": "text", "text": mark}, *content]
+
+
+def _text_or_image(block: JsonObject, where: str) -> str | JsonObject:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return inline_image(f"data:;base64,{data}", where)  # the daemon tells the format from the data
+        case {"type": "image"}:
+            return inline_image(source.get("url") if isinstance(source := block.get("source"), dict) else None, where)
+    return _text(block, where)
 
 
 def _text(block: JsonObject, where: str) -> str:

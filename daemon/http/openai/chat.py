@@ -18,6 +18,7 @@ from tokend.daemon.http.conversation import (
     function_call,
     part_texts,
     thinking_fields,
+    with_images,
 )
 from tokend.daemon.http.errors import Refusal, unsupported
 from tokend.daemon.http.openai.common import (
@@ -158,8 +159,9 @@ def _message(message: Message, where: str) -> JsonObject:
         "reasoning_content": message.reasoning_content or message.reasoning,
         "tool_call_id": message.tool_call_id,
     }
-    text = "".join(part_texts(content or "", f"{where}.content"))
-    fields = {"role": message.role, "content": text} | {name: value for name, value in optional.items() if value}
+    given, here = content or "", f"{where}.content"
+    shown = "".join(part_texts(given, here)) if message.role == "assistant" else with_images(given, here, "")
+    fields = {"role": message.role, "content": shown} | {name: value for name, value in optional.items() if value}
     for call in message.tool_calls or ():
         add_call(fields, call.id, call.function.name, call.function.arguments or "")
     return fields

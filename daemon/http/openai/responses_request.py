@@ -19,6 +19,7 @@ from tokend.daemon.http.conversation import (
     part_texts,
     thinking_fields,
     unseal_thought,
+    with_images,
 )
 from tokend.daemon.http.errors import Refusal, unsupported
 from tokend.daemon.http.openai.common import Format, OpenAIBody, ToolChoice, qualified, tool_fields
@@ -178,13 +179,13 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
     match item.get("type") or "message":
         case "message":
             message = convert(item, MessageItem, where)
-            texts = part_texts(message.content, f"{where}.content")
-            if message.role == "assistant" and messages and "tool_calls" in messages[-1]:
-                messages[-1]["content"] += "".join(texts)  # it followed the calls, whose results must come next
-            elif message.role == "assistant":
-                _reply(messages, lacking="content")["content"] = "".join(texts)
+            content, here = message.content, f"{where}.content"
+            if message.role != "assistant":
+                messages.append({"role": message.role, "content": with_images(content, here, "\n")})
+            elif messages and "tool_calls" in messages[-1]:  # it followed the calls, whose results must come next
+                messages[-1]["content"] += "".join(part_texts(content, here))
             else:
-                messages.append({"role": message.role, "content": "\n".join(texts)})
+                _reply(messages, lacking="content")["content"] = "".join(part_texts(content, here))
         case "reasoning":
             reasoning = convert(item, ReasoningItem, where)
             given = "".join(part_texts(reasoning.content, f"{where}.content"))
@@ -198,10 +199,10 @@ def _add_item(messages: list[JsonObject], item: JsonObject, where: str) -> None:
             add_call(_reply(messages), call.call_id, qualified(call.namespace, call.name), call.arguments)
         case "function_call_output":
             output = convert(item, OutputItem, where)
-            text = "\n".join(part_texts(output.output, f"{where}.output"))
+            result = with_images(output.output, f"{where}.output", "\n")
             named = {"name": qualified(output.namespace, output.name)} if output.name else {}
             messages.append(
-                {"role": "tool", "content": text} | ({"tool_call_id": output.call_id} if output.call_id else named)
+                {"role": "tool", "content": result} | ({"tool_call_id": output.call_id} if output.call_id else named)
             )
         case kind:
             raise unsupported(where, f"an item of type {str(kind)[:60]!r} has no meaning to this server")

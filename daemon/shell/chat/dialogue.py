@@ -17,7 +17,7 @@ from tokend.daemon.shell.chat.display import ReplyDisplay, note
 from tokend.daemon.shell.console import remark
 from tokend.daemon.shell.conversations import conversation, read_conversation
 from tokend.daemon.shell.inputs import Document, read_documents
-from tokend.daemon.shell.questions import as_plain_chat, files_in, prompt, sampling_fields, with_system
+from tokend.daemon.shell.questions import as_plain_chat, content_of, files_in, sampling_fields, with_system
 from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import BadRequest
 
@@ -45,17 +45,17 @@ class Dialogue:
             self.client.take_over(client)
 
     def attach(self, paths: list[str]) -> None:
-        self.files += read_documents(paths, self.files)
+        self.files += read_documents(paths, self.files, images=True)
 
     def file_names(self) -> list[str]:
         """Of those that the model has been given, or is about to be."""
-        sent = [name for each in self.messages for name in files_in(str(each.get("content")))]
+        sent = [name for each in self.messages for name in files_in(each)]
         return sent + [str(file.name) for file in self.files]
 
     def say(self, words: str) -> None:
         self.unanswered = words
         with self._latest() as messages:
-            asked = [*with_system(messages, self.system), {"role": "user", "content": prompt(self.files, words)}]
+            asked = [*with_system(messages, self.system), {"role": "user", "content": content_of(self.files, words)}]
             if (reply := self._reply(self._command(asked))) is None:
                 return
             messages[:] = [*asked, reply]

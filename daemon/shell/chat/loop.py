@@ -12,6 +12,7 @@ from tokend.daemon.shell.chat.dialogue import Dialogue
 from tokend.daemon.shell.chat.display import note
 from tokend.daemon.shell.chat.slash_commands import COMMANDS, obey, unescaped
 from tokend.daemon.shell.inputs import STDIN, files_named_in, read_lines, stdin_is_piped
+from tokend.daemon.shell.questions import text_in
 from tokend.kernels.errors import BadRequest, TokendError
 
 _IF_TOO_LONG = "nothing is lost: /undo takes this back, /new begins again, and /retry sends it after /new or /model"
@@ -63,7 +64,7 @@ def _greet(dialogue: Dialogue) -> None:
     session = "" if dialogue.session is None else f", session {dialogue.session}"
     note(f"{dialogue.client.ready.model.name}{session}. /help lists the commands, and Ctrl-D leaves.")
     for message in [each for each in dialogue.messages if each.get("role") != "system"][-2:]:
-        text = str(message.get("content"))
+        text = text_in(message)
         mark = ">>> " if message.get("role") == "user" else ""
         note(f"{mark}{'…' * (len(text) > _RECALLED_CHARS)}{text[-_RECALLED_CHARS:]}")
 
@@ -85,4 +86,4 @@ def _act(dialogue: Dialogue, line: str, flags: Collection[str], *, quoted: bool 
 
 def _hint_at_files(dialogue: Dialogue, line: str) -> None:
     for name in files_named_in([line], dialogue.file_names())[:1]:
-        console.remark(f"the model sees only the name of {name}; to send its text: /file {name}")
+        console.remark(f"the model sees only the name of {name}; to send it: /file {name}")

@@ -100,7 +100,7 @@ COMMANDS = {
     "/undo": SlashCommand(
         lambda dialogue, _: note(f"took back {dialogue.undo()}"), "take back what is unsent, or else the last turn"
     ),
-    "/file": SlashCommand(_file, "add text files to the next message", "PATH..."),
+    "/file": SlashCommand(_file, "add text files or images to the next message", "PATH..."),
     "/model": SlashCommand(_model, "show the model, or go on with another", "[M]"),
     "/system": SlashCommand(_system, "show or set the system prompt", "[TEXT]"),
     "/new": SlashCommand(_new, "begin a new conversation"),

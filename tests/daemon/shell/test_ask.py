@@ -383,7 +383,7 @@ class TestSession:
         path = self.path(shell, "kept")
         path.write_text('{"format": 1, "messages": [{"role": "user", "content": "A"}]}')
         assert shell.output(*ask, "--session", "kept", "B") == printed(answer(user("A"), user("B")))
-        for content, named in [('{"format": 2}', "format 2"), ('{"format": 1, "mess', "damaged")]:
+        for content, named in [('{"format": 3}', "format 3"), ('{"format": 1, "mess', "damaged")]:
             path.write_text(content)
             status, _, stderr = shell.run(*ask, "--session", "kept", "C")
             assert status == 2 and named in stderr and path.read_text() == content
