@@ -48,15 +48,19 @@ _TEMPLATE = (
 )
 
 
-def write_seeing_model(folder, kind, **options):
-    """The paths of the model and its mmproj, which lie side by side. `options` go to `write_mmproj`."""
+def write_seeing_model(folder, kind, *, keys=None, **options):
+    """The paths of the model and its mmproj, which lie side by side.
+
+    `keys` replace the model's metadata, and `options` go to `write_mmproj`.
+    """
     seeing = KINDS[kind]
     vocab = VOCAB + len(seeing.tokens)
-    keys = _tokenizer(VOCAB)
+    usual = _tokenizer(VOCAB)
     metadata = {
-        "tokenizer.ggml.tokens": [*keys["tokenizer.ggml.tokens"], *seeing.tokens],
-        "tokenizer.ggml.token_type": keys["tokenizer.ggml.token_type"] + [3] * len(seeing.tokens),
+        "tokenizer.ggml.tokens": [*usual["tokenizer.ggml.tokens"], *seeing.tokens],
+        "tokenizer.ggml.token_type": usual["tokenizer.ggml.token_type"] + [3] * len(seeing.tokens),
         "tokenizer.chat_template": _TEMPLATE.replace("IMAGE", seeing.written),
+        **(keys or {}),
     }
     sizes = {"vocab": vocab, "width": seeing.text_width}
     model = write_tiny_model(folder / f"{kind}.gguf", seeing.variant, metadata=metadata, **sizes)

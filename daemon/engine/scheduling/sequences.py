@@ -211,6 +211,11 @@ class Sequence:
         self.max_position = max(self.max_position, position)
         if self.embeddings:
             self.embeddings = {tile: rows for tile, rows in self.embeddings.items() if tile.stop > position}
+        if self.disk and self.images.tiles:
+            # The next question parts from this one after an image, and a prompt is saved with only its recent state.
+            for end in self.forks.intersection(self.images.ends()):
+                if start < end <= min(position, len(self.tokens) - checkpoints.RECENT + checkpoints.INTERVAL):
+                    self.disk.offer(self.tokens[:end], self.images)
         if position == len(self.tokens):
             if self.disk and position > start:
                 self.disk.offer(self.tokens[:], self.images)

@@ -9,8 +9,11 @@ from engine_rig import KINDS_OF_STATE, Rig, bits, decode, generate, noise, prefi
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from image_rig import KINDS_OF_SIGHT, SeeingRig, png, turn
+from msgspec.structs import replace
 
-from tokend.daemon.protocol.commands import Decode, Drop, Generate, Logits, Restore, Rewind, Score, Snapshot
+from tokend.daemon.protocol import limits
+from tokend.daemon.protocol.commands import Decode, Drop, Generate, Logits, Prefill, Restore, Rewind, Score, Snapshot
 from tokend.kernels.state import Pool
 
 # For a longer hunt: MACHINE_SEED=7 MACHINE_EXAMPLES=500 pytest tests/daemon/engine/test_state_machine.py
@@ -34,12 +37,23 @@ MANNERS = st.fixed_dictionaries(
     }
 )
 TURNS = st.integers(0, 3)
+# Prompts that part from one another before, between and after their pictures.
+WIDE, TALL = png(0, (70, 20)), png(1, (25, 70))
+CHATS = [
+    [turn(WIDE, "What is it?")],
+    [turn(WIDE, "Where is it? " * 9)],
+    [turn(TALL, "What is it?")],
+    [turn(WIDE, TALL, "Compare.")],
+    [turn("First some words. " * 2, WIDE, "and", WIDE)],
+]
 
 
 class Machine(RuleBasedStateMachine):
     """Commands overlap. Replaying them in the order sent, on lists, must explain every answer."""
 
     path = None
+    make_rig = Rig
+    least_window_pages = 3
 
     def __init__(self):
         super().__init__()
@@ -54,9 +68,13 @@ class Machine(RuleBasedStateMachine):
         fixed_pools=st.booleans(),
     )
     def start(self, room, chunk, disk, fixed_pools):
-        capacity = {Pool.FULL: 12, Pool.WINDOW: 3, Pool.RECURRENT: 2} if fixed_pools else None
+        least = {Pool.FULL: 12, Pool.WINDOW: self.least_window_pages, Pool.RECURRENT: 2}
         cache_dir = Path(self.folder.name, "cache") if disk else None
-        self.rig = Rig(self.path, room=room, chunk_tokens=chunk, capacity=capacity, cache_dir=cache_dir, ctx=352)
+        options = {"room": room, "chunk_tokens": chunk, "capacity": least if fixed_pools else None}
+        self.rig = self.make_rig(self.path, **options, cache_dir=cache_dir, ctx=352)
+        self.begin()
+
+    def begin(self):
         # So that few commands are wasted on what does not exist.
         for session, name, length in ("a", "x", 33), ("b", Path("x.snap"), 270):
             self.set(session, TEXTS[3][:length], {}, 0)
@@ -243,14 +261,48 @@ class Machine(RuleBasedStateMachine):
                 yield "not_found"
 
 
-@pytest.mark.parametrize("family", KINDS_OF_STATE)
-def test_any_commands_give_a_cold_runs_answers_and_leak_nothing(tiny_model, family):
-    machine = seed(SEED)(type("Machine", (Machine,), {"path": tiny_model(family)}))
+class SeeingMachine(Machine):
+    """Its sessions begin with pictures, so every other command meets them too."""
+
+    make_rig = SeeingRig
+    least_window_pages = 4  # a span is never cut to fit
+
+    def begin(self):
+        self.prompts = [self.rig.tokenize(*chat) for chat in CHATS]
+        for session, name, which in ("a", "x", 0), ("b", Path("x.snap"), 3):
+            self.look(session, which, 0, {}, 0)
+            self.snapshot(session, name, {}, 0)
+        self.turn(8)
+
+    @rule(session=SESSIONS, which=st.integers(0, len(CHATS) - 1), count=st.integers(0, 9), manner=MANNERS, turns=TURNS)
+    def look(self, session, which, count, manner, turns):
+        command = replace(generate([], count), tokens=None) if count else Prefill()
+        self.send(replace(command, messages=CHATS[which]), session, manner, turns, self.prompts[which], False)
+
+    @rule(session=SESSIONS, position=st.integers(8, 150), tokens=TAILS, manner=MANNERS, turns=TURNS)
+    def go_on_from_within(self, session, position, tokens, manner, turns):
+        self.rewind(session, position, manner, 0)
+        self.append(session, tokens, {}, turns)
+
+
+def run_machine(kind, path, examples):
+    machine = seed(SEED)(type("Machine", (kind,), {"path": path}))
     quick = settings(
-        max_examples=EXAMPLES,
+        max_examples=examples,
         stateful_step_count=40,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=quick)
+
+
+@pytest.mark.parametrize("family", KINDS_OF_STATE)
+def test_any_commands_give_a_cold_runs_answers_and_leak_nothing(tiny_model, family):
+    run_machine(Machine, tiny_model(family), EXAMPLES)
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_SIGHT[:3])
+def test_so_do_any_commands_with_images(seeing_model, kind, monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_ROW_BYTES", 20_000)  # so that evicted state often needs the encoder again
+    run_machine(SeeingMachine, seeing_model(kind), EXAMPLES // 8)
