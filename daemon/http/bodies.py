@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -45,6 +45,17 @@ class Body(Struct, kw_only=True, dict=True):
         while num_messages and (name := f"messages[{num_messages - 1}]") not in self.names:
             self.names[name] = where
             num_messages -= 1
+
+    def note_images(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        """Notes where in the request each image of the translated messages came from, for an error to name."""
+        details = []
+        for index, message in enumerate(messages):
+            for place, part in enumerate(message["content"] if isinstance(message["content"], list) else ()):
+                if "origin" in part:
+                    self.names[f"messages[{index}].content[{place}]"] = part.pop("origin")
+                    details.append(part.pop("detail"))
+        if "low" in details:
+            self.warnings.append("an image's `detail` was ignored: the model's encoder decides how it is scaled")
 
     @property
     def num_copies(self) -> int:

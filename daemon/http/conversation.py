@@ -93,14 +93,17 @@ def not_text(where: str, kind: object) -> Refusal:
     )
 
 
-def inline_image(url: object, where: str) -> JsonObject:
-    """The one way that an image reaches the daemon, which would take any other `url` for a file of this machine."""
+def inline_image(url: object, where: str, detail: object = None) -> JsonObject:
+    """The one way that an image reaches the daemon, which would take any other `url` for a file of this machine.
+
+    `Body.note_images` takes off the fields that are not the daemon's.
+    """
     if not (isinstance(url, str) and url.startswith("data:")):
         raise Refusal(
             f"`{where}` is not supported: this server opens no URL or file; send the image itself, in base64",
             code="unsupported_value",
         )
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": url}, "origin": where, "detail": detail}
 
 
 def joined(pieces: Iterable[str | JsonObject], separator: str) -> Content:
@@ -122,8 +125,9 @@ def with_images(content: Content, where: str, separator: str) -> Content:
     def piece(part: JsonObject, here: str) -> str | JsonObject:
         if part.get("type") not in ("image_url", "input_image"):
             return _part_text(part, here)
-        url = part.get("image_url")
-        return inline_image(url.get("url") if isinstance(url, dict) else url, here)
+        if isinstance(image := part.get("image_url"), dict):
+            return inline_image(image.get("url"), here, image.get("detail"))
+        return inline_image(image, here, part.get("detail"))
 
     return joined((piece(part, f"{where}[{index}]") for index, part in enumerate(content)), separator)
 

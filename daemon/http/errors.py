@@ -21,7 +21,8 @@ _STATUSES = {
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _QUOTED_NAME = re.compile(r"`([\w.\[\]]+)`")
 
-_FIELD = re.compile(r"(?<=`)(messages\[\d+\]|\w+)(?=[`.\[])")  # what a quoted path begins with
+# What a quoted path begins with, or the whole of an image's.
+_FIELD = re.compile(r"(?<=`)(messages\[\d+\](?:\.content\[\d+\](?=`))?|\w+)(?=[`.\[])")
 
 
 class Refusal(Exception):

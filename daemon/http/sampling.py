@@ -72,6 +72,7 @@ class SamplingBody(Body, kw_only=True):
 
     def commands(self, ready: Ready, limit: int | None = None, **fields: Any) -> list[Generate]:
         """One for each choice. `fields` hold the input, and whatever else only the dialect knows."""
+        self.note_images(fields.get("messages", ()))
         limit = first_given(limit, self.max_completion_tokens, self.max_tokens, self.n_predict, -1)
         given = self._sampling(ready) | {name: value for name, value in fields.items() if value is not None}
         if given.get("tool_choice", "auto") not in ("auto", "none"):

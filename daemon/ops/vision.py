@@ -94,7 +94,7 @@ class Vision:
             self._recent.put(_key(tile), found.setdefault(tile, rows))
         if not lacking():
             return
-        sequence.report_encoding(len(found), len(tiles))
+        sequence.report_encoding(tiles[0], len(found))
         yield EncoderTurn()
         if lacking():
             encoder, inputs = yield Offload(partial(self._prepare, tiles[0].image))
@@ -102,7 +102,7 @@ class Vision:
             tile = wanted[0]
             [found[tile]] = yield Encode(encoder, [inputs[tile.index]], key=_key(tile))
             self._recent.put(_key(tile), found[tile])
-            sequence.report_encoding(len(found), len(tiles))
+            sequence.report_encoding(tiles[0], len(found))
             if sequence.disk:
                 yield Offload(partial(sequence.disk.files.store_rows, _key(tile), found[tile]))
 

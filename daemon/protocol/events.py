@@ -96,7 +96,7 @@ class Progress(CommandEvent, tag="progress", kw_only=True):
     # For `announce`.
     omitted: list[str] | None = None
     cached: int | None = None
-    # While an image is being encoded: how many of its tiles are ready, and how many it needs.
+    # While an image is being encoded: how many tiles of the prompt's images are ready, and how many they have.
     tiles_done: int | None = None
     tiles: int | None = None
 

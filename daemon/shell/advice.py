@@ -8,8 +8,12 @@ import re
 from collections.abc import Collection, Sequence
 
 from tokend.daemon.protocol.commands import JsonObject
+from tokend.daemon.protocol.events import Ready
 from tokend.daemon.shell.console import harmless
+from tokend.daemon.shell.questions import has_images
 from tokend.kernels.errors import ContextOverflow, TokendError, Unsupported
+
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _FLAG_OF_FIELD = {"json_schema": "--schema"}
 _SERVE_FLAGS = (
@@ -27,8 +31,12 @@ def with_settings(message: str) -> str:
     return re.sub(_SERVE_FLAGS, r"`\1` in the configuration file", message)
 
 
-def with_image_name(error: TokendError, messages: Sequence[JsonObject]) -> TokendError:
-    """The daemon names an image by its place in the messages."""
+def about_images(error: TokendError, messages: Sequence[JsonObject], ready: Ready) -> TokendError:
+    """The daemon names an image by its place in the messages, and knows of no model but its own."""
+    if not any(map(has_images, messages)):
+        return error
+    if isinstance(error, Unsupported) and "images" not in ready.features:
+        return Unsupported(f"{error.message} Or use a model that reads images, such as {SEEING_MODEL}.")
 
     def name(field: re.Match[str]) -> str:
         return str(messages[int(field[1])]["content"][int(field[2])].get("filename", "the image"))

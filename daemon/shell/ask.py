@@ -44,10 +44,10 @@ def _ask(arguments: argparse.Namespace, client: ReconnectingClient) -> int:
 
     # Read before the session is locked: the program that writes it may be an `ask` on the same session.
     documents = read_documents([*paths, STDIN] if stdin_is_piped() and STDIN not in paths else paths, images=True)
-    has_images = any(document.image for document in documents)
-    if has_images and arguments.in_parts:
+    shows_image = any(document.image for document in documents)
+    if shows_image and arguments.in_parts:
         raise BadRequest("--in-parts cuts up a text, and takes no image; leave it out")
-    if not has_images and not prompt(documents, question.words).strip():
+    if not shows_image and not prompt(documents, question.words).strip():
         raise BadRequest('there is nothing to answer; try: tokend ask "What is this about?" < notes.txt')
     with _history(arguments.session) as messages:
         return _answer(arguments, client, question, documents, messages)

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterator, Sequence
 from tokend.daemon.client import Reply
 from tokend.daemon.protocol.commands import Detokenize
 from tokend.daemon.shell import console
-from tokend.daemon.shell.advice import reworded
+from tokend.daemon.shell.advice import about_images, reworded
 from tokend.daemon.shell.answers import answer_in, is_broken, shortfall
 from tokend.daemon.shell.inputs import Document, read_lines
 from tokend.daemon.shell.questions import Question, content_of
 from tokend.daemon.shell.reconnecting import ReconnectingClient
-from tokend.kernels.errors import ContextOverflow, OutOfMemory, TooLarge
+from tokend.kernels.errors import ContextOverflow, OutOfMemory, TokendError, TooLarge
 
 _AHEAD = 256  # lines sent but not yet printed: enough to keep the daemon's batch full behind one slow answer
 _FAULTS_OF_ONE_LINE = (ContextOverflow, TooLarge, OutOfMemory)
@@ -25,8 +25,12 @@ def answer_lines(
     client: ReconnectingClient, question: Question, files: Sequence[Document], flags: Collection[str]
 ) -> int:
     """A line that is blank, or has no usable answer, gets an empty line, so that the output stays in step."""
+
+    def about_files(error: TokendError) -> TokendError:
+        return about_images(error, question.messages(content_of([*files, Document("a line")], "")), ready)
+
     status = 0
-    client.connect()  # so that the model loads, with its bar, before the count is shown
+    ready = client.ready  # so that the model loads, with its bar, before the count is shown
     progress = _Counter()
     try:
         for number, reply in enumerate(_send_lines(client, question, files), 1):
@@ -38,7 +42,9 @@ def answer_lines(
                     if is_broken(done, question.is_constrained):
                         answer, status = "", 1
                 except _FAULTS_OF_ONE_LINE as error:
-                    problem, status = reworded(error, flags).message, 1
+                    problem, status = reworded(about_files(error), flags).message, 1
+                except TokendError as error:
+                    raise about_files(error) from None
             progress.erase()
             console.write(" ".join(filter(None, map(str.strip, answer.splitlines()))) + "\n")
             if problem:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from tokend.daemon.client import Client, Disconnected
 from tokend.daemon.protocol.commands import Command, Generate
 from tokend.daemon.protocol.events import Done, Progress, Ready, Token
-from tokend.daemon.shell.advice import with_image_name
+from tokend.daemon.shell.advice import about_images
+from tokend.daemon.shell.questions import has_images, text_in
 from tokend.kernels.errors import ShuttingDown, TokendError
 
 BAR_DELAY_SECONDS = 0.5
@@ -57,8 +58,9 @@ class ReconnectingClient:
 
     def stream(self, command: Generate, on_token: Callable[[Token], None], *, resumes: bool) -> Done:
         """Shows a bar on a terminal while a long input is read."""
-        length = len(command.text or "") + sum(len(str(each.get("content"))) for each in command.messages or ())
-        if length < _LONG_CHARS or not sys.stderr.isatty():
+        messages = command.messages or ()
+        length = len(command.text or "") + sum(len(text_in(each)) for each in messages)
+        if (length < _LONG_CHARS and not any(map(has_images, messages))) or not sys.stderr.isatty():
             return self._run(command, lambda event: on_token(event) if isinstance(event, Token) else None, resumes)
         from tokend.models.progress import progress
 
@@ -68,12 +70,9 @@ class ReconnectingClient:
                 if isinstance(event, Token):
                     bar.close()
                     on_token(event)
-                elif event.tiles:  # encoding takes most of the time, so its tiles count as the tokens that are left
-                    bar.reach(
-                        event.done + (event.total - event.done) * (event.tiles_done or 0) // event.tiles, event.total
-                    )
-                else:
-                    bar.reach(event.done, event.total)
+                else:  # encoding takes most of the time of a prompt with images, so their tiles move the bar too
+                    encoded = event.total * (event.tiles_done or 0) // ((event.tiles or 0) + 1)
+                    bar.reach(max(bar.done, event.done, encoded), event.total)
 
             return self._run(replace(command, progress=True), show, resumes)
 
@@ -93,7 +92,9 @@ class ReconnectingClient:
                 if seen and not resumes:
                     break
             except TokendError as error:
-                raise with_image_name(error, getattr(command, "messages", None) or ()) from None
+                if self._client is None or not isinstance(command, Generate):
+                    raise
+                raise about_images(error, command.messages or (), self._client.ready) from None
         self.hang_up()
         raise Disconnected("the daemon went away before it had answered")
 

@@ -41,8 +41,8 @@ def data_url(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def image_part(url):
-    return {"type": "image_url", "image_url": {"url": str(url)}}
+def image_part(url, **fields):
+    return {"type": "image_url", "image_url": {"url": str(url), **fields}}
 
 
 def turn(*parts, role="user"):

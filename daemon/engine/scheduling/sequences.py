@@ -103,9 +103,11 @@ class Sequence:
             return []
         return list(self.images.from_position(tile.start)[: len(tile.image.tiles) - tile.index])
 
-    def report_encoding(self, tiles_done: int, tiles: int) -> None:
+    def report_encoding(self, first: PlacedTile, count: int) -> None:
+        """It has the rows of `count` tiles, from `first` on."""
         if total := self.progress_total:
             done = max(0, total - len(self.tokens) + self.max_position)
+            tiles_done, tiles = self.images.tiles.index(first) + count, len(self.images.tiles)
             self.request.sink.send(Progress(id=None, done=done, total=total, tiles_done=tiles_done, tiles=tiles))
 
     def footprint(self, pools: Pools, length: int) -> Units:

@@ -256,7 +256,7 @@ class TestEncoding:
         send, call.send = call.send, lambda event: (events.append(event), send(event))
         total = rig.wait(call).done.position
         tiles = [(event.tiles_done, event.tiles) for event in events if isinstance(event, Progress) and event.tiles]
-        assert tiles == [(done, 7) for done in range(8)] * 2
+        assert tiles == [(done, 14) for done in (*range(8), *range(7, 15))]
         assert call.progressed == sorted(call.progressed) and call.progressed[-1] == (total, total)
         assert rig.wait(rig.send(look(png(2)))).progressed == []
 

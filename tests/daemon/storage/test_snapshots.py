@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import xxhash
 from paged_runs import STATE_KINDS, Runner, noise
 from safetensors.numpy import load_file, save_file
+from snapshot_bytes import parse, seal
 from tiny_models import VOCAB, WINDOW
 
 from tokend.daemon.storage import private_files
@@ -30,16 +30,6 @@ def save(runner, path, tokens, conversation=None):
     size = write_snapshot(runner.origin, path, Context(tokens, conversation), checkpoint)
     assert size == snapshot_path(path).stat().st_size
     return checkpoint
-
-
-def parse(data):
-    length = int.from_bytes(data[:8], "little")
-    return json.loads(data[8 : 8 + length]), data[8 + length :]
-
-
-def seal(data):
-    """Repairs the checksum, by the rule in docs/snapshots.md."""
-    return data[:37] + xxhash.xxh3_128_hexdigest(data[:37] + data[69:]).encode() + data[69:]
 
 
 def assemble(header, body):

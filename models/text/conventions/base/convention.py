@@ -111,6 +111,10 @@ class Convention:
                 return scanned + CONTINUED
         return ""
 
+    def role_space(self, prompt: Sequence[int]) -> str:
+        """A prompt that ends in `Assistant:` leaves it to the model to write the space before its answer."""
+        return " " if self.last_turn(prompt).lstrip().lower() == "assistant:" else ""
+
     def last_turn(self, prompt: Sequence[int]) -> str:
         """The text after the prompt's last control token that is not one of the markers."""
         pieces = []
@@ -126,7 +130,7 @@ class Convention:
         if tag := (yield from out.scanner.take(*_THOUGHTS, *_THOUGHTS.values())):
             yield from self.read_thought(out, _THOUGHTS[tag]) if tag in _THOUGHTS else self._read_gap(out)
         else:
-            out.say(space)
+            out.say(space.removeprefix(out.role_space))
         yield from self.read_answer(out)
 
     def read_thought(self, out: ReplyWriter, closing: str) -> Reading[None]:

@@ -32,6 +32,7 @@ class ReplyParser:
         offered = {} if tool_choice == "none" else parameters_by_name(tools or ())
         seed = repr([len(prompt), *map(int, self._prompt_tail)]).encode()
         self._writer = ReplyWriter(self._scanner, offered, tool_choice, seed)
+        self._writer.role_space = convention.role_space(self._prompt_tail)
         self._reading: Reading[None] | None = convention.read_reply(self._writer)
         next(self._reading, None)
         self._writer.forget()

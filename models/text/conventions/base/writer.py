@@ -44,6 +44,7 @@ class ReplyWriter:
         self.tool_choice = tool_choice
         self.place: Place = "start"
         self.owed = ""  # what would have to be written for the answer to begin
+        self.role_space = ""  # what a reply's first word begins with, and the template writes for an earlier reply
         self.opening: Opening | None = None
         self.num_tokens = 0
         self.content, self.reasoning = Text(), Text()
