@@ -4,21 +4,26 @@ import argparse
 import codecs
 import contextlib
 import os
+import re
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 
 import msgspec
 
 from tokend.daemon.background import ERROR_LINE, daemon_lost, open_connection
 from tokend.daemon.flags import daemon_options
+from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.protocol.events import Error, encode_line
+from tokend.daemon.protocol.limits import LINE_BYTES
 from tokend.daemon.shell.advice import with_settings
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import TokendError
 
 _DONE_LINE = b'{"event":"done"'
-_PIECE_BYTES = 1 << 16
+_NAMES_A_FILE = re.compile(rb'"path"|url"\s*:\s*"(?!data:)')
+_URL = re.compile(r"data:|file:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 def connect(arguments: argparse.Namespace) -> int:
@@ -64,26 +69,43 @@ class _Sender(threading.Thread):
         # Not sys.stdin, whose lock the interpreter needs in order to exit while this thread still waits.
         with contextlib.suppress(OSError), open(0, "rb", closefd=False) as stdin:
             counted = False
-            while piece := stdin.readline(_PIECE_BYTES):
+            while piece := stdin.readline(LINE_BYTES):
                 if not counted and piece.removeprefix(codecs.BOM_UTF8).strip():
                     self.commands += 1
                     counted = True
-                    piece = _with_absolute_path(piece)
+                    piece = _with_absolute_paths(piece)
                 counted = counted and not piece.endswith(b"\n")
                 self._connection.sendall(piece)
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_WR)
 
 
-def _with_absolute_path(line: bytes) -> bytes:
-    """A snapshot's path is meant from the caller's folder, which is not the daemon's."""
-    if b'"path"' not in line:
+def _with_absolute_paths(line: bytes) -> bytes:
+    """The path of a snapshot or an image is meant from the caller's folder, which is not the daemon's."""
+    if not _NAMES_A_FILE.search(line):
         return line
     try:
         command = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
-        path = msgspec.json.decode(command["path"], type=str)
-    except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
+        fields = {name: msgspec.json.decode(command[name]) for name in ("path", "messages") if name in command}
+        relative = [
+            (holder, key)
+            for holder, key in [(fields, "path"), *_image_urls(fields.get("messages"))]
+            if isinstance(path := holder.get(key), str) and path and not path.startswith(("/", "~"))
+        ]
+        for holder, key in relative:
+            holder[key] = os.path.join(os.getcwd(), holder[key])
+        return msgspec.json.encode(command | fields) + line[len(line.rstrip()) :] if relative else line
+    except (ValueError, RecursionError, msgspec.DecodeError):
         return line  # the daemon says what is wrong with it
-    if not path or path.startswith(("/", "~")):
-        return line
-    return msgspec.json.encode({**command, "path": os.path.join(os.getcwd(), path)}) + line[len(line.rstrip()) :]
+
+
+def _image_urls(messages: object) -> Iterator[tuple[JsonObject, str]]:
+    """The object and key of each that is a path."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"image_url": {"url": str(url)} as holder} if not _URL.match(url):
+                    yield holder, "url"
+                case {"image_url": str(url)} if not _URL.match(url):
+                    yield part, "image_url"

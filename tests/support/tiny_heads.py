@@ -42,7 +42,7 @@ def _joint(variant):
     return joint | {"nextn.shared_head_norm.weight": 4 * joint["nextn.shared_head_norm.weight"]}
 
 
-def write_with_head(path, variant, *, alone=False, changes=None):
+def write_with_head(path, variant, *, alone=False, changes=None, metadata=None, **options):
     """`alone` leaves out the model's layers. `changes` replace the head's tensors, by their names in its block."""
     blueprint = VARIANTS[variant]
     block, *more = _head_layers(variant)
@@ -55,8 +55,8 @@ def write_with_head(path, variant, *, alone=False, changes=None):
     for key in ("attention.head_count_kv", "feed_forward_length"):
         if isinstance(sizes := blueprint.extra.get(key), list):
             keys[key] = [*sizes, max(sizes)]
-    metadata = {f"{blueprint.architecture}.{key}": value for key, value in keys.items()}
-    return write_tiny_model(path, variant, metadata=metadata, tensors=tensors)
+    metadata = {f"{blueprint.architecture}.{key}": value for key, value in keys.items()} | (metadata or {})
+    return write_tiny_model(path, variant, metadata=metadata, tensors=tensors, **options)
 
 
 class NextnOracle:

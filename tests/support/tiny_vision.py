@@ -48,7 +48,7 @@ _TEMPLATE = (
 )
 
 
-def write_seeing_model(folder, kind, *, keys=None, **options):
+def write_seeing_model(folder, kind, *, keys=None, write=write_tiny_model, **options):
     """The paths of the model and its mmproj, which lie side by side.
 
     `keys` replace the model's metadata, and `options` go to `write_mmproj`.
@@ -63,7 +63,7 @@ def write_seeing_model(folder, kind, *, keys=None, **options):
         **(keys or {}),
     }
     sizes = {"vocab": vocab, "width": seeing.text_width}
-    model = write_tiny_model(folder / f"{kind}.gguf", seeing.variant, metadata=metadata, **sizes)
+    model = write(folder / f"{kind}.gguf", seeing.variant, metadata=metadata, **sizes)
     return model, write_mmproj(folder / f"{kind}.mmproj.gguf", kind, **options)
 
 

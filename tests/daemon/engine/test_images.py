@@ -339,6 +339,15 @@ class TestAsForText:
         assert score.logprobs == list(rig.cold.scores(tokens, [7, 8, 9]))
 
 
+def test_a_prediction_head_changes_no_token(tmp_path):
+    from tiny_heads import write_with_head
+
+    rig = SeeingRig(write_seeing_model(tmp_path, "qwen35", write=write_with_head)[0], drafts=["head"])
+    for question in "What?", "Why?":
+        done = rig.call(ask(A, question, count=24))
+        assert done.drafted > 0 and rig.cold.would_draw(rig.tokenize(turn(A, question)), done.tokens)
+
+
 class TestRefusals:
     @pytest.mark.parametrize(
         ("url", "code", "words"),

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from image_rig import pixels, png, saved, turn
+from image_rig import image_part, pixels, png, saved, turn
 from terminal import Shell
-from wire import Daemon
+from wire import Daemon, lines
 
 from tokend.daemon.protocol.limits import IMAGE_BYTES
 
@@ -78,6 +78,18 @@ def test_format_2_opens_for_good(shell, answer):
     path.write_bytes(Path(__file__).with_name("format2.json").read_bytes())
     expected = answer(turn(png(0, (4, 3)), "What?"), turn("Dots.", role="assistant"), turn("Why?"))
     assert ask(shell, "--session", "old", "Why?") == expected
+
+
+def test_connect_takes_a_relative_path_from_its_own_folder(shell):
+    forms = (
+        A,
+        image_part("a.png"),
+        {"type": "input_image", "image_url": "./a.png"},
+        image_part(f"file:{shell.folder}/a.png"),
+    )
+    script = lines(*({"op": "tokenize", "messages": [turn(form, "Long. " * 20_000)]} for form in forms))
+    _, *answers = map(json.loads, shell.output("tokend", "connect", stdin=script).splitlines())
+    assert [answer["tokens"] for answer in answers] == [answers[0]["tokens"]] * len(forms)
 
 
 def test_faults_name_the_file(shell, tiny_model):
