@@ -86,10 +86,11 @@ def _with_absolute_paths(line: bytes) -> bytes:
         return line
     try:
         command = msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw])
-        fields = {name: msgspec.json.decode(command[name]) for name in ("path", "messages") if name in command}
+        fields: JsonObject = {key: msgspec.json.decode(command[key]) for key in ("path", "messages") if key in command}
+        places = [(fields, "path"), *_image_urls(fields.get("messages"))]
         relative = [
             (holder, key)
-            for holder, key in [(fields, "path"), *_image_urls(fields.get("messages"))]
+            for holder, key in places
             if isinstance(path := holder.get(key), str) and path and not path.startswith(("/", "~"))
         ]
         for holder, key in relative:
