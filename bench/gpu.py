@@ -1,6 +1,6 @@
 """Decode and prefill on one GPU, for random weights of Llama-3.1-8B's shape, beside transformers in bf16.
 
-usage: bin/gpu-check     (which runs the GPU tests first), or
+usage: bin/gpu-check     (which runs the GPU tests beside it), or
        python bench/gpu.py [--kinds KIND...] [--layers N] [--prompt N] [--tokens N] [--turns N]
 
 Both sides run the model and choose greedy tokens, with no daemon around them. Each figure is its best turn.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from gpu_check import others_paused
 from random_models import KINDS, SHAPES, random_model
 
 from tokend.kernels.backend import Backend, Lane
@@ -44,15 +45,18 @@ class Speeds(NamedTuple):
 
 
 def best_seconds(work: Callable[[], object], turns: int, prepare: Callable[[], object] = lambda: None) -> float:
-    times = []
-    for _ in range(WARM_UP_TURNS + turns):
+    def turn() -> float:
         prepare()
         torch.cuda.synchronize()
         start = time.perf_counter()
         work()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times[WARM_UP_TURNS:])
+        return time.perf_counter() - start
+
+    for _ in range(WARM_UP_TURNS):
+        turn()
+    with others_paused():
+        return min(turn() for _ in range(turns))
 
 
 def copy_bandwidth() -> float:

@@ -11,11 +11,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from tokend.daemon.config import Config
 from tokend.kernels.backend import Backend
 from tokend.kernels.cpu import packing
 from tokend.kernels.cpu.weight_cache import DEFAULT_CAP, WeightCache
 from tokend.kernels.devices import host_rank, open_backend
+from tokend.kernels.gpu import faults as gpu_faults
+from tokend.kernels.placement import Placement, open_placed
 from tokend.models.cache import weights_folder
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
@@ -31,6 +35,7 @@ Abort = Callable[[BaseException], NoReturn]
 
 # How long the engine may wait for the GIL, each time it returns from native code, while another thread runs Python.
 _SWITCH_SECONDS = 0.0005
+_USUAL_CONTEXT = 8192  # `auto` splits a model with the CPU unless a GPU has room for this many tokens beside it
 
 
 def open_service(config: Config, abort: Abort) -> BaseService:
@@ -38,17 +43,27 @@ def open_service(config: Config, abort: Abort) -> BaseService:
     gc.disable()
     sys.setswitchinterval(_SWITCH_SECONDS)
     model = _open_model(config)
-    if isinstance(model, Model):
-        service = _serve_language_model(model, config, abort)
+
+    def serve(placement: Placement) -> BaseService:
+        placed = replace(config, device=placement.device, split=placement.split and list(placement.split))
+        return (
+            _serve_language_model(model, placed, abort) if isinstance(model, Model) else _serve_encoder(model, placed)
+        )
+
+    asked = Placement(config.device, config.split)
+    if host_rank() is None:
+        context = config.ctx or min(model.context, _USUAL_CONTEXT) if isinstance(model, Model) else None
+        service = open_placed(model.graph, asked, serve, config.threads, context)
     else:
-        service = _serve_encoder(model, config, abort)
+        service = serve(asked)  # each rank places its own shard
+    gpu_faults.on_lost = abort
     gc.freeze()
     gc.enable()
     return service
 
 
 def _serve_language_model(model: Model, config: Config, abort: Abort) -> BaseService:
-    wait_for_backend = _in_background(lambda: _open_backend(model, config, abort), abort)
+    wait_for_backend = _in_background(lambda: _open_backend(model, config, abort))
 
     from tokend.daemon.engine.executor import Executor
     from tokend.daemon.service import Service
@@ -56,14 +71,14 @@ def _serve_language_model(model: Model, config: Config, abort: Abort) -> BaseSer
 
     tokenizer = Tokenizer(model.file)
     backend = wait_for_backend()
-    return Service(config, model, tokenizer, backend, Executor())
+    return Service(replace(config, device=backend.device), model, tokenizer, backend, Executor())
 
 
-def _serve_encoder(model: TextEncoder, config: Config, abort: Abort) -> BaseService:
+def _serve_encoder(model: TextEncoder, config: Config) -> BaseService:
     from tokend.kernels.encoder import open_encoder
 
     graphs = model.graph, model.readout.head
-    wait_for_encoder = _in_background(lambda: open_encoder(*graphs, config.device, config.threads), abort)
+    wait_for_encoder = _in_background(lambda: open_encoder(*graphs, config.device, config.threads))
 
     from tokend.daemon.encoder_service import EncoderService
     from tokend.daemon.engine.executor import Executor
@@ -79,14 +94,14 @@ def close_service(service: BaseService) -> None:
         service.engine.backend.close()  # lets the other ranks end; on one host the process's exit frees all sooner
 
 
-def follow_leader(config: Config) -> None:
+def follow_leader(config: Config, abort: Abort) -> None:
     """Holds a shard for rank 0, until that rank ends."""
     from tokend.kernels.split import hosts
 
     model = _open_model(config)
     assert isinstance(model, Model)
     gc.enable()
-    hosts.follow(model.graph, _identity(model), config.device, threads=config.threads)
+    hosts.follow(model.graph, _identity(model), config.device, threads=config.threads, on_fault=abort)
 
 
 def _identity(model: Model) -> str:
@@ -113,18 +128,21 @@ def _open_backend(model: Model, config: Config, abort: Abort) -> Backend:
     return hosts.lead(graph, _identity(model), device, threads=threads, split=split, on_lost=abort)
 
 
-def _in_background(work: Callable[[], T], abort: Abort) -> Callable[[], T]:
+def _in_background(work: Callable[[], T]) -> Callable[[], T]:
     """Starts the work, and returns a function that waits for its result. (Importing a Future costs 10 ms.)"""
     results: list[T] = []
+    failures: list[BaseException] = []
 
     def run() -> None:
         try:
             results.append(work())
         except BaseException as failure:
-            abort(failure)
+            failures.append(failure)
 
     def wait() -> T:
         thread.join()
+        if failures:
+            raise failures.pop()
         return results[0]
 
     thread = threading.Thread(target=run, name="loader", daemon=True)

@@ -1,7 +1,5 @@
 """Turns `--device` into a backend. A backend is imported only once chosen: torch alone takes seconds to load."""
 
-import ctypes
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,10 +10,12 @@ from tokend.kernels.backend import Backend, Shard
 from tokend.kernels.cpu.machine import available_memory
 from tokend.kernels.device_names import device_names
 from tokend.kernels.errors import Unsupported
+from tokend.kernels.gpu.driver import count_gpus, obstacle
+from tokend.kernels.gpu.faults import GpuFailure, blaming
 from tokend.kernels.graph import Graph
 from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
 
-_INSTALL = "install tokend's `gpu` extra (in a clone: pip install '.[gpu]')"
+_LAUNCHERS_REFUSAL = "TOKEND_NO_GPU"  # why bin/tokend did not install the GPU's packages
 
 
 def open_backend(
@@ -42,23 +42,23 @@ def open_backend(
             if layers:
                 shard = open_shard(graph, layers, name, threads)
                 on_failure.callback(shard.close)
-                parts.append(Part(shard, layers, memory_of(name), peer_copy and _gpu_index(name) is not None))
+                parts.append(Part(shard, layers, memory_of(name), peer_copy and gpu_index(name) is not None))
         on_failure.pop_all()
     return SplitBackend(graph, ",".join(devices), parts)
 
 
 def parse_devices(spec: str) -> list[str]:
-    """The devices that `--device` names, with `auto` decided."""
+    """The devices that `--device` names. `auto` is the one to try first; placement.py goes on if that fails."""
     names = device_names(spec)
-    return [_choose_device()] if names == ["auto"] else names
+    return ["cuda" if auto_finds_gpu() else "cpu"] if names == ["auto"] else names
 
 
 def open_shard(graph: Graph, layers: range, device: str, threads: int | None) -> Shard:
-    if (index := _gpu_index(device)) is not None:
-        require_packages(f"--device {device}", "torch", "triton")
-        from tokend.kernels.gpu.backend import CudaShard
+    if (index := gpu_index(device)) is not None:
+        with blaming(require_gpu(index)):
+            from tokend.kernels.gpu.backend import CudaShard
 
-        return CudaShard(graph, layers, index)
+            return CudaShard(graph, layers, index)
     if device == "reference":
         require_packages("--device reference", "torch")
         from tokend.kernels.reference.backend import ReferenceShard
@@ -71,12 +71,12 @@ def open_shard(graph: Graph, layers: range, device: str, threads: int | None) ->
 
 def memory_of(device: str) -> str:
     """Equal for devices that draw on the same memory."""
-    index = _gpu_index(device)
+    index = gpu_index(device)
     return "host" if index is None else f"gpu {index}"
 
 
 def free_memory(device: str) -> int:
-    index = _gpu_index(device)
+    index = gpu_index(device)
     if index is not None and index < count_gpus():
         require_packages(f"--device {device}", "torch")
         import torch
@@ -88,9 +88,15 @@ def free_memory(device: str) -> int:
 
 
 def require_packages(feature: str, *packages: str) -> None:
+    if problem := _missing(feature, *packages):
+        raise Unsupported(problem)
+
+
+def _missing(feature: str, *packages: str) -> str | None:
     for package in packages:
         if find_spec(package) is None:
-            raise Unsupported(f"{feature} needs {package}; {_INSTALL}")
+            return f"{feature} needs {package}; install tokend's `gpu` extra (in a clone: pip install '.[gpu]')"
+    return None
 
 
 def host_rank() -> int | None:
@@ -103,31 +109,25 @@ def host_rank() -> int | None:
     return int(rank)
 
 
-def count_gpus() -> int:
-    """Asks NVIDIA's driver, which knows about CUDA_VISIBLE_DEVICES and containers."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
-
-
-def _gpu_index(device: str) -> int | None:
+def gpu_index(device: str) -> int | None:
     return int(device.partition(":")[2] or 0) if device.startswith("cuda") else None
 
 
-def _choose_device() -> str:
-    if not count_gpus():
-        return "cpu"
-    if find_spec("torch") is None or find_spec("triton") is None:
-        advice = _INSTALL
-    else:
-        import torch
+def auto_finds_gpu() -> bool:
+    """Whether there is one, fit for use or not."""
+    return _LAUNCHERS_REFUSAL in os.environ or count_gpus() > 0
 
-        if torch.cuda.is_available():
-            return "cuda"
-        advice = f"replace torch {torch.__version__} with a CUDA build that suits the driver"
-    logging.getLogger(__name__).warning("running on the CPU, though there is an NVIDIA GPU; to use it, %s", advice)
-    return "cpu"
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def require_gpu(index: int) -> str:
+    """Its name, if nothing is in the way that can be seen without importing torch."""
+    name = f"cuda:{index}" if index else "cuda"
+    cause = os.environ.get(_LAUNCHERS_REFUSAL)
+    if cause is None and not interpreting():
+        cause = obstacle(index)
+    if cause := cause or _missing("it", "torch", "triton"):
+        raise GpuFailure(name, cause)
+    return name

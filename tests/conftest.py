@@ -1,11 +1,14 @@
 import functools
 import os
 import signal
+import subprocess
+import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
-from tokend.kernels.devices import count_gpus
+from tokend.kernels.gpu.driver import count_gpus
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,6 +42,16 @@ def tiny_model(tmp_path_factory):
         return write_tiny_model(tmp_path_factory.mktemp("model") / f"{variant}.gguf", variant, **options)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def fake_gpu(tmp_path_factory):
+    """`fake_gpu("8 6 13000")` is the variables under which a new process finds that capability and CUDA version."""
+    if sys.platform != "linux":
+        pytest.skip("NVIDIA's driver is Linux's")
+    folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).parent / "support/fake_libcuda.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    return lambda gpu: {"LD_LIBRARY_PATH": str(folder), "FAKE_GPU": gpu, "CUDA_VISIBLE_DEVICES": "0"}
 
 
 @pytest.fixture(scope="session")

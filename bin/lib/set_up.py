@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -19,7 +20,9 @@ from typing import IO
 ROOT = Path(__file__).resolve().parents[2]
 LOCK_FILE = ROOT / "requirements.lock"
 KERNELS = ROOT / "kernels/cpu"
+ENVIRONMENTS = ROOT / ".venv-tokend"
 PACKAGES = ("daemon", "models", "kernels")
+TORCH_CUDA, TORCH_DRIVER = (13, 0), 580  # what the locked torch is built for, and NVIDIA's first driver that runs it
 
 
 class SetUpFailed(Exception):
@@ -46,10 +49,15 @@ def requirements() -> dict[str, list[str]]:
     return {need: base + names for need, names in added.items()}
 
 
-def constraints(need: str) -> str:
-    """The locked versions. For a real GPU pip chooses torch, and with it Triton and their CUDA libraries."""
-    lines = LOCK_FILE.read_text(encoding="utf-8").splitlines()
-    return "\n".join(line for line in lines if need != "gpu" or not line.startswith(("torch==", "triton==")))
+def check_gpu() -> None:
+    """Before several GB are installed for it."""
+    driver = runpy.run_path(str(ROOT / "kernels/gpu/driver.py"))
+    causes = [driver["obstacle"](index) for index in range(max(1, driver["count_gpus"]()))]
+    if all(causes):
+        raise SetUpFailed(causes[0])
+    if (cuda := driver["card"](0).cuda) < TORCH_CUDA:
+        has, needs = map(driver["dotted"], (cuda, TORCH_CUDA))
+        raise SetUpFailed(f"NVIDIA's driver runs CUDA {has}, and torch needs {needs} (driver {TORCH_DRIVER} or later)")
 
 
 def digest(parts: Iterable[bytes]) -> str:
@@ -102,18 +110,16 @@ class Environment:
         mark(self.intact, str(ROOT))
 
     def install(self, need: str) -> None:
-        needs, pins = requirements(), constraints(need)
+        needs, pins = requirements(), LOCK_FILE.read_text(encoding="utf-8")
         stamp, content = self.folder / f"installed.{need}", digest([json.dumps([needs, pins]).encode()])
         if holds(stamp, content):
             return
         say("installing Python packages" + ("" if need == "base" else ", with large ones that may take minutes"))
-        pins_file = self.folder / "constraints.txt"
-        pins_file.write_text(pins, encoding="utf-8")
         remove_outdated(self.folder.glob("installed.*"), content)
         self.intact.unlink()
         pip = [str(self.python), "-I", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
         try:
-            self.run([*pip, "--constraint", str(pins_file), *needs[need]], "could not install the Python packages")
+            self.run([*pip, "--constraint", str(LOCK_FILE), *needs[need]], "could not install the Python packages")
         except SetUpFailed:
             mark(self.intact, str(ROOT))  # pip ended by itself, most likely for want of a network
             raise
@@ -161,26 +167,42 @@ class Environment:
             raise SetUpFailed(f"{failure}: {last_line}")
 
 
-def set_up(folder: Path, need: str, signature: str) -> None:
-    folder.parent.mkdir(exist_ok=True)
-    with open(folder.parent / "lock", "wb") as lock:
+def set_up(need: str, signature: str) -> Path:
+    ENVIRONMENTS.mkdir(exist_ok=True)
+    if need == "gpu":
+        check_gpu()
+    folder = ENVIRONMENTS / ("gpu" if need == "gpu" else "cpu")
+    with open(ENVIRONMENTS / "lock", "wb") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             say("waiting for another tokend to finish setting up")
             fcntl.flock(lock, fcntl.LOCK_EX)
         Environment(folder, lock).update(need, signature)
+    return folder
 
 
-def main(folder: str, need: str, signature: str, serving: str, program: str, *arguments: str) -> int:
+def set_up_or_fall_back(need: str, fallback: str, occasion: str, signature: str) -> Path:
+    """The daemon says why it has no GPU. environment.sh passes it the same cause for as long as `occasion` lasts."""
+    try:
+        return set_up(need, signature)
+    except SetUpFailed as error:
+        if not fallback:
+            raise
+        os.environ["TOKEND_NO_GPU"] = cause = f"{error}; once that is mended, --device cuda tries again"
+    mark(ENVIRONMENTS / "no-gpu", f"{occasion}\n{cause}")
+    return set_up(fallback, signature)
+
+
+def main(need: str, fallback: str, occasion: str, signature: str, serving: str, program: str, *arguments: str) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        set_up(Path(folder), need, signature)
+        folder = set_up_or_fall_back(need, fallback, occasion, signature)
     except SetUpFailed as error:
         code, message = "unsupported", str(error)
     except OSError as error:
-        code, message = "io_error", f"could not set up {folder}: {error}"
+        code, message = "io_error", f"could not set up {ENVIRONMENTS}: {error}"
     else:
         path = f"{folder}/bin/{program}"
         os.execv(path, [path, *arguments])

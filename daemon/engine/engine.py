@@ -22,9 +22,8 @@ from tokend.models.load import Model
 class Engine(EngineLoop):
     def __init__(self, model: Model, backend: Backend, config: Config, decoders: Decoders, executor: Executor) -> None:
         """Raises a TokendError if the configuration cannot work."""
-        budget = backend.state.default_budget() if config.cache_bytes is None else config.cache_bytes
         self.backend, self.origin = backend, Origin(model, backend)
-        pools = Pools(backend.state, budget)
+        pools = Pools(backend.state, _budget(backend, config))
         self.context = _context_limit(model, pools, config.ctx)  # the most tokens in one session
         super().__init__(config, executor, Cache(pools))
         if config.cache_dir is not None:
@@ -52,6 +51,16 @@ class Engine(EngineLoop):
 
     def _device_counters(self) -> Mapping[str, int]:
         return self.backend.counters()
+
+
+def _budget(backend: Backend, config: Config) -> int:
+    if config.cache_bytes is not None:
+        return config.cache_bytes
+    if config.idle_exit is None or "cuda" not in backend.device:
+        return backend.state.default_budget()
+    from tokend.kernels.gpu.budget import background_budget
+
+    return background_budget(backend.state.layout, backend.state.default_budget(), config.ctx)
 
 
 def _context_limit(model: Model, pools: Pools, asked: int | None) -> int:

@@ -110,7 +110,7 @@ class Server:
             try:
                 from tokend.daemon.startup import follow_leader
 
-                follow_leader(config)
+                follow_leader(config, self.abort)
             except BaseException as failure:
                 self.abort(failure)
             self._exit(0)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 import triton
 
-from tokend.kernels.errors import OutOfMemory, Unsupported
+from tokend.kernels.errors import OutOfMemory, TokendError
+from tokend.kernels.gpu import driver, faults
+from tokend.kernels.gpu.faults import GpuFailure
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _KERNELS_VERSION = 1  # raise it with any change to a kernel's rounding
-_OLDEST_CAPABILITY = (8, 0)
 _INTERPRETER_FREE_BYTES = 4 << 30
 _INTERPRETER_SHARED_BYTES = 227 << 10
 
@@ -30,18 +31,8 @@ class Device:
             self.arithmetic = f"cuda-{_KERNELS_VERSION}-interpreter"
             return
         if not torch.cuda.is_available():
-            raise Unsupported(
-                f"--device {self.name}: torch {torch.__version__} finds no NVIDIA GPU; "
-                "check the driver and that torch is a CUDA build, or use --device cpu"
-            )
-        if index >= torch.cuda.device_count():
-            raise Unsupported(f"--device {self.name}: the GPUs here are numbered 0 to {torch.cuda.device_count() - 1}")
+            raise GpuFailure(self.name, _why_torch_sees_none(index))
         gpu = torch.cuda.get_device_properties(index)
-        if (gpu.major, gpu.minor) < _OLDEST_CAPABILITY:
-            raise Unsupported(
-                f"--device {self.name}: the {gpu.name} has compute capability {gpu.major}.{gpu.minor}, "
-                "and the kernels need 8.0 or more; use --device cpu"
-            )
         self.place = torch.device("cuda", index)
         self.shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
         self.arithmetic = f"cuda-{_KERNELS_VERSION}-sm{gpu.major}{gpu.minor}-triton{triton.__version__}"
@@ -62,6 +53,13 @@ class Device:
         except torch.OutOfMemoryError as error:
             asked = re.search(r"Tried to allocate ([0-9.]+ [A-Za-z]+)", str(error))
             raise self._shortage(f"{asked[1] if asked else 'more'} for a step", "lower --cache-bytes") from None
+        except TokendError:
+            raise
+        except Exception as error:
+            if faults.on_lost is not None and self._is_lost():
+                cause = faults.summary(error)
+                faults.on_lost(TokendError(f"{self.name} had a fault, which only a new process clears: {cause}"))
+            raise GpuFailure(self.name, faults.summary(error)) from error
 
     @contextmanager
     def allocating(self, what: str, needed: int, remedy: str) -> Iterator[None]:
@@ -97,6 +95,15 @@ class Device:
         if not INTERPRETED:
             torch.cuda.empty_cache()
 
+    def _is_lost(self) -> bool:
+        """After a fault such as a bad address, CUDA fails every later call in the process."""
+        try:
+            if not INTERPRETED:
+                torch.cuda.current_stream(self.place).synchronize()
+        except Exception:
+            return True
+        return False
+
     def _shortage(self, need: str, remedy: str, **details: int) -> OutOfMemory:
         available = self.free_bytes()
         return OutOfMemory(
@@ -105,6 +112,14 @@ class Device:
             **details,
             available=available,
         )
+
+
+def _why_torch_sees_none(index: int) -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    card = driver.card(index)
+    runs = f"runs CUDA {driver.dotted(card.cuda)}" if card else "finds no GPU"
+    return f"torch {torch.__version__} is for CUDA {torch.version.cuda}, and cannot start with a driver that {runs}"
 
 
 @functools.cache

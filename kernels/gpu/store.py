@@ -1,43 +1,18 @@
 """Pages and slots in GPU memory. Each pool is one tensor with a row per unit, so a unit is copied in one go."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from tokend.kernels.backend import Halves
+from tokend.kernels.gpu.budget import cache_budget, partition, size_of
 from tokend.kernels.gpu.device import Device
 from tokend.kernels.state import PAGE_TOKENS, KVCache, PageTables, Pool, Recurrent, StateLayout
 from tokend.kernels.weights import Floats
 
 _ALIGNMENT = 16  # elements
-_HEADROOM_BYTES = 3 << 29  # for graphs, the sampler, many rows of logits, and steps that are set aside
-_CHUNK_PAGES = 64
-_FIRST_SLOTS = 8
-_PAGES_PER_SLOT = 16
-
-
-def partition(layout: StateLayout, budget: int) -> dict[Pool, int]:
-    """GPU memory is taken whether or not it is used, so the pools divide the budget, for as many tokens as fit.
-
-    Beyond a few whole windows, window layers keep a quarter of those tokens. Recurrent layers keep checkpoints.
-    """
-    working_set = 4 * ((layout.window or 0) // PAGE_TOKENS + _CHUNK_PAGES)
-
-    def units(pages: int) -> dict[Pool, int]:
-        wanted = {
-            Pool.FULL: pages,
-            Pool.WINDOW: min(pages, working_set + pages // 4),
-            Pool.RECURRENT: min(2 + pages // 2, _FIRST_SLOTS + pages // _PAGES_PER_SLOT) if pages else 0,
-        }
-        return {pool: count if layout.unit_bytes(pool) else 0 for pool, count in wanted.items()}
-
-    def size(pages: int) -> int:
-        return sum(count * layout.unit_bytes(pool) for pool, count in units(pages).items())
-
-    return units(bisect_right(range(budget + 1), budget, key=size) - 1)
 
 
 class Pools:
@@ -79,40 +54,46 @@ class CudaStore:
         self._device = device
 
     def default_budget(self) -> int:
-        free = self._device.free_bytes()
-        return free - min(free // 2, max(_HEADROOM_BYTES, free // 10))
+        return cache_budget(self._device.free_bytes())
 
     def reserve(self, budget: int) -> Mapping[Pool, int]:
+        self.allocate(budget)
+        return self.capacity
+
+    def allocate(self, budget: int) -> None:
         units = partition(self.layout, budget)
-        needed = sum(count * self.layout.unit_bytes(pool) for pool, count in units.items())
-        with self._device.allocating("the cache", needed, "lower --cache-bytes"):
+        with self._device.allocating("the cache", size_of(self.layout, units), "lower --cache-bytes"):
             self.pools = Pools(self.layout, units, self._device.place)
         self.capacity = units
-        return units
 
     def copy(self, pool: Pool, source: int, target: int) -> None:
-        self.pools.whole[pool][target] = self.pools.whole[pool][source]
+        with self._device.working():
+            self.pools.whole[pool][target] = self.pools.whole[pool][source]
 
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         """A part of a GPU's allocation cannot be given back."""
 
     def read_kv(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Halves, Halves]:
-        page, slot = self._locate(cache, pages, start, stop)
-        keys, values = (part[page, :, slot].contiguous().cpu().numpy() for part in self.pools.pages(cache))
+        with self._device.working():
+            page, slot = self._locate(cache, pages, start, stop)
+            keys, values = (part[page, :, slot].contiguous().cpu().numpy() for part in self.pools.pages(cache))
         return keys, values
 
     def write_kv(self, cache: KVCache, pages: PageTables, start: int, keys: Halves, values: Halves) -> None:
-        page, slot = self._locate(cache, pages, start, start + len(keys))
-        for part, array in zip(self.pools.pages(cache), (keys, values), strict=True):
-            part[page, :, slot] = torch.tensor(array).to(self._device.place)
+        with self._device.working():
+            page, slot = self._locate(cache, pages, start, start + len(keys))
+            for part, array in zip(self.pools.pages(cache), (keys, values), strict=True):
+                part[page, :, slot] = torch.tensor(array).to(self._device.place)
 
     def read_recurrent(self, block: Recurrent, slot: int) -> tuple[Floats, Floats]:
-        history, matrices = (part[slot].to("cpu", copy=True).numpy() for part in self.pools.slots(block))
+        with self._device.working():
+            history, matrices = (part[slot].to("cpu", copy=True).numpy() for part in self.pools.slots(block))
         return history, matrices
 
     def write_recurrent(self, block: Recurrent, slot: int, history: Floats, matrices: Floats) -> None:
-        for part, array in zip(self.pools.slots(block), (history, matrices), strict=True):
-            part[slot].copy_(torch.tensor(array))
+        with self._device.working():
+            for part, array in zip(self.pools.slots(block), (history, matrices), strict=True):
+                part[slot].copy_(torch.tensor(array))
 
     def _locate(self, cache: KVCache, pages: PageTables, start: int, stop: int) -> tuple[Tensor, Tensor]:
         first = start - start % PAGE_TOKENS

@@ -6,9 +6,12 @@ import threading
 from collections.abc import Callable, Sequence
 
 from tokend.kernels.backend import Backend
-from tokend.kernels.devices import count_gpus, free_memory, memory_of, open_shard, parse_devices
+from tokend.kernels.devices import free_memory, memory_of, open_shard, parse_devices
 from tokend.kernels.errors import BadRequest, ModelMismatch, TokendError, Unsupported
+from tokend.kernels.gpu import faults
+from tokend.kernels.gpu.driver import count_gpus
 from tokend.kernels.graph import Graph
+from tokend.kernels.placement import Placement, open_placed
 from tokend.kernels.split import messages
 from tokend.kernels.split.backend import Part, SplitBackend
 from tokend.kernels.split.cuts import check_shares, divide_layers, shares_by_memory
@@ -37,7 +40,7 @@ def lead(
 
     peers = [Peer(rank, pair, report) for rank, pair in pairs.items()]
     try:
-        return _assemble(graph, _greeting(fingerprint, device), peers, threads, split)
+        return _assemble(graph, _greeting(graph, fingerprint, device, threads), peers, threads, split)
     except BaseException:
         first.acquire()  # the caller hears of it from the exception
         for peer in peers:
@@ -47,13 +50,16 @@ def lead(
         assembled.set()
 
 
-def follow(graph: Graph, fingerprint: str, device: str, *, threads: int | None = None) -> None:
-    """Serves rank 0 until it closes its backend. Raises if it is lost."""
-    greeting = _greeting(fingerprint, device)
+def follow(
+    graph: Graph, fingerprint: str, device: str, *, threads: int | None = None, on_fault: Callable[[TokendError], None]
+) -> None:
+    """Serves rank 0 until it closes its backend. Raises if it is lost. `on_fault` hears of the loss of a GPU."""
+    greeting = _greeting(graph, fingerprint, device, threads)
+    faults.on_lost = on_fault
     Worker(meet_leader(), graph, greeting, threads).serve()
 
 
-def _greeting(fingerprint: str, spec: str) -> messages.Greeting:
+def _greeting(graph: Graph, fingerprint: str, spec: str, threads: int | None) -> messages.Greeting:
     """The ranks of a host have one command line, so `spec` names either one device, or one for each rank."""
     devices, ranks = parse_devices(spec), int(os.environ["WORLD_SIZE"])
     if len(devices) not in (1, ranks):
@@ -61,6 +67,8 @@ def _greeting(fingerprint: str, spec: str) -> messages.Greeting:
     device = devices[int(os.environ["RANK"]) % len(devices)]
     if device == "cuda":
         device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % max(1, count_gpus())}"
+    asked = Placement("auto" if spec.strip() == "auto" else device)
+    device = open_placed(graph, asked, lambda placement: placement.device, threads, gpu=device)
     memory = f"{socket.gethostname()} {memory_of(device)}"
     return messages.Greeting(messages.VERSION, fingerprint, device, memory, free_memory(device))
 

@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 
+DRIVER = "kernels/gpu/driver.py"
 PYPROJECT = """
 [build-system]
 requires = ["setuptools>=77"]
@@ -29,7 +30,7 @@ MAIN = """
 import json, os, sys
 from tokend.kernels.cpu.library import library
 report = dict(answer=library().answer(), arguments=sys.argv[1:], stdin=sys.stdin.read(), pid=os.getpid(), path=sys.path)
-print(json.dumps(report))
+print(json.dumps(report | dict(prefix=sys.prefix, no_gpu=os.environ.get("TOKEND_NO_GPU"))))
 """
 
 pytestmark = pytest.mark.xdist_group("launcher")  # one worker, so that the environment is made once
@@ -39,10 +40,12 @@ class Checkout:
     def __init__(self, root):
         self.root = root
         shutil.copytree(ROOT / "bin", root / "bin")
-        for name in ("setup.py", "requirements.lock", "kernels/errors.py", "kernels/cpu/library.py"):
+        for name in ("setup.py", "requirements.lock", "kernels/errors.py", "kernels/cpu/library.py", DRIVER):
             self.write(name, (ROOT / name).read_text())
         for package in ("daemon", "models", "kernels", "kernels/cpu"):
             self.write(f"{package}/__init__.py", "")
+        # A folder that every machine has stands in for the driver's device file.
+        self.write("bin/tokend", (ROOT / "bin/tokend").read_text().replace("/dev/nvidiactl", "/dev"))
         self.restore()
 
     def restore(self):
@@ -164,3 +167,38 @@ def test_extras_are_installed_only_for_the_devices_that_need_them(checkout):
     assert status == 2 and "NVIDIA" in event["message"] and "installing" not in stderr
     status, _, stderr = checkout.run("serve", PIP_NO_INDEX="1")
     assert (status, stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cause"),
+    [
+        ("7 5 13000", "the Fake 75 has compute capability 7.5, and the kernels need 8.0"),
+        ("8 6 12080", "runs CUDA 12.8, and torch needs 13.0"),
+        ("none", "nvidia-smi"),
+    ],
+)
+def test_nothing_is_installed_for_a_gpu_that_cannot_be_used(checkout, fake_gpu, gpu, cause):
+    (checkout.root / ".venv-tokend/no-gpu").unlink(missing_ok=True)
+    status, report, stderr = checkout.run("serve", **fake_gpu(gpu))
+    assert (status, stderr) == (0, "") and cause in report["no_gpu"] and report["prefix"].endswith("/cpu")
+    _, later, _ = checkout.run("ask", **fake_gpu(gpu), TOKEND_PYTHON="/not/needed")
+    assert later["no_gpu"] == report["no_gpu"]
+    status, event, stderr = checkout.run("serve", "--device", "cuda", **fake_gpu(gpu))
+    assert status == 2 and cause in event["message"] and "installing" not in stderr
+
+
+def test_a_failed_install_for_the_gpu_is_tried_again_only_when_asked(checkout, fake_gpu):
+    gpu = fake_gpu("8 9 13010")
+    (checkout.root / ".venv-tokend/no-gpu").unlink(missing_ok=True)
+    status, report, _ = checkout.run("serve", **gpu, PIP_NO_INDEX="1", PIP_FIND_LINKS="", PIP_CONFIG_FILE=os.devnull)
+    assert status == 0 and "could not install" in report["no_gpu"] and report["prefix"].endswith("/cpu")
+    assert checkout.run("serve", **gpu)[1]["no_gpu"] == report["no_gpu"]
+    for arguments in (["--device", "cuda"], []):
+        _, report, _ = checkout.run("serve", *arguments, **gpu)
+        assert report["no_gpu"] is None and report["prefix"].endswith("/gpu")
+
+
+def test_a_gpu_gets_the_triton_that_the_tests_compile_with(checkout, fake_gpu):
+    checkout.write("pyproject.toml", PYPROJECT.replace("gpu = []", 'gpu = ["triton==3.6.0"]'))
+    status, _, stderr = checkout.run("serve", "--device", "cuda", **fake_gpu("9 0 13000"), PIP_NO_INDEX="1")
+    assert status == 2 and "Cannot install triton==3.6.0" in stderr and "conflict" in stderr

@@ -38,10 +38,8 @@ def test_without_a_gpu_neither_auto_nor_a_cpu_split_imports_torch(tiny_model, mo
     assert (run.stdout, run.stderr) == ("['cpu', 'cpu,cpu'] False\n", "")
 
 
-def test_a_missing_extra_is_named(tiny_model, monkeypatch, caplog):
+def test_a_missing_extra_is_named(tiny_model, monkeypatch):
     monkeypatch.setattr(devices, "find_spec", lambda name: None)
-    monkeypatch.setattr(devices, "count_gpus", lambda: 1)
-    assert devices.parse_devices("auto") == ["cpu"] and "`gpu` extra" in caplog.text
     for device in ("cuda", "reference", "cpu,cuda:0"):
         with pytest.raises(Unsupported, match=r"needs torch.*`gpu` extra"):
             Runner(tiny_model(), device)

@@ -8,10 +8,11 @@ from random_weights import random_weight
 from tokend.kernels.backend import Lane
 from tokend.kernels.gpu import matrices
 from tokend.kernels.gpu.backend import CudaShard
+from tokend.kernels.gpu.budget import partition
 from tokend.kernels.gpu.device import Device
 from tokend.kernels.gpu.ops.matmul import Matrix, embed
 from tokend.kernels.gpu.plan import bind
-from tokend.kernels.gpu.store import CudaStore, Pools, partition
+from tokend.kernels.gpu.store import CudaStore, Pools
 from tokend.kernels.state import KVCache, PageTables, Pool, Recurrent, StateLayout
 from tokend.kernels.weights import Weight, WeightType
 
