@@ -184,7 +184,8 @@ class Daemon:
                     raise self._failure(process.returncode)
                 process = None  # it was stopped, or left for idleness, before this caller got through
             time.sleep(_POLL_SECONDS)
-        if process is not None:  # such as why it runs on the CPU, which nobody would look for in its log
+        if process is not None and connection.recv(len(ERROR_LINE), socket.MSG_PEEK) != ERROR_LINE:
+            # Such as why it runs on the CPU, which nobody would look for in its log.
             remarks = (line for line in _lines(self.log_path) if line.startswith(b"tokend: "))
             sys.stderr.writelines(f"{line.decode(errors='replace')}\n" for line in remarks)
         return connection
