@@ -25,7 +25,7 @@ def main() -> NoReturn:
     # numpy's BLAS starts a thread for each core as it loads, and nothing here gives it work.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # argparse would spend 3 ms looking for translations of its phrases, and Python ships none.
-    argparse._ = str  # type: ignore[attr-defined]
+    argparse._ = lambda phrase: phrase  # type: ignore[attr-defined]
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()

@@ -19,8 +19,17 @@ _MAX_LORA_SCALE = 100
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, scattered: str | None = None, **settings: Any) -> None:
+        """`scattered` names a list of positional arguments that options may come before, or among."""
         super().__init__(**{"formatter_class": _Formatter, **settings})
+        self._scattered = scattered
+
+    def parse_known_args(self, *given: Any, **named: Any) -> tuple[Any, list[str]]:
+        arguments, rest = super().parse_known_args(*given, **named)
+        if self._scattered is None or any(word.startswith("-") and word != "-" for word in rest):
+            return arguments, rest
+        getattr(arguments, self._scattered).extend(rest)
+        return arguments, []
 
     def error(self, message: str) -> NoReturn:
         raise BadRequest(f"{message}; see `{self.prog} --help`")

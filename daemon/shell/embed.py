@@ -11,7 +11,7 @@ from tokend.daemon.protocol.commands import Embed
 from tokend.daemon.protocol.events import encode_line
 from tokend.daemon.selection import default_embedder
 from tokend.daemon.shell.console import remark, write
-from tokend.daemon.shell.inputs import read_lines, stdin_is_piped
+from tokend.daemon.shell.inputs import STDIN, read_lines, stdin_is_piped
 from tokend.daemon.shell.reconnecting import ReconnectingClient
 from tokend.kernels.errors import BadRequest, Unsupported
 from tokend.models.default import DEFAULT_EMBEDDER
@@ -31,13 +31,13 @@ def embedder(arguments: argparse.Namespace) -> Iterator[ReconnectingClient]:
 
 def embed(arguments: argparse.Namespace) -> int:
     """A line that is too long gets `null`, so that the output stays in step."""
-    if not stdin_is_piped():
-        raise BadRequest("there is nothing to embed; pipe lines to stdin, as in `tokend embed < lines.txt`")
+    if arguments.file is None and not stdin_is_piped():
+        raise BadRequest("there is nothing to embed; name a file of lines, or pipe them to stdin")
     status = count = 0
     with embedder(arguments) as client:
         model = client.ready.model
         prompt = model.prompts.get(arguments.kind, "")
-        for lines in _batches(read_lines()):
+        for lines in _batches(read_lines(STDIN if arguments.file is None else arguments.file)):
             done = client.call(Embed(inputs=[prompt + line for line in lines], truncate=True))
             vectors: list[list[float] | None] = [*(done.embeddings or ())]
             for index in done.truncated or ():

@@ -76,13 +76,14 @@ def stdin_is_piped() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
-def read_lines() -> Iterator[str]:
-    """Each line of stdin as soon as it is whole. As for `wc` and `paste`, only LF ends one."""
+def read_lines(path: str = STDIN) -> Iterator[str]:
+    """Each line as soon as it is whole. As for `wc` and `paste`, only LF ends one."""
     partial = ""
-    for chunk in _decoded_chunks(0, _named(STDIN), translate=False):
-        *lines, partial = (partial + chunk).split("\n")
-        yield from (line.removesuffix("\r") for line in lines)
-        _check_length(len(partial), "a line on stdin")
+    with _opened(path) as descriptor:
+        for chunk in _decoded_chunks(descriptor, _named(path), translate=False):
+            *lines, partial = (partial + chunk).split("\n")
+            yield from (line.removesuffix("\r") for line in lines)
+            _check_length(len(partial), "a line on stdin" if path == STDIN else f"a line of {path}")
     if partial:
         yield partial.removesuffix("\r")
 

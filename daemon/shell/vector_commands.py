@@ -13,6 +13,7 @@ _DEFAULT = f"The default model is {DEFAULT_EMBEDDER}."
 def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     search = subparsers.add_parser(
         "search",
+        scattered="paths",
         help="find the passages of some files that are nearest in meaning to a query",
         description="Print the best passages first, as path:line: text. Hidden files, and what .gitignore names, are "
         f"left out. A later search embeds only what has changed. {_DEFAULT}",
@@ -31,11 +32,12 @@ def add_parsers(subparsers: argparse._SubParsersAction[argparse.ArgumentParser])
 
     embed = subparsers.add_parser(
         "embed",
-        help="print a vector for each line of stdin",
-        description=f"Print a unit vector for each line of stdin, as a JSON array on a line of its own. {_DEFAULT}",
-        epilog=examples("tokend embed < titles.txt > vectors.jsonl", "echo 'cheap flights' | tokend embed --as query"),
+        help="print a vector for each line of a file, or of stdin",
+        description=f"Print a unit vector for each line, as a JSON array on a line of its own. {_DEFAULT}",
+        epilog=examples("tokend embed titles.txt > vectors.jsonl", "echo 'cheap flights' | tokend embed --as query"),
     )
     add = embed.add_argument
+    add("file", nargs="?", metavar="FILE", help="the lines (default: stdin)")
     add("--as", dest="kind", choices=["query", "document"], help="put the model's prompt for that, if any, before each")
     add("--truncate", action="store_true", help="cut a line that is too long for the model, in place of printing null")
     add_model_options(embed)

@@ -48,8 +48,13 @@ def search(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json([msgspec.structs.asdict(passage) | {"score": score} for score, passage in best])
     else:
-        write("".join(f"{one.path}:{one.line}: {' '.join(one.text.split())[:_SHOWN_CHARS]}\n" for _, one in best))
+        write("".join(_one_line(passage) for _, passage in best))
     return 0
+
+
+def _one_line(passage: Passage) -> str:
+    path = passage.path.replace("\n", "\\n")
+    return f"{path}:{passage.line}: {' '.join(passage.text.split())[:_SHOWN_CHARS]}\n"
 
 
 def _passages(paths: Sequence[str]) -> list[Passage]:

@@ -16,7 +16,7 @@ from terminal import Shell
 
 from tokend.daemon.selection import default_embedder
 from tokend.daemon.shell.search.files import walk
-from tokend.daemon.shell.search.passages import MAX_CHARS, passages
+from tokend.daemon.shell.search.passages import MAX_CHARS, SCRAP_CHARS, passages
 from tokend.daemon.shell.search.vector_cache import VectorCache
 from tokend.models.default import DEFAULT_EMBEDDER
 
@@ -62,7 +62,7 @@ def embed(shell, text, *flags):
 def test_it_finds_a_passage_by_meaning_however_the_file_was_saved(shell):
     saved = {"lf.py": NETWORK, "crlf.py": NETWORK.replace("\n", "\r\n"), "utf16.py": NETWORK.encode("utf-16")}
     write(shell.folder / "a", saved | {"bread.md": RECIPE, "logo.png": b"\x89PNG\0\0", "old.txt": b"caf\xe9"})
-    status, stdout, stderr = search(shell, "where are retries handled", "a", "a/lf.py", "-n", 3)
+    status, stdout, stderr = search(shell, "where are retries handled", "-n", 3, "a", "a/lf.py")
     assert status == 0 and stdout.startswith('a/crlf.py:6: def fetch(url): """Tries a failed')
     assert [line.split(": ")[0] for line in stdout.splitlines()] == ["a/crlf.py:6", "a/lf.py:6", "a/utf16.py:6"]
     assert stderr.count("not searched") == 1 and "a/old.txt" in stderr
@@ -119,9 +119,10 @@ def test_embed_stays_in_step_with_its_lines(shell):
     lines = ["A cat.", "", "word " * 600, *(f"line {number}" for number in range(300)), "A cat."]
     status, vectors, stderr = embed(shell, "\r\n".join(lines))
     assert status == 1 and "line 3 is longer" in stderr
-    assert [vector and len(vector) for vector in vectors] == [384, 384, None, *[384] * 301] and vectors[0] == vectors[
-        -1
-    ]
+    assert [vector and len(vector) for vector in vectors] == [384, 384, None, *[384] * 301]
+    assert vectors[0] == vectors[-1]
+    write(shell.folder, {"lines.txt": "A cat.\r\n".encode("utf-16")})
+    assert embed(shell, "", "lines.txt") == (0, vectors[:1], "")
     status, [cut], stderr = embed(shell, lines[2], "--truncate")
     assert status == 0 and np.linalg.norm(cut) == pytest.approx(1) and "cut off" in stderr
 
@@ -183,7 +184,13 @@ def test_passages_fit_and_lose_nothing(runs):
     assert "".join("".join(one.text.split()) for one in found) == "".join(text.split())
     for one in found:
         own = one.text.split("\n")
-        assert len(one.text) <= MAX_CHARS and own[0] in lines[one.line - 1] and own[-1] in lines[one.last_line - 1]
+        assert len(one.text) <= MAX_CHARS + SCRAP_CHARS
+        assert own[0].strip() in lines[one.line - 1] and own[-1].strip() in lines[one.last_line - 1]
+
+
+def test_the_last_lines_of_a_long_function_stay_with_it():
+    text = "def long():\n" + "    total += step(total)\n" * 32 + "    return total\n\n\n" + RECIPE
+    assert [(one.line, one.last_line) for one in passages("", text)] == [(1, 34), (37, 39)]
 
 
 def test_the_cache_drops_what_went_unused_for_longest(tmp_path, monkeypatch):
