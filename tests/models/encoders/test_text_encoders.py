@@ -140,6 +140,13 @@ def test_a_folder_without_modules_is_pooled_by_the_mean_and_says_so(tmp_path, ca
     assert "their mean" in caplog.text
 
 
+def test_an_embeddinggemma_without_its_dense_layers_is_warned_of(tmp_path, caplog):
+    Converted(write_embedder(tmp_path / "whole", **EMBEDDERS["gemma-embedding"]))
+    assert "dense layers" not in caplog.text
+    Converted(write_embedder(tmp_path / "bare", "gemma3_text"))
+    assert "dense layers" in caplog.text
+
+
 @pytest.mark.parametrize(
     "file, changes, error, named",
     [
