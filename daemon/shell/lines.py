@@ -31,6 +31,8 @@ def answer_lines(
 
     status = 0
     ready = client.ready  # so that the model loads, with its bar, before the count is shown
+    if any(file.image for file in files):
+        client.expect_images()
     progress = _Counter()
     try:
         for number, reply in enumerate(_send_lines(client, question, files), 1):

@@ -53,6 +53,12 @@ class ReconnectingClient:
         """Goes on with the other's model and connection."""
         self.model, self._client, other._client = other.model, other._client, self._client
 
+    def expect_images(self) -> None:
+        from tokend.daemon.shell.encoder_download import download_encoder
+
+        if "images" in self.ready.features:
+            download_encoder(self.model)
+
     def call(self, command: Command, on_progress: Callable[[Progress], None] = lambda _: None) -> Done:
         return self._run(command, lambda event: on_progress(event) if isinstance(event, Progress) else None)
 
@@ -60,7 +66,9 @@ class ReconnectingClient:
         """Shows a bar on a terminal while a long input is read."""
         messages = command.messages or ()
         length = len(command.text or "") + sum(len(text_in(each)) for each in messages)
-        if (length < _LONG_CHARS and not any(map(has_images, messages))) or not sys.stderr.isatty():
+        if shows_image := any(map(has_images, messages)):
+            self.expect_images()
+        if (length < _LONG_CHARS and not shows_image) or not sys.stderr.isatty():
             return self._run(command, lambda event: on_token(event) if isinstance(event, Token) else None, resumes)
         from tokend.models.progress import progress
 

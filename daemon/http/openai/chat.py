@@ -58,6 +58,7 @@ class Message(Struct):
     prefix: bool | None = None  # DeepSeek's and Mistral's way to ask that the last message be continued
     audio: object = None
     function_call: object = None
+    images: list[object] | None = None  # ollama's
 
 
 class Prediction(Struct):
@@ -151,6 +152,8 @@ def _message(message: Message, where: str) -> JsonObject:
     for field in ("audio", "function_call"):
         if getattr(message, field) is not None:
             raise unsupported(f"{where}.{field}")
+    if message.images:
+        raise unsupported(f"{where}.images", "give each image as a part of the content, of type image_url")
     content = first_given(message.content, message.refusal)
     if content is None and message.role not in ("assistant", "tool"):
         raise Refusal(f"`{where}.content` is missing")

@@ -348,6 +348,15 @@ def test_a_prediction_head_changes_no_token(tmp_path):
         assert done.drafted > 0 and rig.cold.would_draw(rig.tokenize(turn(A, question)), done.tokens)
 
 
+@pytest.mark.parametrize("kind", ["gemma4"])
+def test_a_span_may_be_longer_than_a_chunk(rig):
+    see(rig, "s", "a", A, "b")
+    tokens = rig.tokens_of()
+    assert len(image_ids(tokens)) > rig.backend.chunk_tokens and see(rig, "again", "a", A, "c").computed < 16
+    rig.call(Rewind(position=100))
+    rig.assert_exact("s", tokens[:100])
+
+
 class TestRefusals:
     @pytest.mark.parametrize(
         ("url", "code", "words"),

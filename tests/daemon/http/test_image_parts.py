@@ -136,6 +136,8 @@ def test_a_bad_image_is_named_as_the_request_has_it(server):
     with pytest.raises(openai.BadRequestError, match="damaged PNG") as refusal:
         chat(server, "One ", "and ", A, A[:-40], stream=True)
     assert refusal.value.param == "messages[0].content[3]"
+    status, body = server.fetch("/v1/chat/completions", {"messages": [turn("As in ollama.") | {"images": ["AAAA"]}]})
+    assert (status, body["error"]["param"]) == (400, "messages[0].images")
     output = [text("Here.", "input_text"), {"type": "input_image", "image_url": data_url(b"words")}]
     with pytest.raises(openai.BadRequestError, match="not a PNG") as refusal:
         respond(server, [{"type": "function_call_output", "call_id": "c1", "output": output}], instructions="Be brief.")

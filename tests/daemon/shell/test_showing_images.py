@@ -1,12 +1,14 @@
 """Images in `ask` and `chat`, with a stdio daemon as the oracle."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from fake_hub import serving_hub
 from image_rig import image_part, pixels, png, saved, turn
 from terminal import Shell
-from wire import Daemon, lines
+from wire import TOKEND, Daemon, lines
 
 from tokend.daemon.protocol.limits import IMAGE_BYTES
 
@@ -90,6 +92,25 @@ def test_connect_takes_a_relative_path_from_its_own_folder(shell):
     script = lines(*({"op": "tokenize", "messages": [turn(form, "Long. " * 20_000)]} for form in forms))
     _, *answers = map(json.loads, shell.output("tokend", "connect", stdin=script).splitlines())
     assert [answer["tokens"] for answer in answers] == [answers[0]["tokens"]] * len(forms)
+
+
+def test_the_first_image_shows_the_encoders_download(model, answer, tmp_path):
+    with serving_hub(tmp_path) as hub, Shell(tmp_path / "home", **hub.variables) as shell:
+        shutil.copytree(model.parent, hub.root / "a/b")
+        words = "tokend", "ask", "-m", "a/b", "--threads", 1, *OPTIONS, "What?"
+        shell.output(*words)
+        assert hub.fetched == {model.name}
+        status, stdout, stderr = shell.run(*words, stdin=A)
+        assert (status, stdout) == (0, answer(turn(A, "What?")) + "\n") and "downloading" in stderr
+        assert "downloading" not in shell.run(*words, stdin=A)[2]
+
+
+def test_a_terminal_shows_a_bar_and_then_only_the_answer(shell):
+    script = "from tokend.daemon import cli; from tokend.daemon.shell import reconnecting as r; "
+    script += "r.BAR_DELAY_SECONDS = 0; cli.main()"
+    (shell.folder / "new.png").write_bytes(png(2, (4, 3)))
+    with shell.terminal(*TOKEND[:2], "-c", script, "ask", "-f", "new.png", "--choices", "fine", "Why?") as terminal:
+        assert terminal.wait() == 0 and b"reading" in terminal.raw and terminal.lines == ["fine"]
 
 
 def test_faults_name_the_file(shell, tiny_model):
