@@ -151,7 +151,7 @@ class ExpertsOp(Structure):
         ("out scores", Value),
         ("x", Input),
         ("gate up down", Matrix),
-        ("used activation", c_int64),
+        ("used activation paged", c_int64),
         ("scales", c_void_p),
         ("routing", Routing),
         ("routes sources results", Value),

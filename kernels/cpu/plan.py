@@ -177,7 +177,8 @@ class Plan:
         scales, how = self._vector(node.scales), node.routing
         groups = how.groups, how.groups_used, how.group_top
         routing = abi.Routing(how.sigmoid, *groups, how.normalized, how.scale, self._vector(how.bias))
-        return abi.ExpertsOp(out, scores, x, *matrices, node.used, node.activation, scales, routing, *spaces, inner)
+        settings = node.used, node.activation, self._weights.paged
+        return abi.ExpertsOp(out, scores, x, *matrices, *settings, scales, routing, *spaces, inner)
 
     def _convolve(
         self,

@@ -132,6 +132,7 @@ typedef struct {
     Input x;
     Matrix gate, up, down; /* `gate` may be absent */
     int64_t used, activation;
+    int64_t paged; /* the matrices are in a mapped file that memory cannot hold */
     const float *scales;
     Routing routing;
     Value routes, sources, results; /* working space, like `inner`: for each expert used, 3, 1 and out.width words */

@@ -1,10 +1,14 @@
 /* Products with stacks of matrices: one for each head, or routed experts. Rows are grouped by expert, so each chosen
    expert's weights are read once, and no other's at all. */
 #pragma once
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "matmul.h"
 #include "routing.h"
 
 enum { EXPERTS_AT_ONCE = 64 };
+enum { READ_BYTES = 128 << 10 }; /* Linux may read no more than this for one piece of advice */
 
 /* One of `heads` equal parts of each row. */
 INLINE Strided head_columns(const Batch *batch, Value value, int64_t head, int64_t heads) {
@@ -78,6 +82,22 @@ static void run_for_experts(const Batch *batch, Product model, const int32_t *st
     }
 }
 
+typedef struct { const ExpertsOp *op; const int32_t *starts; } Chosen;
+
+/* Has the system start to read one matrix of an expert, if it was chosen. Faults would wait for the disk one at a time,
+   and read the neighbouring experts too. The tasks come in the order that the products need them. */
+static void request_matrix(const void *arguments, int64_t task) {
+    const Chosen *chosen = arguments;
+    const ExpertsOp *op = chosen->op;
+    const int64_t inward = 2 * op->scores.width, expert = task < inward ? task / 2 : task - inward;
+    const Matrix *matrix = task >= inward ? &op->down : task % 2 ? &op->up : &op->gate;
+    if (!matrix->data || chosen->starts[expert] == chosen->starts[expert + 1]) return;
+    const int64_t bytes = panel_count(matrix) * panel_bytes(matrix->type, matrix->columns);
+    const uintptr_t start = (uintptr_t)matrix->data + expert * bytes, stop = start + bytes;
+    for (uintptr_t at = start & -(uintptr_t)getpagesize(); at < stop; at += READ_BYTES)
+        madvise((void *)at, MIN(READ_BYTES, stop - at), MADV_WILLNEED);
+}
+
 static void run_experts(const Batch *batch, const ExpertsOp *op) {
     const int64_t experts = op->scores.width, route_count = row_count(batch, op->out) * op->used;
     for_rows(batch, op, op->scores, route_row);
@@ -88,6 +108,8 @@ static void run_experts(const Batch *batch, const ExpertsOp *op) {
     for (int64_t i = 0; i < route_count; i++) routes[i].slot = starts[routes[i].expert + 1]++;
     for (int64_t expert = 0; expert < experts; expert++) starts[expert + 1] += starts[expert];
     for (int64_t i = 0; i < route_count; i++) sources[routes[i].slot += starts[routes[i].expert]] = i / op->used;
+
+    if (op->paged) parallel_for(batch->threads, 3 * experts, request_matrix, &(Chosen){op, starts});
 
     const Strided inner = slots(batch, op, op->inner.floats);
     const Product inward = {.matrix = op->gate.data ? &op->gate : &op->up, .up = op->gate.data ? &op->up : NULL,
