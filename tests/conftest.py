@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +31,9 @@ def users_cache(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.delenv("TOKEND_MODEL", raising=False)
         yield before
+    # pytest keeps the folders of its last three runs, and these copies of models would be gigabytes in each.
+    for folder in list(tmp_path_factory.getbasetemp().rglob("weights")):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

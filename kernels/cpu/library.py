@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import mmap
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -18,13 +19,20 @@ NEEDS_TRIAL = ("avx512_vnni", "avx_vnni")  # the tests only emulate these, so ea
 _failed_trial: set[str] = set()
 
 
+class Library(ctypes.CDLL):
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:  # now, as an upgrade may replace the file while this process runs
+            self.image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        super().__init__(path)
+
+
 @functools.cache
-def library() -> ctypes.CDLL:
+def library() -> Library:
     """It is built as an extension module but holds plain C, so calls release the GIL."""
     spec = find_spec("tokend.kernels.cpu._native")
     if spec is None or spec.origin is None:
         raise Unsupported("the CPU kernels are not built; run bin/tokend, or reinstall with `pip install .`")
-    return ctypes.CDLL(spec.origin)
+    return Library(spec.origin)
 
 
 def instruction_sets() -> list[str]:

@@ -6,7 +6,6 @@ import mmap
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,7 +78,7 @@ def _name(file: MappedFile, layout: Layout) -> str:
         (weight.type.value, weight.data.ctypes.data - file.address, weight.data.shape, weight.data.strides, offset)
         for weight, offset in zip(layout.weights, layout.offsets, strict=True)
     ]
-    return entry_name(file.status, repr(places).encode(), Path(library()._name).read_bytes())
+    return entry_name(file.status, repr(places).encode(), memoryview(library().image))
 
 
 def _await_next_tick(status: os.stat_result) -> None:

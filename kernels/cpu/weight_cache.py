@@ -31,6 +31,7 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}-[0-9a-f]{16}")
 # The entry's time of modification, which any later write would change; the boot that wrote it; the model's path.
 _TRAILER = struct.Struct("<q40s4096s")
+_UNREADABLE = FileNotFoundError, PermissionError  # such an entry counts as damaged
 
 Fill = Callable[[int], None]  # writes the weights to a descriptor
 
@@ -54,7 +55,7 @@ def identity(status: os.stat_result) -> str:
     return xxhash.xxh3_128_hexdigest(repr(fields).encode())
 
 
-def entry_name(source: os.stat_result, layout: bytes, build: bytes) -> str:
+def entry_name(source: os.stat_result, layout: bytes, build: memoryview) -> str:
     return f"{identity(source)}-{xxhash.xxh3_128_hexdigest(layout)}-{xxhash.xxh3_64_hexdigest(build)}"
 
 
@@ -102,9 +103,11 @@ class WeightCache:
         """The least recently used comes first."""
         found = []
         for name in filter(_NAME.fullmatch, os.listdir(self.folder) if os.path.isdir(self.folder) else ()):
-            with contextlib.suppress(FileNotFoundError), _opened(path := os.path.join(self.folder, name)) as descriptor:
-                status = os.fstat(descriptor)
-                found.append(Entry(path, status.st_size, status.st_ctime_ns, _source(descriptor)))
+            with contextlib.suppress(FileNotFoundError):
+                status, source = os.lstat(path := os.path.join(self.folder, name)), None
+                with contextlib.suppress(*_UNREADABLE), _opened(path) as descriptor:
+                    source = _source(descriptor)
+                found.append(Entry(path, status.st_size, status.st_ctime_ns, source))
         return sorted(found, key=lambda entry: entry.last_use)
 
     def _prepare(self) -> None:
@@ -172,14 +175,14 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def _is_locked(path: str, against: int) -> bool:
-    with contextlib.suppress(FileNotFoundError), _opened(path) as descriptor:
+    with contextlib.suppress(*_UNREADABLE), _opened(path) as descriptor:
         return not _try_lock(descriptor, against)
     return False
 
 
 def _open_sound(path: str, size: int) -> int | None:
     """None if the entry is absent or damaged. It waits for a daemon that is writing it."""
-    with contextlib.suppress(FileNotFoundError), _opened(path) as descriptor:
+    with contextlib.suppress(*_UNREADABLE), _opened(path) as descriptor:
         written, deadline = 0, 0.0
         while not _try_lock(descriptor, fcntl.LOCK_SH):
             if (latest := os.fstat(descriptor).st_mtime_ns) != written:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import gc
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -16,15 +17,19 @@ import pytest
 from http_server import eventually
 from msgspec.structs import replace
 from random_weights import random_weight
+from tiny_models import VARIANTS
+from wire import Daemon
 
 from tokend.kernels.backend import Lane
 from tokend.kernels.cpu import packing, panels, prepared, store, weight_cache
 from tokend.kernels.cpu.backend import CpuShard
-from tokend.kernels.cpu.library import thread_pool
+from tokend.kernels.cpu.library import Library, library, thread_pool
 from tokend.kernels.cpu.packing import PackedWeights
 from tokend.kernels.cpu.panels import Layout
 from tokend.kernels.cpu.prepared import MIN_BYTES, FileRegion
 from tokend.kernels.cpu.weight_cache import WeightCache
+from tokend.kernels.graph import Experts
+from tokend.kernels.mapped_file import file_of
 from tokend.kernels.state import PageTables
 from tokend.kernels.weights import Weight, WeightType
 from tokend.models.gguf_file import open_gguf
@@ -164,9 +169,33 @@ def test_a_model_that_changes_while_it_is_read_is_not_kept(cache, model, monkeyp
 
 def test_another_build_of_the_kernels_packs_again(cache, writes, model, monkeypatch):
     pack(model)
-    monkeypatch.setattr(prepared, "library", lambda: SimpleNamespace(_name=__file__))
+    monkeypatch.setattr(prepared, "library", lambda: SimpleNamespace(image=b"another build"))
     pack(model)
     assert len(writes) == 2 and sources(cache) == ["m.gguf"]
+
+
+def test_a_process_that_outlives_an_upgrade_still_names_its_own_build(cache, writes, model, tmp_path, monkeypatch):
+    loaded = Library(path := str(shutil.copy(library()._name, tmp_path)))
+    os.unlink(path)
+    shutil.copy(__file__, path)
+    pack(model)
+    monkeypatch.setattr(prepared, "library", lambda: loaded)
+    assert is_mapped(pack(model)[1]) and len(writes) == 1
+
+
+def test_an_entry_that_cannot_be_read_is_listed_and_written_again(cache, writes, model, monkeypatch):
+    def open_unless_marked(path, *rest):
+        """As for any user but root."""
+        if os.path.exists(path) and not os.stat(path).st_mode & 0o400:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *rest)
+
+    pack(model)
+    os.chmod(cache.entries()[0].path, 0)
+    real_open = os.open
+    monkeypatch.setattr(os, "open", open_unless_marked)
+    assert [entry.source for entry in cache.entries()] == [None]
+    assert is_mapped(assert_right(*pack(model))) and len(writes) == 2 and sources(cache) == ["m.gguf"]
 
 
 def test_only_an_entry_that_was_synced_is_believed_after_a_restart(cache, writes, model, tmp_path, monkeypatch):
@@ -270,8 +299,18 @@ def test_a_writer_that_stalls_or_is_killed_spoils_nothing(cache, model, monkeypa
     assert is_mapped(assert_right(*pack(model))) and sources(cache) == ["m.gguf"]
 
 
-@pytest.mark.parametrize("cap", [0, 1000, 1 << 30])
-def test_experts_beyond_memory_are_read_from_disk_with_the_same_bits(cache, tiny_model, monkeypatch, cap):
+def test_no_family_copies_its_experts_at_load(tiny_model):
+    """A copy would be in private memory, which the system cannot evict."""
+    graphs = (load_model(open_gguf(tiny_model(variant))).graph for variant in VARIANTS)
+    nodes = [node for graph in graphs for node in graph.nodes() if isinstance(node, Experts)]
+    stacks = [weight for node in nodes for weight in node.weights()]
+    assert stacks and [weight.name for weight in stacks if not file_of(weight.data)] == []
+
+
+@pytest.mark.parametrize(
+    ("variant", "cap"), [("gpt-oss", 0), ("gpt-oss", 1000), ("gpt-oss", 1 << 30), ("nemotron_h_moe", 1 << 30)]
+)
+def test_experts_beyond_memory_are_read_from_disk_with_the_same_bits(cache, tiny_model, monkeypatch, variant, cap):
     def run():
         graph = load_model(open_gguf(path)).graph
         shard = CpuShard(graph, range(len(graph.layers)), 2)
@@ -280,7 +319,7 @@ def test_experts_beyond_memory_are_read_from_disk_with_the_same_bits(cache, tiny
         rows = shard.start([Lane(list(range(20)), 0, PageTables([0], [0]), [19])]).run().hidden
         return rows.tobytes(), is_mapped(shard.weights), budget
 
-    path, cache.cap = tiny_model("gpt-oss", kind="Q8_0"), 0
+    path, cache.cap = tiny_model(variant, kind="Q8_0"), 0
     expected, mapped, _ = run()
     assert not mapped and not os.path.exists(cache.folder)
     cache.cap, memory = cap, os.path.getsize(path) // 2
@@ -288,3 +327,26 @@ def test_experts_beyond_memory_are_read_from_disk_with_the_same_bits(cache, tiny
         monkeypatch.setattr(module, "available_memory", lambda: memory)
     assert run() == (expected, True, memory // 4)
     assert len(os.listdir(cache.folder)) == (cap > 1000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_daemons_map_one_entry_and_one_that_cannot_write_it_goes_on(smol, tmp_path, monkeypatch):
+    def bits(daemon):
+        daemon.call("prefill", text="Hello")
+        return daemon.bits()
+
+    def mapped(daemon):
+        with open(f"/proc/{daemon.ready['pid']}/maps") as maps:
+            return {line.split()[-1] for line in maps if f"{tmp_path}/weights/" in line}
+
+    monkeypatch.setenv("TOKEND_CACHE", str(tmp_path))
+    with Daemon(smol, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))) as cramped:
+        expected = bits(cramped)
+        assert not mapped(cramped) and not os.listdir(tmp_path / "weights")
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(Daemon, [smol] * 2)
+    with first, second:
+        (entry,) = (tmp_path / "weights").iterdir()
+        assert mapped(first) == mapped(second) == {str(entry)}
+        entry.unlink()
+        assert bits(first) == bits(second) == expected
