@@ -4,7 +4,10 @@ import logging
 from typing import Any
 
 from tokend.daemon.config import Config
+from tokend.daemon.decoding.speculation.memory import MemorySource
 from tokend.daemon.decoding.speculation.ngrams import ContextSource
+from tokend.daemon.decoding.speculation.reply_learning import Archive
+from tokend.daemon.decoding.speculation.reply_table import CAPACITY, ENTRY, SKETCH_BITS
 from tokend.daemon.decoding.speculation.source import Source
 from tokend.daemon.defaults import DRAFT_SOURCES
 from tokend.kernels.backend import Backend
@@ -19,9 +22,11 @@ log = logging.getLogger(__name__)
 
 
 def open_sources(config: Config, model: Model, tokenizer: Tokenizer, backend: Backend) -> list[Source[Any]]:
-    """In the order in which they are asked: the free ones first. One that is not allowed is not even loaded."""
+    """In the order in which they are asked: the cheap ones first. One that is not allowed is not even loaded."""
     allowed, named = set(config.drafts or DRAFT_SOURCES), set(config.drafts or ())
     sources: list[Source[Any]] = [ContextSource(tokenizer, copies="context" in allowed)]
+    if "memory" in allowed:
+        sources.append(MemorySource(model.graph.vocab, _reply_files(config, model)))
     given = open_gguf(resolve_model(config.draft_model)) if config.draft_model and allowed & {"head", "model"} else None
     if given is not None and is_head(given):  # it then answers to both names
         sources.append(_open_head(given, model, backend, config))
@@ -37,6 +42,18 @@ def open_sources(config: Config, model: Model, tokenizer: Tokenizer, backend: Ba
     elif "model" in named:
         raise Unsupported("--drafts names `model`, but no --draft-model is given")
     return sources
+
+
+def _reply_files(config: Config, model: Model) -> Archive | None:
+    """Filed by name and shape, which need no hashing of the weights. Another model's replies would only guess badly."""
+    if config.cache_dir is None:
+        return None
+    from tokend.daemon.storage.disk_cache import DEFAULT_CAP
+    from tokend.daemon.storage.reply_files import ReplyFiles
+
+    graph, cap = model.graph, config.cache_dir_bytes or DEFAULT_CAP
+    name = repr((model.name, model.family, graph.vocab, graph.hidden.width, len(graph.layers)))
+    return ReplyFiles(config.cache_dir, cap, name, ENTRY, SKETCH_BITS, CAPACITY)
 
 
 def _own_head(model: Model, backend: Backend, config: Config, *, required: bool) -> Source[Any] | None:

@@ -62,6 +62,9 @@ class BaseService:
             return None
         return request
 
+    def close(self) -> None:
+        """Once the engine has drained: finishes what is being saved."""
+
 
 class Service(BaseService):
     """A language model's."""
@@ -100,3 +103,7 @@ class Service(BaseService):
         info = ModelInfo(model.name, model.family, model.graph.vocab, context, sampling_advice(model.file, context))
         features = _FEATURES + [name for name, present in optional.items() if present]
         self.ready = ready_event(features, backend.device, info)
+
+    def close(self) -> None:
+        for source in self._runtime.decoders.sources:
+            source.close()

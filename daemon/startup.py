@@ -90,6 +90,7 @@ def _serve_encoder(model: TextEncoder, config: Config) -> BaseService:
 def close_service(service: BaseService) -> None:
     from tokend.daemon.service import Service
 
+    service.close()
     if host_rank() is not None and isinstance(service, Service):
         service.engine.backend.close()  # lets the other ranks end; on one host the process's exit frees all sooner
 

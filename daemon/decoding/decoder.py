@@ -73,6 +73,7 @@ class Decoder:
         self._command, self._limit = command, limit
         self._processor, self._steering, self._text = processor, steering, text
         self.proposers = proposers  # none if it does not speculate
+        self._ranked = max((source.ranked for source in proposers), default=0)
         self._start = len(processor.context)
         self.max_length = min(self._start + command.max_tokens, limit)  # that the context can reach
         self._draft: Sequence[int] = ()
@@ -106,8 +107,8 @@ class Decoder:
         if not self._has_mask():
             return []
         self._draft = draft
-        alternatives = self._command.logprobs
-        self._draws = [self._processor.draw(row + at, draft[:at], alternatives) for at in range(len(draft) + 1)]
+        alternatives, ranked = self._command.logprobs, self._ranked
+        self._draws = [self._processor.draw(row + at, draft[:at], alternatives, ranked) for at in range(len(draft) + 1)]
         return self._draws
 
     def accept(self, picks: Sequence[Pick], hidden: Floats | None = None) -> Advance:

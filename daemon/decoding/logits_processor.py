@@ -41,11 +41,11 @@ class LogitsProcessor:
     def is_end(self, token: int) -> bool:
         return token in self._tokenizer.end_tokens and not self._ignore_eos
 
-    def draw(self, row: int, draft: Sequence[int], alternatives: int | None) -> Draw:
+    def draw(self, row: int, draft: Sequence[int], alternatives: int | None, ranked: int = 0) -> Draw:
         """For the token after the context and `draft`."""
         recent = [*self.context[-self._window :], *draft][-self._window :] if self._window else ()
         position = len(self.context) + len(draft)
-        return Draw(row, position, self._sampling, recent, self._mask(draft), alternatives)
+        return Draw(row, position, self._sampling, recent, self._mask(draft), alternatives, ranked)
 
     def forced(self, draft: Sequence[int]) -> int | None:
         mask = self._mask(draft)

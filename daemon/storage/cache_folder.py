@@ -11,7 +11,7 @@ from pathlib import Path
 from tokend.daemon.storage.private_files import TEMPORARY_PREFIX, replacing
 
 _SHELF = re.compile(r"[0-9a-f]{16}")
-_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.(full|window|end|rows)|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
+_ENTRY = re.compile(rf"[0-9a-f]{{32}}\.(full|window|end|rows|replies)|{re.escape(TEMPORARY_PREFIX)}[0-9a-f]{{16}}")
 _KEPT_SHARE = 0.9  # evicting goes this far below the cap, so that the scan it needs is rare
 
 
@@ -43,6 +43,11 @@ class CacheFolder:
 
     def has(self, name: str) -> bool:
         return os.access(self.path(name), os.F_OK)
+
+    def newest_first(self, suffix: str) -> list[str]:
+        """The names of this shelf's entries of one kind."""
+        found = sorted(_entries(self._shelf), reverse=True)
+        return [os.path.basename(path) for _, _, path in found if path.endswith(suffix)]
 
     def remove(self, name: str) -> None:
         with suppress(OSError):
@@ -94,10 +99,14 @@ class CacheFolder:
         return used
 
     def _scan(self) -> Iterator[tuple[int, int, str]]:
-        """Time, size and path of each file that a daemon wrote. Any other file is left alone."""
         for shelf in filter(_SHELF.fullmatch, os.listdir(self._root)):
-            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._root / shelf) as entries:
-                for entry in entries:
-                    with suppress(FileNotFoundError):
-                        if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                            yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.path
+            yield from _entries(self._root / shelf)
+
+
+def _entries(shelf: Path) -> Iterator[tuple[int, int, str]]:
+    """Time, size and path of each file that a daemon wrote. Any other file is left alone."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(shelf) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    yield entry.stat().st_mtime_ns, entry.stat().st_size, entry.path

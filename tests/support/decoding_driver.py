@@ -76,7 +76,7 @@ class Run:
         rows = np.array([self._model([*self.context, *draft[:depth]]) for depth in range(len(draft) + 1)])
         if not self.decoder.draws(0, draft):
             self._note(self.decoder.unblock())
-        advance = self.decoder.accept(HostLogits(rows).sample(self.decoder.draws(0, draft)))
+        advance = self.decoder.accept(HostLogits(rows).sample(self.decoder.draws(0, draft)), rows)
         self.ticks.append((list(draft), list(advance.tokens)))
         texts = self._note(advance)
         return texts + self._note(self.decoder.unblock()) if self.decoder.blocked else texts

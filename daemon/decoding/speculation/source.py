@@ -87,6 +87,7 @@ class Ask(Struct, Generic[P], frozen=True):
 class Source(ABC, Generic[P]):
     name: str  # as `--drafts` spells it
     is_draft_model = False  # whether `--draft-model` gave it
+    ranked = 0  # how many of each row's best tokens it wants in `Pick.ranking`
 
     @abstractmethod
     def open(self, processor: LogitsProcessor, command: SamplingCommand, costs: StepCosts) -> P | None:
@@ -95,3 +96,6 @@ class Source(ABC, Generic[P]):
     @abstractmethod
     def guess(self, asks: Sequence[Ask[P]]) -> Sequence[Guess | None]:
         """For each decode, a guess to take its rival's place, which may be the rival. None if it did not guess."""
+
+    def close(self) -> None:
+        """The engine has drained, and the daemon is about to exit."""
