@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=40)
     parser.add_argument("--control", action="store_true")
     args, options = parser.parse_known_args()
-    with Client.spawn(args.model, options) as client:
+    with Client.spawn(args.model, [*options, "--drafts", "context"]) as client:  # the turns repeat one call
         held: Fields = {"messages": [{"role": "user", "content": QUESTION}], "tools": fifty_tools()}
         free: Fields = {"tokens": client.call(Tokenize(**held)).tokens}
         client.call(Prefill(**free))

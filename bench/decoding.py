@@ -3,6 +3,7 @@
 usage: bin/bench decoding [--model M] [--draft-model M] [--tokens N] [--turns N] [--threads N]
 
 Variants take turns in one run, and each figure is its best turn unless it says otherwise. Prefills are not timed.
+Each turn repeats a prompt, so drafts from earlier replies are left out: `bin/bench replies` times those.
 """
 
 import argparse
@@ -134,8 +135,8 @@ def main() -> None:
     flags = ["--threads", args.threads] if args.threads else []
     common = {"max_tokens": args.tokens, "ignore_eos": True}
     with (
-        Client.spawn(args.model, flags) as alone,
-        Client.spawn(args.model, [*flags, "--draft-model", args.draft_model]) as helped,
+        Client.spawn(args.model, [*flags, "--drafts", "context"]) as alone,
+        Client.spawn(args.model, [*flags, "--drafts", "context,model", "--draft-model", args.draft_model]) as helped,
     ):
         print(f"{'':34} {'tokens/s':>9} {'ratio':>6} {'accepted/drafted':>16}")
         compare_speculation(alone, helped, common, args.turns)

@@ -9,14 +9,15 @@ _MEMORY = 64.0
 class AcceptanceRate:
     """How often a kind of guess has come true: a running average that begins at a prior, and forgets."""
 
-    __slots__ = ("_weight", "chance")
+    __slots__ = ("_memory", "_weight", "chance")
 
-    def __init__(self, prior: float) -> None:
+    def __init__(self, prior: float, steadiness: float = 1.0) -> None:
+        """A steadier one holds to its prior and to old guesses for so many times as long."""
         self.chance = prior
-        self._weight = _PRIOR_WEIGHT
+        self._weight, self._memory = _PRIOR_WEIGHT * steadiness, _MEMORY * steadiness
 
     def record(self, right: bool) -> None:
-        self._weight = min(self._weight + 1, _MEMORY)
+        self._weight = min(self._weight + 1, self._memory)
         self.chance += (right - self.chance) / self._weight
 
 
@@ -26,7 +27,7 @@ class AcceptanceRate:
 _FIRST_GUESS = (0.1, 0.2, 0.7, 0.85, 0.9, 0.95)
 _STEEPEST = (0.6, 0.7, 0.9, 0.95, 0.97, 1.0)
 _FLATTEST = 0.02
-_RATE = 0.1
+_FIRST_RATE, _LAST_RATE = 0.25, 0.04  # a doubling is learnt quickly at first, and then without following noise
 _LARGEST_ERROR = 0.3  # in log2 of seconds; what lies beyond is noise
 
 
@@ -42,6 +43,7 @@ class StepCosts:
     def __init__(self) -> None:
         self.unit_seconds: float | None = None  # what one row alone has lately taken
         self._exponents = list(_FIRST_GUESS)
+        self._rates = [_FIRST_RATE] * len(_FIRST_GUESS)
         self._relative: dict[int, float] = {}
         self._last: tuple[int, float] | None = None
 
@@ -64,11 +66,12 @@ class StepCosts:
         """One step of normalized least mean squares."""
         error = math.log2(seconds / seconds_before * self.relative(rows_before) / self.relative(rows))
         spans = [now - before for now, before in zip(_doublings(rows), _doublings(rows_before), strict=True)]
-        step = _RATE * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR) / max(sum(span * span for span in spans), 1)
-        self._exponents = [
-            min(max(exponent + step * span, _FLATTEST), steepest)
-            for exponent, span, steepest in zip(self._exponents, spans, _STEEPEST, strict=True)
-        ]
+        step = min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR) / max(sum(span * span for span in spans), 1)
+        for at, span in enumerate(spans):
+            if span:
+                rate = self._rates[at]
+                self._exponents[at] = min(max(self._exponents[at] + rate * step * span, _FLATTEST), _STEEPEST[at])
+                self._rates[at] = max(rate / (1 + rate * min(span * span, 1) / 2), _LAST_RATE)
         self._relative.clear()
 
 

@@ -33,6 +33,7 @@ _STRANGER_TRUST = 0.3  # in the first voter's sketch, after a token that another
 
 _CLASSES = 10  # of a guess's share of the votes
 _SAME_PRIOR = 0.9
+_STEADINESS = 3.0  # of the acceptance rates, which all decodes share
 _HOPE = 0.8  # the chance that a guess is hoped to have, until a decode's guesses show otherwise
 _HOPE_FALLS, _HOPE_RETURNS = 0.1, 0.04
 _FIRST_PRICE = 0.01
@@ -149,7 +150,7 @@ class MemorySource(Source[Recall]):
         self.learner = Learner(vocab, archive)
         priors = [*((step + 0.5) / _CLASSES for step in range(_CLASSES)), _SAME_PRIOR]
         # By whether the decode samples, whether the guess follows a drafted token, and its share of the votes.
-        self.rates = [[list(map(AcceptanceRate, priors)) for _ in range(2)] for _ in range(2)]
+        self.rates = [[[AcceptanceRate(prior, _STEADINESS) for prior in priors] for _ in range(2)] for _ in range(2)]
         self._seconds: float | None = None  # of a guess
 
     def price(self, costs: StepCosts) -> float:

@@ -66,8 +66,9 @@ _BOUNDARY = -1  # between the prediction and the context, and for an image's row
 # The chance that a copy goes on, by the tokens that match so far: 0, 1, 2, 3, 4 to 5, 6 to 9, 10 to 19, and more.
 _CLASS_OF_LENGTH = (0, 1, 2, 3, 4, 4, *[5] * 4, *[6] * 10, 7)
 _LONG = len(_CLASS_OF_LENGTH) - 1
-_PRIORS = (0.0, 0.18, 0.35, 0.55, 0.72, 0.82, 0.92, 0.96)
-_PRIORS_RESUMED = (0.3, 0.45, 0.6, 0.7, 0.82, 0.9, 0.94, 0.97)
+_PRIORS = (0.0, 0.15, 0.38, 0.57, 0.7, 0.82, 0.94, 0.98)
+_PRIORS_RESUMED = (0.3, 0.35, 0.6, 0.75, 0.82, 0.88, 0.95, 0.985)
+_STEADINESS = (1, 1, 1, 1, 1.5, 2, 3, 3)  # one break in a long copy says little about the rest of it
 
 _ESTABLISHED = 6  # a copy this long is worth returning to after a difference
 _SKIP = 24  # how far past the difference it may resume
@@ -91,7 +92,7 @@ class CopyFinder:
         ids[(ids < 0) | (ids >= vocab)] = _BOUNDARY
         self._limit = math.inf if copies else len(prediction)
         self._index = SuffixIndex(self._tokens)
-        self._rates = [[AcceptanceRate(prior) for prior in priors] for priors in (_PRIORS, _PRIORS_RESUMED)]
+        self._rates = [list(map(AcceptanceRate, priors, _STEADINESS)) for priors in (_PRIORS, _PRIORS_RESUMED)]
         self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
         self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
 
