@@ -115,6 +115,13 @@ class TestBinding:
         done = rig.call(decode(4, heal=True))
         assert done.healed == 0 and rig.cold.would_draw(kept, done.tokens)
 
+    def test_an_image_that_a_tools_result_cannot_show_follows_it(self, tmp_path):
+        key, shown = "tokenizer.chat_template", "part.type == 'image'"
+        hidden = f"{shown} and message.role == 'user'"
+        rig = SeeingRig(with_keys(tmp_path, "idefics3", lambda usual: {key: usual[key].replace(shown, hidden)}))
+        asked, result = turn(B, "Look."), {"role": "tool", "content": "Taken."}
+        assert rig.tokenize(asked, turn(A, "Taken.", role="tool")) == rig.tokenize(asked, result, turn(A))
+
     def test_no_field_takes_an_images_id(self, rig):
         see(rig, "s", A, "What?")
         tokens = rig.tokens_of()
@@ -234,6 +241,16 @@ class TestNeverConfused:
         assert bits_of(SeeingRig(path, cache_dir=tmp_path), B) == expected
         apart.call(Restore(path=str(tmp_path / "b.snap")))
         assert bits(apart.call(Logits(full=True))) == expected
+
+    def test_an_id_is_not_given_again_while_the_cache_holds_it(self, seeing_model, monkeypatch):
+        monkeypatch.setattr(image_store, "NUM_IDS", 1)
+        monkeypatch.setattr(image_store, "SPARE_FIRST_IDS", 0)
+        rig, first_ids = SeeingRig(seeing_model("qwen3vl")), set()
+        for seed in range(6):
+            rig.call(look(png(seed)))
+            first_ids.add(image_ids(rig.tokens_of())[0])
+            rig.calls.clear()
+        assert len(first_ids) == 6
 
     def test_another_encoder_shares_nothing(self, seeing_model, tmp_path):
         first = SeeingRig(seeing_model("gemma3"), cache_dir=tmp_path)
