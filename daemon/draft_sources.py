@@ -13,7 +13,7 @@ from tokend.daemon.defaults import DRAFT_SOURCES
 from tokend.kernels.backend import Backend
 from tokend.kernels.errors import TokendError, Unsupported
 from tokend.models.companions import is_head
-from tokend.models.fetch import resolve_model
+from tokend.models.fetch import resolve_drafter
 from tokend.models.gguf_file import GGUFFile, open_gguf
 from tokend.models.load import Model, find_head
 from tokend.models.text.tokenizer import Tokenizer
@@ -27,7 +27,9 @@ def open_sources(config: Config, model: Model, tokenizer: Tokenizer, backend: Ba
     sources: list[Source[Any]] = [ContextSource(tokenizer, copies="context" in allowed)]
     if "memory" in allowed:
         sources.append(MemorySource(model.graph.vocab, _reply_files(config, model)))
-    given = open_gguf(resolve_model(config.draft_model)) if config.draft_model and allowed & {"head", "model"} else None
+    given = (
+        open_gguf(resolve_drafter(config.draft_model)) if config.draft_model and allowed & {"head", "model"} else None
+    )
     if given is not None and is_head(given):  # it then answers to both names
         sources.append(_open_head(given, model, backend, config))
         sources[-1].is_draft_model = True

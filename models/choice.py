@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from tokend.kernels.errors import BadModel, BadRequest, NotFound
-from tokend.models.companions import may_be_companion, named_as_companion
+from tokend.models.companions import may_be_companion, named_as_companion, named_as_head
 from tokend.models.file_names import SPLIT_NAME, is_checkpoint_file
 
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "F16", "BF16", "F32")
@@ -31,6 +31,15 @@ def choose_gguf(source: str, files: Sequence[str], quant: str | None) -> list[st
     if not models:
         raise BadModel(f"{source} holds no GGUF model and no model.safetensors. Choose one that has either.")
     raise NotFound(f"{source} has no {quant or 'usual'} quantization. Add ':NAME', with one of {_names(models)}.")
+
+
+def choose_head(source: str, files: Sequence[str], quant: str | None) -> list[str] | None:
+    """The parts of a file that is named as a prediction head, if `quant` asks for one or there is no other model."""
+    ggufs = sorted(file for file in files if file.endswith(".gguf"))
+    others = [file for file in ggufs if not (named_as_head(file) or named_as_companion(file))]
+    if others and not named_as_head(quant or ""):
+        return None
+    return _find(source, _group(filter(named_as_head, ggufs)), quant)
 
 
 def _group(files: Iterable[str]) -> _Models:

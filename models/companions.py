@@ -31,6 +31,11 @@ def named_as_companion(name: str) -> bool:
     return _COMPANION.search(name) is not None
 
 
+def named_as_head(name: str) -> bool:
+    """A whole model that has kept its head may be named so too."""
+    return not _HEAD_WORDS.isdisjoint(_WORD.findall(name.lower()))
+
+
 def may_be_companion(name: str) -> bool:
     """Whole models are named so too: `X-MTP-Q8_0` may be the head alone, or X with its head kept."""
     return bool(_DRAFTER_WORD.search(name) or ("imatrix" in name.lower() and not _QUANTIZED.search(name)))

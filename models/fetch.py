@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from tokend.kernels.errors import BadModel, IOFailure, NotFound
 from tokend.models import stored
-from tokend.models.choice import choose_gguf
+from tokend.models.choice import choose_gguf, choose_head
 from tokend.models.default import DEFAULT_MODEL
 from tokend.models.file_names import projector_of
 from tokend.models.folders import file_for_folder, folder_home
@@ -35,6 +35,28 @@ def resolve_model(spec: str | None) -> Path:
         return Path(path)
     source, quant = stored.split_quant(spec)
     return _from_folder(source, quant) if os.path.isdir(source) else _from_repository(_repository(source), quant)
+
+
+def resolve_drafter(spec: str) -> Path:
+    """As `resolve_model`, but it may also come to a prediction head's file in a repository."""
+    source, quant = stored.split_quant(spec)
+    if stored.locate(spec) or os.path.isdir(source):
+        return resolve_model(spec)
+    link = Path(stored.head_link(source, quant))
+    with alone_in(link.parent):
+        if not link.exists() and (head := _download_head(_repository(source), quant)):
+            _relink(link, head)
+    return link.readlink() if link.exists() else resolve_model(spec)
+
+
+def _download_head(repository: Repository, quant: str | None) -> Path | None:
+    from tokend.models.remote_check import is_remote_head
+
+    parts = choose_head(repository.id, list(repository.files), quant)
+    if not (parts and (repository.unreachable or is_remote_head(repository, parts[0]))):
+        return None
+    log.info(f"fetching {parts[0]} from Hugging Face")
+    return repository.download(parts).absolute() / parts[0]
 
 
 def resolve_offline(spec: str) -> Path:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokend.kernels.errors import BadModel, IOFailure, ModelMismatch, Unsupported
 from tokend.kernels.weights import Floats
+from tokend.models.companions import is_head
 from tokend.models.gguf_file import GGUFFile, Part, read_layout
 from tokend.models.gguf_header import read_header
 from tokend.models.hub import Repository
@@ -29,9 +30,17 @@ def check_remote_projector(repository: Repository, name: str, model: GGUFFile) -
     _check(repository, name, lambda file: check_projector(file, model))
 
 
+def is_remote_head(repository: Repository, name: str) -> bool:
+    return is_head(_headers(repository, name))
+
+
+def _headers(repository: Repository, name: str) -> GGUFFile:
+    return _HeadersOnly(*read_layout(Path(repository.id, name), partial(_read_part, repository)))
+
+
 def _check(repository: Repository, name: str, load: Callable[[GGUFFile], object]) -> None:
     try:
-        load(_HeadersOnly(*read_layout(Path(repository.id, name), partial(_read_part, repository))))
+        load(_headers(repository, name))
     except (BadModel, ModelMismatch, Unsupported) as error:
         raise type(error)(f"{error.message} Only its header was read; nothing was downloaded.") from None
 

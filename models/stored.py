@@ -4,6 +4,7 @@ Each repository or converted folder has a home under the cache's `models/`:
 
     OWNER--REPO/QUANT.link        leads to what `owner/repo:QUANT` came to; `default.link` is for no QUANT
     OWNER--REPO/REPO-QUANT.gguf   a conversion. A ready GGUF stays in Hugging Face's cache
+    OWNER--REPO/QUANT.head        leads to the prediction head that `--draft-model owner/repo:QUANT` came to
     OWNER--REPO/NAME.mmproj       leads to the image encoder of the download NAME, which may be yet to be fetched
     folder-DIGEST/VERSION-QUANT.gguf, and `source`, which holds the folder's path
 
@@ -88,6 +89,10 @@ def repository_home(repo_id: str) -> str:
 
 def link_path(repo_id: str, quant: str | None) -> str:
     return os.path.join(repository_home(repo_id), f"{quant or 'default'}.link")
+
+
+def head_link(repo_id: str, quant: str | None) -> str:
+    return os.path.join(repository_home(repo_id), f"{quant or 'default'}.head")
 
 
 def conversion_path(repo_id: str, quant: str | None) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from decoding_driver import noise
 from engine_rig import Rig, generate
+from fake_hub import serving_hub
 from forward import relative_errors
 from msgspec.structs import replace
 from tiny_heads import write_assistant, write_with_head
@@ -83,6 +84,39 @@ def test_an_assistant_is_not_at_hand_under_a_split_that_parts_its_keys(files):
     path, assistant = files["gemma4"]
     run, [error] = pipe(path, [], "--draft-model", assistant, "--device", "cpu,cpu", "--split", "1,1")
     assert (run.returncode, error["code"]) == (2, "unsupported") and "different devices" in error["message"]
+
+
+@pytest.mark.parametrize(
+    "spec, name, beside",
+    [
+        ("a/b", "m-assistant.Q8_0.gguf", []),
+        ("a/b:f16", "mtp-m-F16.gguf", ["mtp-m-Q8_0.gguf"]),
+        ("a/b:mtp", "MTP/m-Q8_0.gguf", ["m-Q8_0.gguf"]),
+    ],
+)
+def test_an_assistant_is_fetched_once_by_its_repositorys_name(files, tmp_path, monkeypatch, spec, name, beside):
+    path, assistant = files["gemma4"]
+    with serving_hub(tmp_path) as hub:
+        (hub.root / "a/b/MTP").mkdir(parents=True)
+        for each in name, *beside:
+            shutil.copy(assistant if each == name else path, hub.root / "a/b" / each)
+        for variable, value in (hub.variables | {"TOKEND_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(variable, value)
+        first, [plain] = pipe(path, [{"op": "generate", "speculate": False, **HOT}], "--draft-model", spec)
+        assert first.returncode == 0 and hub.fetched == {name}
+    _, [drafted] = pipe(path, [{"op": "generate", **HOT}], "--draft-model", spec, "--drafts", "head")
+    assert drafted["tokens"] == plain["tokens"] and drafted["accepted"] >= 12
+
+
+def test_a_whole_model_that_is_named_for_its_head_is_still_a_draft_model(files, tmp_path, monkeypatch):
+    path, _ = files["qwen35"]
+    with serving_hub(tmp_path) as hub:
+        (hub.root / "a/b").mkdir(parents=True)
+        shutil.copy(path, hub.root / "a/b/m-MTP-Q8_0.gguf")
+        for variable, value in (hub.variables | {"TOKEND_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(variable, value)
+        with Daemon(path, "--draft-model", "a/b", "--drafts", "model") as daemon:
+            assert {"prediction_head", "draft_model"} & set(daemon.ready["features"]) == {"draft_model"}
 
 
 def test_a_head_that_is_left_out_is_not_loaded(files):
