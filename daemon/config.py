@@ -30,6 +30,10 @@ class Config(Struct, frozen=True, kw_only=True):
     listen: Path | None = None
     idle_exit: float | None = None
 
+    @property
+    def auto_device(self) -> bool:
+        return self.device.strip() == "auto"
+
     def check(self) -> None:
         if self.idle_exit is not None and self.listen is None:
             raise BadRequest("--idle-exit needs --listen; on stdio the daemon exits at the end of its input")

@@ -12,6 +12,8 @@ from tokend.daemon.decoding.speculation.source import Source
 from tokend.daemon.defaults import DRAFT_SOURCES
 from tokend.kernels.backend import Backend
 from tokend.kernels.errors import TokendError, Unsupported
+from tokend.kernels.gpu.budget import bytes_for, wanted_context
+from tokend.kernels.gpu.faults import GpuFailure
 from tokend.models.companions import is_head
 from tokend.models.fetch import resolve_drafter
 from tokend.models.gguf_file import GGUFFile, open_gguf
@@ -40,7 +42,9 @@ def open_sources(config: Config, model: Model, tokenizer: Tokenizer, backend: Ba
         from tokend.daemon.decoding.speculation.draft_model import open_draft_model
         from tokend.daemon.decoding.speculation.model_guesses import ModelSource
 
-        sources.append(ModelSource(open_draft_model(given, tokenizer, config.device, config.threads), tokenizer.size))
+        cache = config.cache_bytes or bytes_for(backend.state.layout, wanted_context(config.ctx, model.context))
+        draft = open_draft_model(given, tokenizer, backend.device, config.threads, auto=config.auto_device, spare=cache)
+        sources.append(ModelSource(draft, tokenizer.size))
     elif "model" in named:
         raise Unsupported("--drafts names `model`, but no --draft-model is given")
     return sources
@@ -78,6 +82,8 @@ def _open_head(file: GGUFFile, model: Model, backend: Backend, config: Config) -
 
     try:
         return HeadSource(load_head(file, model), backend, always=set(config.drafts or ()) == {"head"})
+    except GpuFailure:
+        raise  # the file is not to blame
     except TokendError as error:
         cause = error.message.removeprefix(f"{file.path}: ").rstrip(".")
         raise type(error)(f"the prediction head in {file.path} cannot be used: {cause}", **error.details) from None

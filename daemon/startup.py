@@ -19,6 +19,7 @@ from tokend.kernels.cpu import packing
 from tokend.kernels.cpu.weight_cache import DEFAULT_CAP, WeightCache
 from tokend.kernels.devices import host_rank, open_backend
 from tokend.kernels.gpu import faults as gpu_faults
+from tokend.kernels.gpu.budget import wanted_context
 from tokend.kernels.placement import Placement, open_placed
 from tokend.models.cache import weights_folder
 from tokend.models.fetch import resolve_model
@@ -35,7 +36,6 @@ Abort = Callable[[BaseException], NoReturn]
 
 # How long the engine may wait for the GIL, each time it returns from native code, while another thread runs Python.
 _SWITCH_SECONDS = 0.0005
-_USUAL_CONTEXT = 8192  # `auto` splits a model with the CPU unless a GPU has room for this many tokens beside it
 
 
 def open_service(config: Config, abort: Abort) -> BaseService:
@@ -45,14 +45,13 @@ def open_service(config: Config, abort: Abort) -> BaseService:
     model = _open_model(config)
 
     def serve(placement: Placement) -> BaseService:
-        placed = replace(config, device=placement.device, split=placement.split and list(placement.split))
-        return (
-            _serve_language_model(model, placed, abort) if isinstance(model, Model) else _serve_encoder(model, placed)
-        )
+        if isinstance(model, Model):
+            return _serve_language_model(model, config, placement, abort)
+        return _serve_encoder(model, replace(config, device=placement.device))
 
     asked = Placement(config.device, config.split)
     if host_rank() is None:
-        context = config.ctx or min(model.context, _USUAL_CONTEXT) if isinstance(model, Model) else None
+        context = wanted_context(config.ctx, model.context) if isinstance(model, Model) else None
         service = open_placed(model.graph, asked, serve, config.threads, context)
     else:
         service = serve(asked)  # each rank places its own shard
@@ -62,8 +61,8 @@ def open_service(config: Config, abort: Abort) -> BaseService:
     return service
 
 
-def _serve_language_model(model: Model, config: Config, abort: Abort) -> BaseService:
-    wait_for_backend = _in_background(lambda: _open_backend(model, config, abort))
+def _serve_language_model(model: Model, config: Config, placement: Placement, abort: Abort) -> BaseService:
+    wait_for_backend = _in_background(lambda: _open_backend(model, config, placement, abort))
 
     from tokend.daemon.engine.executor import Executor
     from tokend.daemon.service import Service
@@ -71,7 +70,7 @@ def _serve_language_model(model: Model, config: Config, abort: Abort) -> BaseSer
 
     tokenizer = Tokenizer(model.file)
     backend = wait_for_backend()
-    return Service(replace(config, device=backend.device), model, tokenizer, backend, Executor())
+    return Service(config, model, tokenizer, backend, Executor())
 
 
 def _serve_encoder(model: TextEncoder, config: Config) -> BaseService:
@@ -120,8 +119,8 @@ def _open_model(config: Config) -> Model | TextEncoder:
     return load(open_gguf(resolve_model(config.model)), config.ctx, loras)
 
 
-def _open_backend(model: Model, config: Config, abort: Abort) -> Backend:
-    graph, device, threads, split = model.graph, config.device, config.threads, config.split
+def _open_backend(model: Model, config: Config, placement: Placement, abort: Abort) -> Backend:
+    graph, threads, (device, split) = model.graph, config.threads, placement
     if host_rank() is None:
         return open_backend(graph, device, threads=threads, split=split, peer_copy=config.peer_copy)
     from tokend.kernels.split import hosts

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tokend.daemon.ops.image_store import ImageStore
     from tokend.daemon.storage.snapshots import SavedImages
     from tokend.kernels.encoder import Encoder, EncoderInput
+    from tokend.models.vision.projector import Projector
 
 
 class RecentRows:
@@ -67,7 +68,13 @@ class Vision:
                 from tokend.daemon.ops.image_store import ImageStore
                 from tokend.models.vision.projector import load_projector
 
-                self._store, self.available = ImageStore(load_projector(file, self._model, self._tokenizer)), True
+                projector, device = load_projector(file, self._model, self._tokenizer), self._engine.backend.device
+                # `auto` may move the encoder off the GPU. That changes its rows, so it must be known before any
+                # image is named, or the disk cache would mix the two devices' state.
+                if self._config.auto_device and device.startswith("cuda"):
+                    self._encoder = self._open_encoder(projector)
+                    projector.identity += " on the CPU" * (self._encoder.device == "cpu")
+                self._store, self.available = ImageStore(projector), True
             return self._store
 
     def saved(self, images: PromptImages) -> "SavedImages | None":
@@ -107,14 +114,19 @@ class Vision:
                 yield Offload(partial(sequence.disk.files.store_rows, _key(tile), found[tile]))
 
     def _prepare(self, image: Image) -> tuple["Encoder", list["EncoderInput"]]:
-        from tokend.kernels.encoder import open_encoder
-
         store = self.store()
         with holding(self._loading):
             if self._encoder is None:
-                projector, device = store.projector, self._engine.backend.device
-                self._encoder = open_encoder(projector.body, projector.head, device, self._config.threads)
+                self._encoder = self._open_encoder(store.projector)
         return self._encoder, store.inputs(image)
+
+    def _open_encoder(self, projector: "Projector") -> "Encoder":
+        from tokend.kernels.encoder import MAX_ROWS, open_encoder
+        from tokend.kernels.placement import open_beside
+
+        device, threads, auto = self._engine.backend.device, self._config.threads, self._config.auto_device
+        load = partial(open_encoder, projector.body, projector.head, threads=threads)
+        return open_beside("the image encoder", projector.body, load, device, threads, auto=auto, tokens=MAX_ROWS)
 
 
 def _key(tile: PlacedTile) -> bytes:

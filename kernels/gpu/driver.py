@@ -54,7 +54,8 @@ def obstacle(index: int) -> str | None:
     if found.capability < OLDEST_CAPABILITY:
         has, needs = dotted(found.capability), dotted(OLDEST_CAPABILITY)
         return f"the {found.name} has compute capability {has}, and the kernels need {needs} or more"
-    if not os.path.exists(os.path.join(sysconfig.get_config_var("INCLUDEPY"), "Python.h")):
+    # Where Triton looks. INCLUDEPY names the place where Python was built, from which it may have been moved.
+    if not os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h")):
         return "Triton needs Python.h to compile its launcher (install python3-dev, or python3-devel on Fedora)"
     return None
 

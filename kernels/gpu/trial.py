@@ -35,11 +35,13 @@ def try_gpu(model: Graph, index: int, threads: int | None = None, rows: int = RO
         singly = _run(gpu, graph, [0, *range(rows - _SINGLE_ROWS, rows + 1)], 0)
         together = _run(gpu, graph, [0, rows], 1)
     for wanted, one, many in zip(expected, singly, together, strict=True):
-        error = max(_error(many, wanted), _error(one[-_SINGLE_ROWS:], wanted[-_SINGLE_ROWS:]))
+        error, same = _error(many, wanted), np.array_equal(one, many, equal_nan=True)
+        if not same:  # so few rows are otherwise no evidence: most of them may have met near ties
+            error = max(error, _error(one[-_SINGLE_ROWS:], wanted[-_SINGLE_ROWS:]))
         if error > _TOLERANCE:
             by = f"by {error:.0%}" if np.isfinite(error) else "and are not finite"
             raise GpuFailure(gpu.device, f"its results for the model's first layers differ from the CPU's {by}")
-        if exact and not np.array_equal(one, many, equal_nan=True):
+        if exact and not same:
             raise GpuFailure(gpu.device, "its results for a token alone and in a batch are not the same bits")
 
 
@@ -68,6 +70,8 @@ def _run(shard: Shard, graph: Graph, edges: Sequence[int], context: int) -> list
     for node in graph.embed:
         if isinstance(node, Embed) and node.by_position:
             positions[:, node.axis] %= node.table.rows
+    reads_tokens = any(isinstance(node, Embed) and not node.by_position for node in graph.embed)
+    patches = np.random.default_rng(0).random((edges[-1], 0 if reads_tokens else graph.embedding_width), np.float32)
     steps = []
     for slot, (start, stop) in enumerate(pairwise(edges)):
         lane = Lane(
@@ -76,6 +80,7 @@ def _run(shard: Shard, graph: Graph, edges: Sequence[int], context: int) -> list
             PageTables(pages, pages),
             resume=slot - 1 if start else None,
             saves=[(stop - start - 1, slot)],
+            embeddings=[(0, 2 * patches[start:stop] - 1)] if patches.size else (),
             positions=positions[start:stop],
         )
         given = shard.start([lane]).run()

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from tokend.daemon.decoding.speculation.estimates import follow
 from tokend.kernels.backend import Backend, Lane
-from tokend.kernels.devices import open_backend, parse_devices
+from tokend.kernels.devices import open_backend
 from tokend.kernels.errors import ModelMismatch, OutOfMemory
+from tokend.kernels.placement import open_beside
 from tokend.kernels.sampling import Logits
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.models.gguf_file import GGUFFile
@@ -22,8 +23,10 @@ CHUNK_TOKENS = 64  # the most that one tick spends on catching up
 _STATES = MAX_GUESSES + 2  # a slot's recurrent states: one that stands, one for each guess, and one to write
 
 
-def open_draft_model(file: GGUFFile, tokenizer: Tokenizer, device: str, threads: int | None) -> "DraftModel":
-    """Under a layer split, it runs whole on the first device."""
+def open_draft_model(
+    file: GGUFFile, tokenizer: Tokenizer, device: str, threads: int | None, *, auto: bool = False, spare: int = 0
+) -> "DraftModel":
+    """`open_beside` places it, given the main model's `device` and the `spare` bytes that its cache will need."""
     model = load_model(file)
     theirs, ours = Vocabulary(file).spellings, tokenizer.vocabulary.spellings
     if theirs != ours:
@@ -33,7 +36,12 @@ def open_draft_model(file: GGUFFile, tokenizer: Tokenizer, device: str, threads:
             f"--draft-model: the vocabulary of {file.path} differs from the model's: it has {difference}. "
             "Choose a smaller model of the same series."
         )
-    return DraftModel(open_backend(model.graph, parse_devices(device)[0], threads=threads), model.context)
+
+    def load(name: str) -> DraftModel:
+        return DraftModel(open_backend(model.graph, name, threads=threads), model.context)
+
+    tokens = SLOTS * min(model.context, SLOT_TOKENS)
+    return open_beside("the draft model", model.graph, load, device, threads, auto=auto, tokens=tokens, spare=spare)
 
 
 class DraftModel:

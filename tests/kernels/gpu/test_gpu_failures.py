@@ -7,14 +7,20 @@ import sys
 
 import pytest
 import wire
+from image_rig import png, turn
+from tiny_heads import write_with_head
+from tiny_vision import write_seeing_model
 from wire import PATIENCE, Daemon, lines
 
+from tokend.kernels import placement
+from tokend.kernels.errors import Unsupported
 from tokend.kernels.gpu import budget, driver
 from tokend.kernels.state import KVCache, StateLayout
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
 GENERATE = {"op": "generate", "id": 1, "tokens": [1, 2, 3], "max_tokens": 2, "ignore_eos": True}
+STATS = {"op": "stats", "id": 1}
 GOOD_CARD = "8 6 13000"
 
 COMPILE_ERROR = """
@@ -41,8 +47,19 @@ class Broken:
             raise ImportError("libcudnn.so.9: cannot open shared object file")
 sys.meta_path.insert(0, Broken())
 """
-NO_HEADERS = "import sysconfig; sysconfig.get_config_vars()['INCLUDEPY'] = '/no/such/folder'"
+NO_HEADERS = "import sysconfig; sysconfig.get_config_vars()['installed_base'] = '/no/such/folder'"
 NO_ROOM = "from tokend.kernels import placement; placement.free_memory = lambda device: {}"
+FAILS_BESIDE = """
+from tokend.kernels.gpu.backend import CudaShard
+made = CudaShard.__init__
+def only_once(self, *arguments, **options):
+    CudaShard.__init__ = fail
+    made(self, *arguments, **options)
+def fail(self, graph, layers, index, *arguments, **options):
+    from tokend.kernels.gpu.faults import GpuFailure
+    raise GpuFailure("cuda", "no such layout")
+CudaShard.__init__ = only_once
+"""
 LATER_FAULT = """
 import os
 from tokend.kernels.gpu import device, launch
@@ -67,9 +84,9 @@ def inject(monkeypatch, fake_gpu):
     return prepare
 
 
-def serve(model, device):
-    command = wire.serve_command(model, "--device", device, "--cache-bytes", "1M")
-    run = subprocess.run(command, input=lines(GENERATE), capture_output=True, timeout=PATIENCE)
+def serve(model, device, *flags, command=GENERATE):
+    words = wire.serve_command(model, "--device", device, "--cache-bytes", "1M", *flags)
+    run = subprocess.run(words, input=lines(command), capture_output=True, timeout=PATIENCE)
     return run.returncode, list(map(json.loads, run.stdout.splitlines())), run.stderr.decode().splitlines()
 
 
@@ -106,6 +123,49 @@ def test_auto_splits_a_model_that_is_too_large_for_the_card(tiny_model, inject):
     inject(NO_ROOM.format(1 << 20))
     status, (ready, *_), [remark] = serve(path, "auto")
     assert (status, ready["device"]) == (0, "cpu") and "too little for any part" in remark
+
+
+def test_a_draft_model_that_does_not_fit_goes_to_the_cpu_alone(tiny_model, inject):
+    inject(NO_ROOM.format("next(frees)") + "\nfrees = iter([1 << 32, 1 << 29])")
+    status, [ready, _], [remark] = serve(tiny_model(), "auto", "--draft-model", tiny_model(), command=STATS)
+    assert (status, ready["device"]) == (0, "cuda") and "draft_model" in ready["features"]
+    assert "the draft model on the CPU" in remark and "too little" in remark
+
+
+def test_an_image_encoder_that_fails_goes_to_the_cpu_alone_and_names_its_images_anew(inject, tmp_path):
+    model, mmproj = write_seeing_model(tmp_path, "idefics3")
+    inject(FAILS_BESIDE)
+    command = {"op": "tokenize", "id": 1, "messages": [turn(png(0))]}
+    _, [ready, moved], [remark] = serve(model, "auto", "--mmproj", mmproj, command=command)
+    assert ready["device"] == "cuda" and "the image encoder on the CPU" in remark and "no such layout" in remark
+    _, [_, usual], _ = serve(model, "cpu", "--mmproj", mmproj, command=command)
+    assert len(moved["tokens"]) == len(usual["tokens"]) and moved["tokens"] != usual["tokens"]
+
+
+def test_a_prediction_head_that_fails_on_the_gpu_is_left_out(inject, tmp_path):
+    inject(FAILS_BESIDE)
+    status, [ready, _], [remark] = serve(write_with_head(tmp_path / "model.gguf", "qwen35"), "auto", command=STATS)
+    assert (status, ready["device"]) == (0, "cuda") and "prediction_head" not in ready["features"]
+    assert "no such layout" in remark
+
+
+@pytest.mark.parametrize("failure", [Unsupported("no split suits the head"), RuntimeError("CUDA error")])
+def test_auto_blames_the_gpu_for_any_failure_that_the_cpu_does_not_share(tiny_model, monkeypatch, caplog, failure):
+    monkeypatch.setattr(placement, "auto_finds_gpu", lambda: True)
+    monkeypatch.setattr(placement, "_check", lambda *_: None)
+
+    def place(*failing):
+        def load(placed):
+            if placed.device in failing:
+                raise failure
+            return placed.device
+
+        return placement.open_placed(load_model(open_gguf(tiny_model())).graph, placement.Placement("auto"), load, 1)
+
+    with pytest.raises(type(failure)):
+        place("cuda", "cpu")
+    assert not caplog.messages
+    assert place("cuda") == "cpu" and str(failure) in caplog.text
 
 
 @pytest.mark.parametrize("sticky", [True, False])
@@ -151,6 +211,7 @@ def test_a_background_budget_is_modest_unless_a_context_is_asked_for():
     layout = StateLayout(tuple(KVCache(index, 8, 128, None) for index in range(32)), ())  # Llama-3.1-8B's
     small, large = (budget.cache_budget(gibibytes << 30) for gibibytes in (7, 75))
     assert budget.background_budget(layout, small, None) == small // 3
+    assert 1 << 30 < budget.background_budget(layout, 2 << 30, None) < 9 << 27  # 8,192 tokens
     assert 8 << 30 < budget.background_budget(layout, large, None) < 9 << 30
     assert 16 << 30 < budget.background_budget(layout, large, 131072) < 17 << 30
     assert budget.background_budget(layout, small, 131072) == small

@@ -1,8 +1,10 @@
 """Faults are put into the GPU's side of the trial, which otherwise runs as it does at load."""
 
+import numpy as np
 import pytest
 import torch
 from tiny_models import FAMILIES
+from tiny_vision import KINDS, write_seeing_model
 
 from tokend.kernels.gpu import trial
 from tokend.kernels.gpu.backend import CudaShard
@@ -10,6 +12,8 @@ from tokend.kernels.gpu.device import INTERPRETED
 from tokend.kernels.gpu.faults import GpuFailure
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
+from tokend.models.text.tokenizer import Tokenizer
+from tokend.models.vision.projector import load_projector
 
 
 def try_gpu(path, exact=not INTERPRETED):
@@ -55,6 +59,25 @@ def test_wrong_numbers_are_found(tiny_model, spoil, change, cause):
     spoil(change)
     with pytest.raises(GpuFailure, match=cause):
         try_gpu(tiny_model())
+
+
+@pytest.mark.parametrize("kind", ["gemma4"] if INTERPRETED else KINDS)
+def test_an_image_encoder_is_tried_on_patches(tmp_path, spoil, kind):
+    file, mmproj = map(open_gguf, write_seeing_model(tmp_path, kind))
+    body, seen = load_projector(mmproj, load_model(file), Tokenizer(file)).body, []
+    spoil(lambda values: seen.append(values[0]) or values)
+    trial.try_gpu(body, 0, 1, 6 if INTERPRETED else trial.ROWS, not INTERPRETED)
+    assert len(seen[-1].unique(dim=0)) == len(seen[-1])
+
+
+def test_near_ties_in_the_single_rows_are_no_fault(tiny_model, monkeypatch):
+    expected = np.ones((trial.ROWS, 4), np.float32)
+    found = expected * np.where(np.arange(trial.ROWS) < trial.ROWS - 2, 1, 1.5)[:, None]
+    runs = iter([[expected], [found], [found], [expected], [expected * 1.5], [expected * 1.5]])
+    monkeypatch.setattr(trial, "_run", lambda *_: next(runs))
+    try_gpu(tiny_model(), exact=True)
+    with pytest.raises(GpuFailure, match="by 50%"):
+        try_gpu(tiny_model(), exact=True)
 
 
 def test_one_bit_between_a_row_and_a_batch_is_found(tiny_model, spoil):
