@@ -5,7 +5,7 @@ page numbers, what a page held before, or the thread count.
 """
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -54,9 +54,19 @@ class Interrupt:
         return bool(self.flag.value)
 
 
-class StepResult(Struct, frozen=True):
-    hidden: Floats  # [all lanes' outputs in order, width]; the caller's to keep
-    logits: Logits  # a row for each output that asked for one, in order
+class StepResult:
+    """A device may still be at work on it. Draw from the logits before reading `hidden`, and one wait serves both."""
+
+    def __init__(self, hidden: Floats | Callable[[], Floats], logits: Logits) -> None:
+        self._hidden = hidden
+        self.logits = logits  # a row for each output that asked for one, in order
+
+    @property
+    def hidden(self) -> Floats:
+        """[all lanes' outputs in order, width]; the caller's to keep, even if it is first read after later steps."""
+        if callable(self._hidden):
+            self._hidden = self._hidden()
+        return self._hidden
 
 
 class Step(Protocol):

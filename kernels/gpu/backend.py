@@ -1,22 +1,20 @@
 """A range of layers on one GPU."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tokend.kernels.backend import Backend, Interrupt, Lane, StepResult
-from tokend.kernels.gpu.batch import Batch, Shape, padded_rows
-from tokend.kernels.gpu.device import Device
-from tokend.kernels.gpu.launch import Buffer
+from tokend.kernels.gpu.batch import CHUNK_ROWS, Batch, Shape, padded_rows, usual_shapes
+from tokend.kernels.gpu.device import INTERPRETED, Device
+from tokend.kernels.gpu.launch import Buffer, Card
 from tokend.kernels.gpu.lowering import Lowering, Section
 from tokend.kernels.gpu.parameters import Parameters
 from tokend.kernels.gpu.plan import Placement, Plan
-from tokend.kernels.gpu.sampler import DeviceLogits
+from tokend.kernels.gpu.sampler import DeviceLogits, Sampler
 from tokend.kernels.gpu.store import CudaStore, Pools
 from tokend.kernels.graph import Graph
 from tokend.kernels.lanes import LaneChecker
@@ -24,26 +22,28 @@ from tokend.kernels.weights import Floats
 
 Outcome = StepResult | Sequence[object]
 
-_MAX_PLANS = 128
-_USUAL_LOGIT_ROWS = 64
+_MAX_UNUSUAL_PLANS = 32
+_USUAL_LOGITS = 1 << 24
+_FEWEST_USUAL_LOGIT_ROWS = 128  # a product's largest tile of tokens
 
 
 def sections(graph: Graph, layers: range) -> tuple[Section, Section]:
     """The body, and the head, which has no nodes unless the last layer is here."""
     stage = graph.stage(layers)
     parts = [graph.embed + graph.layers[0], *graph.layers[1:]]
-    body = Section([parts[index] for index in layers], stage.takes, stage.gives)
+    body = Section([parts[index] for index in layers], stage.takes, stage.gives, graph.embedding_width)
     if layers.stop < len(graph.layers):
         return body, Section([], [], [])
     return body, Section([graph.head], [graph.hidden], [graph.logits])
 
 
-def place(section: Section, shape: Shape, parameters: Parameters, pools: Pools, shared_bytes: int) -> Placement:
-    return Placement(Lowering(section, Batch(shape, section.tile_tokens), parameters, pools, shared_bytes).program())
+def place(section: Section, shape: Shape, parameters: Parameters, pools: Pools, card: Card) -> Placement:
+    batch = Batch(shape, section.tile_tokens, section.embedding_width)
+    return Placement(Lowering(section, batch, parameters, pools, card).program())
 
 
 def _head_shape(rows: int) -> Shape:
-    return Shape(padded_rows(rows), lanes=1, context=0)
+    return Shape(padded_rows(rows), pages=0)
 
 
 class CudaStep:
@@ -70,9 +70,16 @@ class CudaStep:
 
 
 class CudaShard:
-    chunk_tokens = 1024
+    chunk_tokens = CHUNK_ROWS
 
-    def __init__(self, graph: Graph, layers: range, index: int, beside: "CudaShard | None" = None) -> None:
+    def __init__(
+        self, graph: Graph, layers: range, index: int, beside: "CudaShard | None" = None, warm: bool = not INTERPRETED
+    ) -> None:
+        """A `warm` shard compiles its kernels and captures its usual plans as soon as it has its pools.
+
+        Any other compiles each kernel when a batch first needs it, and captures a plan when it is used again.
+        """
+        self._warm = warm
         self._graph, self._index = graph, index
         self._device = Device(index)
         self.device = self._device.name
@@ -82,7 +89,9 @@ class CudaShard:
         )
         self._checker = LaneChecker(graph, self.state.layout)
         self._body, self._head = sections(graph, layers)
-        self._plans: OrderedDict[tuple[Section, Shape], Plan] = OrderedDict()
+        self._captured: dict[tuple[Section, Shape], Plan] = {}
+        self._plans: dict[tuple[Section, Shape], Plan] = {}  # the others, least recently used first
+        self._sampler = Sampler(graph.vocab, self._device)
         self._counters = {"plan_hits": 0, "plan_misses": 0}
 
         # Lowering loads the weights that it meets. A dry run tells what they will need before any is read.
@@ -95,6 +104,11 @@ class CudaShard:
             self._lower_largest(self._parameters)
             self._device.release()
             self._scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device.place)
+        self._overflow = self._scratch.new_empty(0)  # for batches that need more
+
+        self.state.watch(self._replan)
+        if any(self.state.capacity.values()) or not (self.state.layout.caches or self.state.layout.blocks):
+            self._replan()
 
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> CudaStep:
         self._checker.check(lanes, self.state.capacity)
@@ -113,58 +127,99 @@ class CudaShard:
             return self._run_head(torch.tensor(hidden))
 
     def beside(self, graph: Graph) -> Backend:
-        return cast(Backend, CudaShard(graph, range(len(graph.layers)), self._index, self))
+        return cast(Backend, CudaShard(graph, range(len(graph.layers)), self._index, self, self._warm))
 
     def counters(self) -> Mapping[str, int]:
         return dict(self._counters)
 
     def close(self) -> None:
-        self._plans.clear()
+        self._warm = False
+        self._replan()
         self._parameters = Parameters(self._device.place)
-        self._scratch = self._scratch.new_empty(0)
+        self._sampler = Sampler(self._graph.vocab, self._device)
+        self._scratch = self._overflow = self._scratch.new_empty(0)
         if not self._graph.borrowed:
             self.state.reserve(0)
         self._device.release()
 
     def _lower_largest(self, parameters: Parameters) -> int:
-        """Returns the scratch memory that usual batches need."""
-        usual = {self._body: Shape(self.chunk_tokens, 64, 1 << 15), self._head: _head_shape(_USUAL_LOGIT_ROWS)}
-        return max(
-            place(section, shape, parameters, self.state.pools, self._device.shared_bytes).nbytes
-            for section, shape in usual.items()
-        )
+        """Returns the scratch memory that the largest usual batches need."""
+        return max(self._place(*key, parameters).nbytes for key in dict(self._usual()).items())
+
+    def _usual(self) -> list[tuple[Section, Shape]]:
+        """Every other batch launches only kernels that one of these does."""
+        logit_rows = min(max(_USUAL_LOGITS // self._graph.vocab, _FEWEST_USUAL_LOGIT_ROWS), CHUNK_ROWS)
+        heads = usual_shapes(logit_rows) if any(self._head.layers) else []
+        return [*((self._body, shape) for shape in usual_shapes()), *((self._head, _head_shape(s.rows)) for s in heads)]
+
+    def _place(self, section: Section, shape: Shape, parameters: Parameters) -> Placement:
+        return place(section, shape, parameters, self.state.pools, self._device.card)
+
+    def _replan(self) -> None:
+        self._captured.clear()
+        self._plans.clear()
+        if not self._warm:
+            return
+        with self._device.working():
+            placements = {key: self._place(*key, self._parameters) for key in self._usual()}
+            if (needed := max(placement.nbytes for placement in placements.values())) > len(self._scratch):
+                self._scratch = self._scratch.new_empty(0)  # freed first
+                self._scratch = self._allocate("working memory", needed)
+            plans = {key: Plan(placement, self._scratch, self._device) for key, placement in placements.items()}
+            self._capture(plans.values())
+            if any(self._head.layers):
+                self._sampler.capture()
+        self._captured = plans
+
+    def _capture(self, plans: Collection[Plan]) -> None:
+        self._device.prepare([call for plan in plans for segment in plan.segments for call in segment])
+        for plan in plans:
+            plan.capture()
+
+    def _allocate(self, what: str, nbytes: int) -> Tensor:
+        with self._device.allocating(what, nbytes, "lower --cache-bytes"):
+            return self._scratch.new_empty(nbytes)
 
     def _plan(self, section: Section, shape: Shape) -> Plan:
         key = section, shape
-        if key in self._plans:
-            self._counters["plan_hits"] += 1
-            self._plans.move_to_end(key)
-            return self._plans[key]
-        self._counters["plan_misses"] += 1
-        placement = place(section, shape, self._parameters, self.state.pools, self._device.shared_bytes)
-        if placement.nbytes > len(self._scratch):
-            with self._device.allocating(f"a batch of {shape.rows} tokens", placement.nbytes, "lower --cache-bytes"):
-                self._scratch = self._scratch.new_empty(placement.nbytes)
-            self._plans.clear()  # they would keep the smaller scratch alive
-        if len(self._plans) == _MAX_PLANS:
-            self._plans.popitem(last=False)
-        plan = self._plans[key] = Plan(placement, self._scratch, self._device)
+        plan = self._captured.get(key) or self._plans.pop(key, None)
+        self._counters["plan_hits" if plan else "plan_misses"] += 1
+        if plan is None:
+            plan = self._new_plan(section, shape)
+        elif not self._warm and not plan.is_captured:
+            with self._device.working():
+                self._capture([plan])
+        if key not in self._captured:
+            if len(self._plans) == _MAX_UNUSUAL_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
         return plan
+
+    def _new_plan(self, section: Section, shape: Shape) -> Plan:
+        placement = self._place(section, shape, self._parameters)
+        if placement.nbytes <= len(self._scratch):
+            return Plan(placement, self._scratch, self._device)
+        if placement.nbytes > len(self._overflow):
+            self._plans = {key: plan for key, plan in self._plans.items() if plan.scratch is self._scratch}
+            self._overflow = self._overflow.new_empty(0)  # freed first
+            self._overflow = self._allocate(f"a batch of {shape.rows} tokens", placement.nbytes)
+        return Plan(placement, self._overflow, self._device)
 
     def _finish(self, plan: Plan, lanes: Sequence[Lane], tokens: int) -> Outcome:
         gives = [plan.rows(value, tokens) for value in plan.program.gives]
         if not self._head.layers:
             return [rows.clone() for rows in gives]
-        wanted = np.concatenate([np.arange(len(lane.outputs)) >= len(lane.outputs) - lane.logits for lane in lanes])
-        hidden = gives[0].index_select(0, plan.field(plan.program.batch["outputs"], len(wanted)))
-        # The head is queued before the hidden rows are fetched, so that the GPU does not wait for the host.
-        logits = self._run_head(hidden if wanted.all() else hidden[torch.from_numpy(np.flatnonzero(wanted))])
-        return StepResult(hidden.cpu().numpy(), logits)
+        batch, (hidden,) = plan.program.batch, gives
+        outputs = plan.field(batch["outputs"], sum(len(lane.outputs) for lane in lanes))
+        scored = plan.field(batch["scored"], sum(lane.logits for lane in lanes))
+        # Nothing here waits. The head, and then the caller's draws, are queued while the GPU is still in the layers.
+        fetch_hidden = self._device.download(hidden.index_select(0, outputs))
+        return StepResult(fetch_hidden, self._run_head(hidden.index_select(0, scored)))
 
     def _run_head(self, hidden: Tensor) -> DeviceLogits:
         if not len(hidden):
-            return DeviceLogits(torch.empty(0, self._graph.vocab), self._device)
+            return DeviceLogits(torch.empty(0, self._graph.vocab), self._sampler)
         plan = self._plan(self._head, _head_shape(len(hidden)))
         plan.load({plan.program.takes[0].view.buffer: hidden})
         plan.run(0)
-        return DeviceLogits(plan.rows(plan.program.gives[0], len(hidden)), self._device)
+        return DeviceLogits(plan.rows(plan.program.gives[0], len(hidden)), self._sampler)

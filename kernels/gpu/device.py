@@ -1,40 +1,48 @@
 """A GPU, or the host's memory where Triton's interpreter stands in for one."""
 
 import functools
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+from torch import Tensor
 
 from tokend.kernels.errors import OutOfMemory, TokendError
 from tokend.kernels.gpu import driver, faults
 from tokend.kernels.gpu.faults import GpuFailure
+from tokend.kernels.gpu.launch import Card, Launch
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_KERNELS_VERSION = 1  # raise it with any change to a kernel's rounding
+_KERNELS_VERSION = 2  # raise it with any change to a kernel's rounding
 _INTERPRETER_FREE_BYTES = 4 << 30
-_INTERPRETER_SHARED_BYTES = 227 << 10
+_INTERPRETER_CARD = Card(227 << 10, processors=2)
+_MAX_COMPILERS = 16
 
 
 class Device:
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}" if index else "cuda"
+        self._waits = 0
         if INTERPRETED:
             _mend_interpreter()
             self.place = torch.device("cpu")
-            self.shared_bytes = _INTERPRETER_SHARED_BYTES
+            self.card = _INTERPRETER_CARD
             self.arithmetic = f"cuda-{_KERNELS_VERSION}-interpreter"
             return
         if not torch.cuda.is_available():
             raise GpuFailure(self.name, _why_torch_sees_none(index))
         gpu = torch.cuda.get_device_properties(index)
         self.place = torch.device("cuda", index)
-        self.shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        shared_bytes = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+        self.card = Card(shared_bytes, gpu.multi_processor_count)
         self.arithmetic = f"cuda-{_KERNELS_VERSION}-sm{gpu.major}{gpu.minor}-triton{triton.__version__}"
 
     def free_bytes(self) -> int:
@@ -72,8 +80,14 @@ class Device:
         except torch.OutOfMemoryError:
             raise shortage from None
 
+    def prepare(self, launches: Sequence[Launch]) -> None:
+        """Compiles their kernels and loads them onto the GPU, but runs none."""
+        if not INTERPRETED:
+            for kernel in compile_all(launches):
+                kernel[1, 1, 1]  # asking for a launcher loads it
+
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A quicker way to repeat `work`, which must only launch kernels that have run before. It is not run now."""
+        """A quicker way to repeat `work`, which must only launch kernels that are prepared. It is not run now."""
         if INTERPRETED:
             return work
         graph = torch.cuda.CUDAGraph()
@@ -86,9 +100,31 @@ class Device:
                 graph.capture_end()
         return graph.replay
 
+    def upload(self, source: Tensor, target: Tensor | None = None) -> Tensor:
+        """Queues a copy from any device. From ordinary memory, torch would first wait for the GPU to finish."""
+        target = torch.empty_like(source, device=self.place) if target is None else target
+        if source.is_cpu and not INTERPRETED:
+            source = source.pin_memory()
+        return target.copy_(source, non_blocking=True)
+
+    def download(self, source: Tensor) -> Callable[[], np.ndarray]:
+        """Queues a copy to the host, and returns a function that gives it. One wait serves all that are queued."""
+        copy = torch.empty(source.shape, dtype=source.dtype, pin_memory=not INTERPRETED)
+        copy.copy_(source, non_blocking=True)
+        waits = self._waits
+
+        def fetch() -> np.ndarray:
+            if self._waits == waits:
+                with self.working():
+                    self.wait()
+            return copy.numpy().copy()  # pinned memory is scarce, and the caller may keep this
+
+        return fetch
+
     def wait(self) -> None:
         if not INTERPRETED:
             torch.cuda.current_stream(self.place).synchronize()
+        self._waits += 1
 
     def release(self) -> None:
         """Give back to the driver what torch keeps of freed tensors."""
@@ -112,6 +148,21 @@ class Device:
             **details,
             available=available,
         )
+
+
+def compile_all(launches: Sequence[Launch]) -> list[Any]:
+    """Each launch's kernel. Those that Triton has not kept from an earlier run are compiled side by side."""
+
+    def start_all() -> list[Any]:
+        return [call.kernel.warmup(grid=call.grid, **call.arguments) for call in launches]
+
+    def compile_in_threads() -> None:
+        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS))
+        with threads, triton.AsyncCompileMode(threads):
+            start_all()
+
+    copy_context().run(compile_in_threads)  # after an error, Triton would leave the mode on in this context
+    return start_all()
 
 
 def _why_torch_sees_none(index: int) -> str:

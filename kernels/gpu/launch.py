@@ -1,6 +1,6 @@
 """Kernel calls as data, so that they can be sized, replayed, and compiled where there is no GPU."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,13 @@ class View(Struct, frozen=True):
     start: int
 
 
+class Card(Struct, frozen=True):
+    """What launches are sized by. It never changes a bit of their results."""
+
+    shared_bytes: int  # that one program may use
+    processors: int
+
+
 class Launch(Struct, frozen=True):
     kernel: Any
     grid: tuple[int, ...]
@@ -33,6 +40,11 @@ class Launch(Struct, frozen=True):
         self.kernel[self.grid](**self.arguments)
 
 
+def run_all(launches: Sequence[Launch]) -> None:
+    for call in launches:
+        call.run()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: object) -> Launch:
     # Left to fuse multiplies and adds, the compiler could round one formula differently in two kernels.
     return Launch(kernel, grid, arguments | {"enable_fp_fusion": False})
@@ -41,7 +53,7 @@ def launch(kernel: Any, grid: tuple[int, ...], **arguments: object) -> Launch:
 class Value(Struct, frozen=True):
     """Float32 rows: some columns of a buffer of [rows, parts, stride], to be summed over the parts in order.
 
-    A matrix product leaves a part for each range of its columns, and whichever kernel reads them adds them up.
+    A small matrix product leaves a part for each range of its columns, and whichever kernel reads them adds them up.
     """
 
     view: View

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from tokend.kernels import graph
 from tokend.kernels.gpu.batch import Batch
-from tokend.kernels.gpu.launch import Launch, Value
+from tokend.kernels.gpu.launch import Card, Launch, Value
 from tokend.kernels.gpu.matrices import FORMS, Form
 from tokend.kernels.gpu.ops import attention, delta_net, experts, matmul, rope
 from tokend.kernels.gpu.ops.convolve import convolve
 from tokend.kernels.gpu.ops.matmul import Routes
-from tokend.kernels.gpu.ops.rows import concat, given, norm, pointwise, position_factors
+from tokend.kernels.gpu.ops.rows import concat, given, norm, pointwise, position_factors, start_norm
 from tokend.kernels.gpu.ops.scan import selective_scan
 from tokend.kernels.gpu.ops.values import Halves, Result
 from tokend.kernels.gpu.parameters import Parameters
@@ -34,34 +34,39 @@ class Program(Struct, frozen=True):
 class Section:
     """Layers that run as one plan: a shard's, or the head."""
 
-    def __init__(self, layers: Sequence[Sequence[Node]], takes: Sequence[Rows], gives: Sequence[Rows]) -> None:
+    def __init__(
+        self, layers: Sequence[Sequence[Node]], takes: Sequence[Rows], gives: Sequence[Rows], embedding_width: int = 0
+    ) -> None:
         self.layers, self.takes, self.gives = layers, takes, gives
         nodes = [node for layer in layers for node in layer]
         sizes = [attention.tile_tokens(node) for node in nodes if isinstance(node, graph.Attention)]
         self.tile_tokens = min(sizes, default=1)
+        self.embedding_width = embedding_width if any(isinstance(node, graph.Given) for node in nodes) else 0
         self.readers: dict[Rows, list[Node]] = defaultdict(list)
-        self.multiplied: set[Rows] = set()  # wanted as halves
+        self.multiplied: set[Rows] = set()  # wanted as halves, within the layer that makes them
         self.read = set(gives)  # wanted as float32
-        for node in nodes:
-            inputs = node.inputs()
-            for rows in inputs:
-                self.readers[rows].append(node)
-            if isinstance(node, graph.Project | graph.Gated | graph.Experts):
-                self.multiplied.add(node.x)
-                inputs.remove(node.x)
-            self.read.update(inputs)
+        for layer in layers:
+            made = {node.out for node in layer}
+            for node in layer:
+                inputs = node.inputs()
+                for rows in inputs:
+                    self.readers[rows].append(node)
+                if isinstance(node, graph.Project | graph.Gated | graph.Experts) and node.x in made:
+                    self.multiplied.add(node.x)
+                    inputs.remove(node.x)
+                self.read.update(inputs)
 
 
 class Lowering:
     """Fuses nodes only within a layer, so that a model gives the same bits wherever it is split."""
 
-    def __init__(self, section: Section, batch: Batch, parameters: Parameters, pools: Pools, shared_bytes: int) -> None:
+    def __init__(self, section: Section, batch: Batch, parameters: Parameters, pools: Pools, card: Card) -> None:
         self._section = section
         self._batch = batch
         self._rows = batch.shape.rows
         self._parameters = parameters
         self._pools = pools
-        self._shared_bytes = shared_bytes
+        self._card = card
         self._values = {rows: Value.new(self._rows, rows.width) for rows in section.takes}
         self._halves: dict[Rows, Halves] = {}
         self._head_norms: dict[Rows, graph.Norm] = {}
@@ -71,7 +76,7 @@ class Lowering:
         takes = list(self._values.values())
         layers = []
         for layer in self._section.layers:
-            self._launches = []
+            self._launches, self._halves = [], {}
             for node in layer:
                 if node.out not in self._values:
                     self._lower(node, layer)
@@ -90,8 +95,11 @@ class Lowering:
                 emit(given(node, values[node.otherwise] if node.otherwise else None, self._batch, self._result(node)))
             case graph.Norm() if self._belongs_to_attention(node, layer):
                 self._head_norms[node.out] = node
+            case graph.Norm() if self._belongs_to_products(node):
+                self._halves[node.out] = Halves.new(self._rows, node.size, eps=float(node.eps))
+                emit(start_norm(values[node.x], floats(node.gain), self._halves[node.out]))
             case graph.Norm():
-                emit(norm(node, values[node.x], floats(node.gain), floats(node.bias), self._result(node)))
+                emit(norm(node, values[node.x], floats(node.gain), floats(node.bias), self._result(node, scales=1)))
             case graph.Project():
                 self._project(node, layer)
             case graph.ProjectHeads():
@@ -130,12 +138,14 @@ class Lowering:
                 _, matrices = self._pools.slots(node.block)
                 constants = [floats(array) for array in (node.decay, node.step_bias, node.skip)]
                 xbc, steps = values[node.xbc], values[node.steps]
-                values[node.out] = self._run(selective_scan(node.block, xbc, steps, constants, matrices, self._batch))
+                values[node.out] = self._run(
+                    selective_scan(node.block, xbc, steps, constants, matrices, self._batch, self._card)
+                )
             case graph.DeltaNet():
                 inputs = [values[rows] for rows in (node.qkv, node.alpha, node.beta)]
                 constants = [floats(array) for array in (node.convolution, node.decay, node.alpha_bias)]
                 slots = self._pools.slots(node.block)
-                values[node.out], calls = delta_net.delta_net(node, inputs, constants, slots, self._batch)
+                values[node.out], calls = delta_net.delta_net(node, inputs, constants, slots, self._batch, self._card)
                 self._launches += calls
             case _:
                 raise NotImplementedError(f"the GPU has no kernel for {type(node).__name__}")
@@ -170,13 +180,17 @@ class Lowering:
             by_form[FORMS[linear.weight.type]].append(linear)
         results: dict[Linear, Value] = {}
         for stacked in by_form.values():
-            out, call = matmul.multiply(self._parameters.matrix(stacked), x, self._shared_bytes, residual, routes)
+            out, call = matmul.multiply(self._parameters.matrix(stacked), x, self._card, residual, routes)
             self._launches.append(call)
             first = 0
             for linear in stacked:
                 results[linear] = out.columns(first, linear.weight.rows)
                 first += linear.weight.rows
         return [results[linear] for linear in linears]
+
+    def _belongs_to_products(self, node: graph.Norm) -> bool:
+        plain = not node.centered and node.bias is None and node.size == node.out.width
+        return plain and node.out in self._section.multiplied and node.out not in self._section.read
 
     def _belongs_to_attention(self, node: graph.Norm, layer: Sequence[Node]) -> bool:
         readers = self._section.readers[node.out]
@@ -201,7 +215,8 @@ class Lowering:
         q, k, v = heads(node.q), heads(node.k), heads(node.v)
         queries, call = rope.rope_and_store(node, q, k, v, frequencies, axes, pages, self._batch)
         self._launches.append(call)
-        self._launches += attention.attend(node, queries, floats(node.sinks), pages, self._batch, self._result(node))
+        result = self._result(node, scales=0)
+        self._launches += attention.attend(node, queries, floats(node.sinks), pages, self._batch, self._card, result)
 
     def _experts(self, node: graph.Experts) -> None:
         scales, bias = self._parameters.floats(node.scales), self._parameters.floats(node.routing.bias)
@@ -219,11 +234,11 @@ class Lowering:
         self._launches.append(call)
         return value
 
-    def _result(self, node: Node) -> Result:
-        """Room for a node's rows, in the forms that its readers want."""
+    def _result(self, node: Node, scales: int | None = None) -> Result:
+        """Room for a node's rows, in the forms that its readers want. `scales` is as for `Halves.new`."""
         rows = node.out
         if rows in self._section.multiplied:
-            self._halves[rows] = Halves.new(self._rows, rows.width)
+            self._halves[rows] = Halves.new(self._rows, rows.width, scales)
         if rows in self._section.read or rows not in self._halves:
             self._values[rows] = Value.new(self._rows, rows.width)
         return Result(self._values.get(rows), self._halves.get(rows))

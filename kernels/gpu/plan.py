@@ -1,13 +1,13 @@
 """A program placed in scratch memory, which all of a shard's plans share, and replayed as CUDA graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain
 
 from torch import Tensor
 
 from tokend.kernels.gpu.device import Device
-from tokend.kernels.gpu.launch import Buffer, Launch, Value, View
+from tokend.kernels.gpu.launch import Buffer, Launch, Value, View, run_all
 from tokend.kernels.gpu.lowering import Program
 
 _ALIGNMENT = 256
@@ -56,11 +56,6 @@ def bind(call: Launch, tensors: Mapping[Buffer, Tensor]) -> Launch:
     return Launch(call.kernel, call.grid, {name: resolve(argument) for name, argument in call.arguments.items()})
 
 
-def _run_all(launches: Sequence[Launch]) -> None:
-    for call in launches:
-        call.run()
-
-
 class Plan:
     """Runs in segments, between which a step can be set aside."""
 
@@ -68,27 +63,27 @@ class Plan:
         self.program = placement.program
         self._placement = placement
         self._device = device
+        self.scratch = scratch
         self._tensors = placement.tensors(scratch)
         layers = [[bind(call, self._tensors) for call in layer] for layer in self.program.layers]
         self.segments = layers if self.program.batch.shape.rows > _MAX_UNBROKEN_ROWS else [list(chain(*layers))]
-        self._compiled: set[int] = set()
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._runs: list[Callable[[], None]] = [partial(run_all, launches) for launches in self.segments]
+        self.is_captured = False
+
+    def capture(self) -> None:
+        """Until then it runs launch by launch. Its kernels must have been prepared."""
+        for index, launches in enumerate(self.segments):
+            if launches:
+                self._runs[index] = self._device.record(self._runs[index])
+        self.is_captured = True
 
     def run(self, segment: int) -> None:
-        """The first run compiles and loads the kernels, which a capture must not do. The second one captures."""
-        launches = self.segments[segment]
-        if segment not in self._compiled or not launches:
-            _run_all(launches)
-            self._compiled.add(segment)
-            return
-        if segment not in self._replays:
-            self._replays[segment] = self._device.record(partial(_run_all, launches))
-        self._replays[segment]()
+        self._runs[segment]()
 
     def load(self, contents: Mapping[Buffer, Tensor]) -> None:
         """Fill the start of each buffer, from any device."""
         for buffer, tensor in contents.items():
-            self._tensors[buffer][: tensor.numel()].copy_(tensor.reshape(-1))
+            self._device.upload(tensor.reshape(-1), self._tensors[buffer][: tensor.numel()])
 
     def save(self, segment: int) -> dict[Buffer, Tensor]:
         """A copy of all that `segment` and those after it need, for other plans will use the same memory."""

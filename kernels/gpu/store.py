@@ -1,7 +1,8 @@
 """Pages and slots in GPU memory. Each pool is one tensor with a row per unit, so a unit is copied in one go."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -52,12 +53,20 @@ class CudaStore:
         self.capacity = dict.fromkeys(Pool, 0)
         self.pools = Pools(layout, self.capacity, device.place)
         self._device = device
+        self._watchers: list[WeakMethod[Callable[[], None]]] = []
+
+    def watch(self, method: Callable[[], None]) -> None:
+        """Has `method` called after each `reserve`, for plans hold the old ones' addresses."""
+        self._watchers.append(WeakMethod(method))
 
     def default_budget(self) -> int:
         return cache_budget(self._device.free_bytes())
 
     def reserve(self, budget: int) -> Mapping[Pool, int]:
         self.allocate(budget)
+        for watcher in self._watchers:
+            if method := watcher():
+                method()
         return self.capacity
 
     def allocate(self, budget: int) -> None:

@@ -30,7 +30,7 @@ def try_gpu(model: Graph, index: int, threads: int | None = None, rows: int = RO
     with closing(CpuShard(graph, layers, threads)) as cpu:
         cpu.state.reserve(budget)
         expected = _run(cpu, graph, [0, rows], 0)
-    with closing(CudaShard(graph, layers, index)) as gpu:
+    with closing(CudaShard(graph, layers, index, warm=False)) as gpu:
         gpu.state.allocate(budget)
         singly = _run(gpu, graph, [0, *range(rows - _SINGLE_ROWS, rows + 1)], 0)
         together = _run(gpu, graph, [0, rows], 1)

@@ -1,16 +1,16 @@
 """Compiles the launches that real plans make, with no GPU, and describes the machine code.
 
-Triton cannot compile in a process that interprets, so the tests run this file: `gpu_compile.py CAPABILITY`.
+Triton cannot compile in a process that interprets, so the tests run this file. It prints a line for each kernel.
 """
 
-import contextlib
+import argparse
 import json
+import os
 import re
 import subprocess
-import sys
 import tempfile
+from itertools import pairwise
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,21 +19,30 @@ from triton.backends.compiler import GPUTarget
 
 from tokend.kernels.gpu.backend import place, sections
 from tokend.kernels.gpu.batch import Shape
-from tokend.kernels.gpu.launch import Launch
+from tokend.kernels.gpu.device import compile_all
+from tokend.kernels.gpu.launch import Card
 from tokend.kernels.gpu.matrices import FORMS
 from tokend.kernels.gpu.parameters import Parameters
 from tokend.kernels.gpu.plan import bind
-from tokend.kernels.gpu.sampler import DeviceLogits
+from tokend.kernels.gpu.sampler import Sampler
 from tokend.kernels.gpu.store import Pools
 from tokend.kernels.graph import WHOLE_SPAN, Activation, Linear, Rope, Routing
 from tokend.kernels.ops import Ops
-from tokend.kernels.sampling import Draw, Sampling
 from tokend.kernels.state import Pool
 from tokend.kernels.weights import Weight, WeightType
 
-# What a block may use: the least of any GPU that runs code of that generation.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
-DECODE, PREFILL = Shape(1, 1, 4096), Shape(1024, 2, 4096)
+# By compute capability: the shared memory that a block may use, and the multiprocessors of a common card.
+CARDS = {
+    80: Card(163 << 10, 108),
+    86: Card(99 << 10, 82),
+    89: Card(99 << 10, 128),
+    90: Card(227 << 10, 132),
+    100: Card(227 << 10, 148),
+    120: Card(99 << 10, 170),
+}
+EXHAUSTIVE = bool(os.environ.get("TOKEND_TEST_ALL_GPUS"))
+DECODE, PREFILL = Shape(1), Shape(1024)
+_MMA = r"\w*mma\w*\.sync\S+|tcgen05\.mma\S+"
 META = torch.device("meta")
 
 
@@ -55,7 +64,9 @@ def llama_8b(ops, x):
     qkv = ops.linear(normed, linear(q4, 4096, 4096), linear(q4, 1024, 4096), linear(q4, 1024, 4096))
     mixed = ops.attention(*qkv, ops.kv_cache(8, 128), rope=Rope(floats(64), interleaved=True))
     x = ops.linear_add(mixed, linear(q4, 4096, 4096), residual=x)
-    inner = ops.gated(x, linear(q4, 14336, 4096), linear(q4, 14336, 4096), Activation.SILU)
+    inner = ops.gated(
+        ops.rms_norm(x, floats(4096), 1e-5), linear(q4, 14336, 4096), linear(q4, 14336, 4096), Activation.SILU
+    )
     return ops.linear_add(inner, linear(q6, 4096, 14336), residual=x)
 
 
@@ -121,46 +132,45 @@ MODELS = [
     (8192, WeightType.F16, delta_net, [DECODE]),
     (128 * 192, WeightType.F16, deepseek_v3, [DECODE]),
     (6144, WeightType.F16, mamba, [DECODE]),
-    (1152, WeightType.F16, image_encoder, [Shape(4096, 1, 4096, embedding_width=1152)]),
-    (1024, WeightType.F16, every_form, [DECODE]),
+    (1152, WeightType.F16, image_encoder, [Shape(4096)]),
+    (1024, WeightType.F16, every_form, [DECODE, PREFILL] if EXHAUSTIVE else [DECODE]),
     (1024, WeightType.IQ2_XS, most_staged, [PREFILL]),
 ]
 
 
-def plan_launches(graph, shape, shared_bytes):
+def one_layer(width, kind, layer):
+    table = linear(kind, 262_144, width).weight
+    return Ops().record(
+        lambda ops: ops.embed(table),
+        lambda ops, x, _: layer(ops, x),
+        lambda ops, x: ops.linear(x, linear(WeightType.F16, 262_144, x.width))[0],
+        1,
+    )
+
+
+def plan_launches(graph, shape, card):
     body, _ = sections(graph, range(len(graph.layers)))
-    placement = place(body, shape, Parameters(META), Pools(graph.state, dict.fromkeys(Pool, 1), META), shared_bytes)
+    placement = place(body, shape, Parameters(META), Pools(graph.state, dict.fromkeys(Pool, 1), META), card)
     tensors = placement.tensors(torch.empty(placement.nbytes, dtype=torch.uint8, device=META))
     return [bind(call, tensors) for layer in placement.program.layers for call in layer]
 
 
-def model_launches(shared_bytes):
+def launches_of(names, card):
     for width, kind, layer, shapes in MODELS:
-        table = linear(kind, 262_144, width).weight
-        graph = Ops().record(
-            lambda ops, table=table: ops.embed(table),
-            lambda ops, x, _, layer=layer: layer(ops, x),
-            lambda ops, x: ops.linear(x, linear(WeightType.F16, 262_144, x.width))[0],
-            1,
-        )
-        for shape in shapes:
-            yield from plan_launches(graph, shape, shared_bytes)
-
-
-def sampler_launches():
-    launches = []
-    logits = DeviceLogits(torch.zeros(1, 128_256), SimpleNamespace(place="cpu", working=contextlib.nullcontext))
-    with patch.object(Launch, "run", lambda call: launches.append(call)):
-        logits.sample([Draw(0, 0, Sampling(bias={0: 1.0}))])
-        logits.score([0], [0])
-    return launches
+        if layer.__name__ in names:
+            for shape in shapes:
+                yield from plan_launches(one_layer(width, kind, layer), shape, card)
+    if "sampler" in names:
+        yield from Sampler(128_256, SimpleNamespace(place=META)).launches()
 
 
 def variant(call):
     arguments = call.arguments
     form = arguments["LAYOUT"].form if "LAYOUT" in arguments else None
+    if call.kernel.__name__ == "_multiply":
+        return form, arguments["TOKENS"], arguments["OUT_PARTS"] < arguments["PARTS"], arguments["members"] is None
     absent = [name for name, argument in arguments.items() if argument is None]
-    return call.kernel.__name__, form, *absent, *map(arguments.get, ("TOKENS", "SIZE", "ACTIVATION"))
+    return call.kernel.__name__, form, *absent, *map(arguments.get, ("SIZE", "ACTIVATION"))
 
 
 def pretend_to_have(capability):
@@ -172,8 +182,21 @@ def pretend_to_have(capability):
     )
 
 
-def describe(call):
-    kernel = call.kernel.warmup(grid=call.grid, **call.arguments)
+def chained_dots(kernel):
+    """How many dots take another's result as their accumulator."""
+    dots = dict(re.findall(r"(%[\w.]+) = tt\.dot %\S+, %\S+, (%[\w.]+)", kernel.asm["ttir"]))
+    return sum(accumulator in dots for accumulator in dots.values())
+
+
+def dots_left_in_flight(kernel):
+    """How many of sm_90's dots with an operand in registers reach the end of their block with no wait for them all."""
+    events = re.findall(
+        r"warp_group_dot %.*: tensor<|warp_group_dot_wait.*pendings = 0|scf\.yield", kernel.asm["ttgir"]
+    )
+    return sum(first.endswith("tensor<") and second == "scf.yield" for first, second in pairwise(events))
+
+
+def describe(call, kernel):
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -187,8 +210,10 @@ def describe(call):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         # Less the count of tokens, which does not touch the order of a sum.
-        "matrix_instructions": sorted({re.sub(r"n\d+k", "k", name) for name in re.findall(r"\w*mma\w*\.sync\S+", ptx)}),
+        "matrix_instructions": sorted({re.sub(r"n\d+k", "k", name) for name in re.findall(_MMA, ptx)}),
         "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "chained_dots": chained_dots(kernel),
+        "dots_left_in_flight": dots_left_in_flight(kernel),
         "wide_async_copies": bool(re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.global", ptx)),
         "rough_trigonometry": bool(re.search(r"(sin|cos)\.approx", ptx)),
@@ -196,9 +221,14 @@ def describe(call):
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    pretend_to_have(capability)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=CARDS)
+    parser.add_argument("models", nargs="*", default=[*(layer.__name__ for _, _, layer, _ in MODELS), "sampler"])
+    parser.add_argument("--kernels", nargs="+", help="only those of these names")
+    options = parser.parse_args()
+    pretend_to_have(options.capability)
     # The same kernel with other strides is not worth the time that it takes to compile.
-    launches = (*model_launches(SHARED_BYTES[capability]), *sampler_launches())
-    for call in {variant(call): call for call in launches}.values():
-        print(json.dumps(describe(call)), flush=True)
+    calls = {variant(call): call for call in launches_of(options.models, CARDS[options.capability])}.values()
+    calls = [call for call in calls if not options.kernels or call.kernel.__name__ in options.kernels]
+    for call, kernel in zip(calls, compile_all(calls), strict=True):
+        print(json.dumps(describe(call, kernel)))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokend.kernels.gpu.batch import Batch
-from tokend.kernels.gpu.launch import Launch, Value, operand
+from tokend.kernels.gpu.launch import Card, Launch, Value, operand
 from tokend.kernels.gpu.ops.convolve import convolve
 from tokend.kernels.gpu.ops.scan import launch_scan, scan_tile
 from tokend.kernels.gpu.ops.values import launch_by_rows, read
@@ -18,6 +18,7 @@ def delta_net(
     constants: list[Tensor | None],
     state: tuple[Tensor, Tensor],
     batch: Batch,
+    card: Card,
 ) -> tuple[Value, list[Launch]]:
     """`inputs` and `constants` are the node's, in its order. `state` is the histories and the matrices, by slot."""
     block, rows = node.block, batch.shape.rows
@@ -46,6 +47,7 @@ def delta_net(
         block,
         matrices,
         batch,
+        card,
         mixed=mixed.view,
         gates=gates.view,
         out=out.view,
@@ -90,6 +92,7 @@ def _scan(
     gates,
     matrices,
     lanes,
+    live_lanes,
     resumes,
     saves,
     out,
@@ -104,10 +107,6 @@ def _scan(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
-    first_row = tl.load(lanes + 2 * tl.program_id(0))
-    rows = tl.load(lanes + 2 * tl.program_id(0) + 1)
-    if rows == 0:
-        return
     head, key, value, heads, keys, values = scan_tile(
         tl.program_id(1), tl.program_id(2), VALUE_HEADS, KEY_SIZE, VALUE_SIZE, HEADS, KEYS, VALUES
     )
@@ -117,24 +116,26 @@ def _scan(
     key_column, value_column = key_head * KEY_SIZE + key, head * VALUE_SIZE + value
 
     matrices += (head * KEY_SIZE + key) * VALUE_SIZE + value
-    resume = tl.load(resumes + first_row).to(tl.int64)
-    state = tl.full((HEADS, KEYS, VALUES), 0.0, tl.float32)
-    if resume >= 0:
-        state = tl.load(matrices + resume * SLOT_STRIDE, mask=keys & values, other=0.0)
-    for row in range(first_row, first_row + rows):
-        inputs = mixed + tl.cast(row, tl.int64) * (2 * KEY_WIDTH + VALUE_WIDTH)
-        q = tl.load(inputs + key_column, mask=keys, other=0.0)
-        k = tl.load(inputs + KEY_WIDTH + key_column, mask=keys, other=0.0)
-        v = tl.load(inputs + 2 * KEY_WIDTH + value_column, mask=values, other=0.0)
-        lasting = tl.load(gates + row * (2 * VALUE_HEADS) + head, mask=heads, other=0.0)
-        taken = tl.load(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, mask=heads, other=0.0)
-        save = tl.load(saves + row).to(tl.int64)
+    for lane in range(tl.program_id(0), tl.load(live_lanes), tl.num_programs(0)):
+        first_row, rows = tl.load(lanes + 2 * lane), tl.load(lanes + 2 * lane + 1)
+        resume = tl.load(resumes + first_row).to(tl.int64)
+        state = tl.full((HEADS, KEYS, VALUES), 0.0, tl.float32)
+        if resume >= 0:
+            state = tl.load(matrices + resume * SLOT_STRIDE, mask=keys & values, other=0.0)
+        for row in range(first_row, first_row + rows):
+            inputs = mixed + tl.cast(row, tl.int64) * (2 * KEY_WIDTH + VALUE_WIDTH)
+            q = tl.load(inputs + key_column, mask=keys, other=0.0)
+            k = tl.load(inputs + KEY_WIDTH + key_column, mask=keys, other=0.0)
+            v = tl.load(inputs + 2 * KEY_WIDTH + value_column, mask=values, other=0.0)
+            lasting = tl.load(gates + row * (2 * VALUE_HEADS) + head, mask=heads, other=0.0)
+            taken = tl.load(gates + row * (2 * VALUE_HEADS) + VALUE_HEADS + head, mask=heads, other=0.0)
+            save = tl.load(saves + row).to(tl.int64)
 
-        q *= tl.rsqrt((tl.sum(q * q, axis=1, keep_dims=True) + eps) * KEY_SIZE)
-        k *= tl.rsqrt(tl.sum(k * k, axis=1, keep_dims=True) + eps)
-        state *= lasting
-        state += k * (taken * (v - tl.sum(k * state, axis=1, keep_dims=True)))
-        y = tl.sum(q * state, axis=1, keep_dims=True)
-        tl.store(out + tl.cast(row, tl.int64) * VALUE_WIDTH + value_column, y, mask=values)
-        if save >= 0:
-            tl.store(matrices + save * SLOT_STRIDE, state, mask=keys & values)
+            q *= tl.rsqrt((tl.sum(q * q, axis=1, keep_dims=True) + eps) * KEY_SIZE)
+            k *= tl.rsqrt(tl.sum(k * k, axis=1, keep_dims=True) + eps)
+            state *= lasting
+            state += k * (taken * (v - tl.sum(k * state, axis=1, keep_dims=True)))
+            y = tl.sum(q * state, axis=1, keep_dims=True)
+            tl.store(out + tl.cast(row, tl.int64) * VALUE_WIDTH + value_column, y, mask=values)
+            if save >= 0:
+                tl.store(matrices + save * SLOT_STRIDE, state, mask=keys & values)

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokend.kernels.gpu.batch import CHUNK_ROWS
 from tokend.kernels.gpu.launch import Buffer, Launch, Value, View, launch, operand
 from tokend.kernels.gpu.ops.matmul import Routes, token_tile
-from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, launch_by_rows, read
+from tokend.kernels.gpu.ops.values import NARROW_ELEMENTS, launch_by_rows, read
 from tokend.kernels.graph import Experts
 
 _GROUP_BLOCK = 1024
@@ -19,7 +20,7 @@ def route(
     """Returns the routes, and each pair's share. Rows of padding go to no expert."""
     used, routing = node.used, node.routing
     experts, pairs = scores.width, scores.rows * used
-    tile_size = token_tile(triton.cdiv(pairs, experts))
+    tile_size = token_tile(triton.cdiv(min(scores.rows, CHUNK_ROWS) * used, experts))
     tiles = min(pairs, experts + pairs // tile_size)
     chosen, shares = Buffer(torch.int32, pairs), Buffer(torch.float32, pairs)
     routes = Routes(Buffer(torch.int32, tiles * tile_size), Buffer(torch.int32, tiles * 2), tile_size, pairs, used)
@@ -74,7 +75,7 @@ def route_heads(rows: int, heads: int, live: View) -> tuple[Routes, Launch]:
 
 def mix(results: Value, shares: Buffer, used: int) -> tuple[Value, Launch]:
     out = Value.new(results.rows // used, results.width)
-    columns = min(out.width, TILE_ELEMENTS)
+    columns = min(out.width, NARROW_ELEMENTS)
     arguments = {**operand("x", results), "shares": shares, "out": out.view, "WIDTH": out.width, "USED": used}
     return out, launch_by_rows(_mix, out.rows, 1, columns, triton.cdiv(out.width, columns), **arguments)
 

@@ -10,24 +10,21 @@ from msgspec import Struct
 from torch import Tensor
 
 from tokend.kernels.gpu import matrices
-from tokend.kernels.gpu.launch import Buffer, Launch, Value, View, launch, operand
+from tokend.kernels.gpu.batch import CHUNK_ROWS
+from tokend.kernels.gpu.launch import Buffer, Card, Launch, Value, View, launch, operand
 from tokend.kernels.gpu.matrices import ROW_TILE, Layout
-from tokend.kernels.gpu.ops.values import Halves, read
+from tokend.kernels.gpu.ops.values import COMPILED, MAX_PARTS, Halves, accumulate, count_parts, part_columns, read
 
 STEP = tl.constexpr(matrices.STEP_COLUMNS)
 TERNARY_GROUPS = tl.constexpr(matrices.TERNARY_GROUPS)
 POWERS_OF_3 = tl.constexpr(int.from_bytes(bytes([1, 3, 9, 27, 81]), "little"))
-COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _IQ4_BYTES = bytes(value + 128 for value in _IQ4_VALUES)
 IQ4_LOW = tl.constexpr(int.from_bytes(_IQ4_BYTES[:8], "little", signed=True))
 IQ4_HIGH = tl.constexpr(int.from_bytes(_IQ4_BYTES[8:], "little", signed=True))
 
-# One token must keep enough programs busy to fill the memory bus, so a short matrix is cut along its columns too.
-_WANTED_PROGRAMS = 512
-_MAX_PARTS = 8
-_MIN_PART_STEPS = 4
+_PROGRAMS_PER_PROCESSOR = 2  # of ROW_TILE rows each, below which a product does not fill the card
 _SPARE_SHARED_BYTES = 8192
 _EMBED_ROWS = 32
 
@@ -58,23 +55,20 @@ def token_tile(tokens: int) -> int:
 
 
 def multiply(
-    matrix: Matrix, x: Halves, shared_bytes: int, residual: Value | None = None, routes: Routes | None = None
+    matrix: Matrix, x: Halves, card: Card, residual: Value | None = None, routes: Routes | None = None
 ) -> tuple[Value, Launch]:
     """With `routes`, the result has a row for each pair, and `x` one for each pair or for each token."""
     layout = matrix.layout
-    programs = layout.rows // ROW_TILE * (routes.used if routes else 1)
-    parts = max(1, min(_WANTED_PROGRAMS // programs, _MAX_PARTS, layout.steps // _MIN_PART_STEPS))
-    part_steps = triton.cdiv(layout.steps, parts)
-    parts = triton.cdiv(layout.steps, part_steps)
-    out = Value.new(routes.pairs if routes else x.rows, layout.rows, parts)
-
     tokens = routes.tile_size if routes else token_tile(x.rows)
     tiles = routes.tiles.size // 2 if routes else triton.cdiv(x.rows, tokens)
-    rows = 2 * ROW_TILE if tokens == 128 and layout.rows % (2 * ROW_TILE) == 0 else ROW_TILE
-    step_words = triton.cdiv(layout.gains_at, layout.steps)
-    if layout.form.values == "ternary":  # steps do not line up with its tiles, so each group stages a whole one
-        step_words += matrices.STEP_COLUMNS // 2
-    stage_bytes = tokens * matrices.STEP_COLUMNS * 2 + rows * 4 * step_words
+    # With too few programs, each part gets its own, and the readers add them up. Otherwise one program does, in the
+    # same order. From a whole chunk on it always does, so that no larger batch needs a kernel of its own.
+    few = tiles * (layout.rows // ROW_TILE) < _PROGRAMS_PER_PROCESSOR * card.processors
+    spread = few and (routes.pairs // routes.used if routes else x.rows) < CHUNK_ROWS
+    parts = count_parts(x.width) if spread else 1
+    out = Value.new(routes.pairs if routes else x.rows, layout.rows, parts)
+
+    rows, stages = _tile_rows_and_stages(layout, tokens, card.shared_bytes - _SPARE_SHARED_BYTES)
     return out, launch(
         _multiply,
         (tiles * (layout.rows // rows), parts),
@@ -83,6 +77,8 @@ def multiply(
         bias=matrix.bias,
         x=x.data,
         scales=x.scales,
+        squares=x.squares,
+        eps=x.eps,
         **operand("residual", residual),
         out=out.view,
         members=routes and routes.members,
@@ -93,13 +89,28 @@ def multiply(
         WIDTH=x.width,
         RESIDUAL_WIDTH=residual.width if residual else 0,
         FAN_OUT=out.rows // x.rows,
-        PARTS=parts,
-        PART_STEPS=part_steps,
+        SCALES=x.scales.size // x.rows if x.scales else 0,
+        PARTS=count_parts(x.width),
+        PART_STEPS=part_columns(x.width) // matrices.STEP_COLUMNS,
+        OUT_PARTS=parts,
         ROWS=rows,
         TOKENS=tokens,
         num_warps=rows // 16,
-        num_stages=max(2, min(4 if tokens < 64 else 3, (shared_bytes - _SPARE_SHARED_BYTES) // stage_bytes)),
+        num_stages=stages,
     )
+
+
+def _tile_rows_and_stages(layout: Layout, tokens: int, shared_bytes: int) -> tuple[int, int]:
+    # A ternary step does not line up with its tiles, so each group stages a whole one. So do a codebook's entries.
+    bulky = layout.form.values == "ternary" or layout.form.codebook is not None
+    step_words = triton.cdiv(layout.gains_at, layout.steps) + bulky * matrices.STEP_COLUMNS // 2
+
+    def stages(rows: int) -> int:
+        return int(shared_bytes // (tokens * matrices.STEP_COLUMNS * 2 + rows * 4 * step_words))
+
+    tall = tokens == 128 and layout.rows % (2 * ROW_TILE) == 0 and (not bulky or stages(2 * ROW_TILE) >= 2)
+    rows = 2 * ROW_TILE if tall else ROW_TILE
+    return rows, max(2, min(4 if tokens < 64 else 3, stages(rows)))
 
 
 def embed(matrix: Matrix, indexes: View, rows: int) -> tuple[Value, Launch]:
@@ -126,6 +137,8 @@ def _multiply(
     bias,
     x,
     scales,
+    squares,
+    eps,
     residual,
     out,
     members,
@@ -138,16 +151,17 @@ def _multiply(
     LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr,
     FAN_OUT: tl.constexpr,
+    SCALES: tl.constexpr,
     PARTS: tl.constexpr,
     PART_STEPS: tl.constexpr,
+    OUT_PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
-    GROUP: tl.constexpr = LAYOUT.form.group
     # Programs that run together share their weights, which then come from memory once.
     tile = tl.program_id(0) % tiles
     row = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    part = tl.program_id(1)
+    part = tl.program_id(1) if OUT_PARTS > 1 else 0
     token = tile * TOKENS + tl.arange(0, TOKENS)[None, :]
     if members is not None:
         filled = tl.load(tile_experts + 2 * tile + 1)
@@ -164,22 +178,48 @@ def _multiply(
     source = token // FAN_OUT
     x += source.to(tl.int64) * WIDTH
 
+    gains = _gains(words, LAYOUT, row)
+    factors = _input_factors(scales, squares, eps, source, live, SCALES, PARTS, WIDTH)
+    ALL_PARTS: tl.constexpr = OUT_PARTS < PARTS
     total = tl.full((ROWS, TOKENS), 0.0, tl.float32)
-    for step in range(part * PART_STEPS, tl.minimum((part + 1) * PART_STEPS, LAYOUT.steps)):
-        for group in tl.static_range(STEP // GROUP):
-            column = step * STEP + group * GROUP + tl.arange(0, GROUP)[:, None]
-            inputs = tl.load(
-                x + column, mask=live & (column < WIDTH) if LAYOUT.steps * STEP > WIDTH else live, other=0.0
-            )
-            total = tl.dot(_weights(words, codebook, LAYOUT, row, step, group), inputs, total)
+    # The first part starts from the bias and the residual.
+    if bias is not None:
+        total += tl.load(bias + row, mask=part == 0, other=0.0)
+    if residual is not None:
+        wanted = live & (row < RESIDUAL_WIDTH) & (part == 0)
+        total += read(residual, RESIDUAL_STRIDE, RESIDUAL_PARTS, token, row, wanted)
 
-    total = total * _gains(words, LAYOUT, row) * tl.load(scales + source, mask=live, other=0.0)
-    if part == 0:
-        if bias is not None:
-            total += tl.load(bias + row)
-        if residual is not None:
-            total += read(residual, RESIDUAL_STRIDE, RESIDUAL_PARTS, token, row, live & (row < RESIDUAL_WIDTH))
-    tl.store(out + (token.to(tl.int64) * PARTS + part) * LAYOUT.rows + row, total, mask=live)
+    stop = LAYOUT.steps if ALL_PARTS else tl.minimum((part + 1) * PART_STEPS, LAYOUT.steps)
+    products = tl.full((ROWS, TOKENS), 0.0, tl.float32)
+    for step in range(part * PART_STEPS, stop):
+        column = step * STEP + tl.arange(0, STEP)[:, None]
+        inputs = tl.load(x + column, mask=live & (column < WIDTH) if LAYOUT.steps * STEP > WIDTH else live, other=0.0)
+        weights = _groups(words, codebook, LAYOUT, row, step, 0, STEP // LAYOUT.form.group)
+        products = accumulate(weights, inputs, products)
+        if ALL_PARTS:  # noqa: SIM102 (decided when compiling)
+            if ((step + 1) % PART_STEPS == 0) | (step + 1 == LAYOUT.steps):
+                total += products * gains * _of_part(factors, step // PART_STEPS)
+                products = tl.full((ROWS, TOKENS), 0.0, tl.float32)
+    if not ALL_PARTS:
+        total += products * gains * _of_part(factors, part)
+    tl.store(out + (token.to(tl.int64) * OUT_PARTS + part) * LAYOUT.rows + row, total, mask=live)
+
+
+@triton.jit
+def _input_factors(scales, squares, eps, source, live, SCALES: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr):
+    """[parts, tokens]. Dealt out among all the threads, they take few registers while the loop runs."""
+    part = tl.arange(0, MAX_PARTS)[:, None]
+    factors = tl.full((MAX_PARTS, source.shape[1]), 1.0, tl.float32)
+    if scales is not None:
+        factors = tl.load(scales + source * SCALES + part % SCALES, mask=live, other=0.0)
+    if squares is not None:
+        factors *= tl.rsqrt(read(squares, 1, PARTS, source, 0, live) / WIDTH + eps)
+    return factors
+
+
+@triton.jit
+def _of_part(factors, part):
+    return tl.sum(tl.where(tl.arange(0, MAX_PARTS)[:, None] == part, factors, 0.0), axis=0)[None, :]
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -198,6 +238,18 @@ def _embed(words, codebook, indexes, out, count, LAYOUT: tl.constexpr, ROWS: tl.
 @triton.jit
 def _gains(words, LAYOUT: tl.constexpr, row):
     return tl.load(words + LAYOUT.gains_at * LAYOUT.rows + row).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _groups(words, codebook, LAYOUT: tl.constexpr, row, step, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """Some of a step's groups, side by side. Each thread already holds its share of them, so nothing moves."""
+    if COUNT == 1:
+        weights = _weights(words, codebook, LAYOUT, row, step, FIRST)
+    else:
+        left = _groups(words, codebook, LAYOUT, row, step, FIRST, COUNT // 2)
+        right = _groups(words, codebook, LAYOUT, row, step, FIRST + COUNT // 2, COUNT // 2)
+        weights = tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (row.shape[0], COUNT * LAYOUT.form.group))
+    return weights
 
 
 @triton.jit

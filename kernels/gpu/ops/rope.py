@@ -9,11 +9,10 @@ from torch import Tensor
 from tokend.kernels import state
 from tokend.kernels.gpu.batch import Batch
 from tokend.kernels.gpu.launch import Buffer, Launch, Value, operand
-from tokend.kernels.gpu.ops.values import launch_by_rows, read
+from tokend.kernels.gpu.ops.values import NARROW_ELEMENTS, launch_by_rows, read
 from tokend.kernels.graph import Attention
 
 PAGE_TOKENS = tl.constexpr(state.PAGE_TOKENS)
-_MAX_ROW_ELEMENTS = 16384  # of one program's tile; more would not fit the registers
 
 
 class Heads(Struct, frozen=True):
@@ -28,7 +27,7 @@ class Heads(Struct, frozen=True):
 
 
 def heads_at_once(heads: int, size: int) -> int:
-    return int(min(triton.next_power_of_2(heads), _MAX_ROW_ELEMENTS // triton.next_power_of_2(size)))
+    return int(min(triton.next_power_of_2(heads), max(1, NARROW_ELEMENTS // triton.next_power_of_2(size))))
 
 
 def page_arguments(node: Attention, pages: Tensor, batch: Batch) -> dict[str, object]:

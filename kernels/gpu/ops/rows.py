@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tokend.kernels.gpu.batch import Batch
 from tokend.kernels.gpu.launch import Launch, Value, View, operand
-from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Result, launch_by_rows, read, write
+from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, Halves, Result, launch_by_rows, part_columns, read, write
 from tokend.kernels.graph import Activation, Concat, Given, Norm
 
 
@@ -25,6 +25,12 @@ def norm(node: Norm, x: Value, gain: Tensor | None, bias: Tensor | None, result:
         CENTERED=node.centered,
         GAIN_BY_HEAD=gain is not None and len(gain) > node.size,
     )
+
+
+def start_norm(x: Value, gain: Tensor | None, halves: Halves) -> Launch:
+    """All of an RMS norm that needs no sum over the whole row. The products that read `halves` do the rest."""
+    arguments = {**operand("x", x), "gain": gain, "squares": halves.squares}
+    return _launch_by_columns(_start_norm, x.rows, Result(halves=halves), **arguments)
 
 
 def pointwise(
@@ -67,15 +73,15 @@ def given(node: Given, otherwise: Value | None, batch: Batch, result: Result) ->
         brought=batch["brought"],
         **operand("otherwise", otherwise),
         START=node.start,
-        EMBEDDING_WIDTH=batch.shape.embedding_width,
+        EMBEDDING_WIDTH=batch.embedding_width,
     )
 
 
 def _launch_by_columns(kernel: object, rows: int, result: Result, **arguments: object) -> Launch:
-    """Programs divide the columns, unless they make halves, which are scaled by the whole row."""
-    columns = result.width if result.halves else min(result.width, TILE_ELEMENTS)
+    """Programs divide the columns. Those that make halves take one part each, which has its own scale."""
+    columns = min(part_columns(result.width), result.width if result.halves else min(result.width, TILE_ELEMENTS))
     blocks = triton.cdiv(result.width, columns)
-    return launch_by_rows(kernel, rows, 1, columns, blocks, **arguments, **result.arguments())
+    return launch_by_rows(kernel, rows, 1, columns, blocks, **arguments, **result.arguments(), BLOCK=columns)
 
 
 def position_factors(positions: View, rows: int, growth: float, period: int) -> tuple[Value, Launch]:
@@ -101,6 +107,13 @@ def concat(node: Concat, a: Value, b: Value) -> tuple[Value, Launch]:
         FROM_B=b.width // node.groups,
         SHARED=node.shared,
     )
+
+
+@triton.jit
+def _block_columns(block, WIDTH: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr):
+    """And which of them exist."""
+    offset = tl.arange(0, COLUMNS)[None, None, :]
+    return block * BLOCK + offset, (offset < BLOCK) & (block * BLOCK + offset < WIDTH)
 
 
 @triton.jit
@@ -146,20 +159,20 @@ def _given(
     WIDTH: tl.constexpr,
     START: tl.constexpr,
     EMBEDDING_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    live, inside = row < count, column < WIDTH
+    column, inside = _block_columns(tl.program_id(1), WIDTH, BLOCK, COLUMNS)
+    live = row < count
     y = tl.zeros((ROWS, 1, COLUMNS), tl.float32)
     if otherwise is not None:
         y = read(otherwise, OTHERWISE_STRIDE, OTHERWISE_PARTS, row, column, live & inside)
-    if embeddings is not None:
-        own = tl.load(brought + row, mask=live, other=0) != 0
-        y = tl.where(own, read(embeddings, EMBEDDING_WIDTH, 1, row, START + column, own & inside), y)
-    write(y, out, halves, scales, WIDTH, row, column, live, inside)
+    own = tl.load(brought + row, mask=live, other=0) != 0
+    y = tl.where(own, read(embeddings, EMBEDDING_WIDTH, 1, row, START + column, own & inside), y)
+    write(y, out, halves, scales, WIDTH, row, column, tl.program_id(1), live, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -223,7 +236,34 @@ def _norm(
         y *= tl.load(gain + element, mask=element < SIZE, other=0.0)
     if bias is not None:
         y += tl.load(bias + element, mask=element < SIZE, other=0.0)
-    write(y, out, halves, scales, WIDTH, row, head * SIZE + element, live, inside)
+    write(y, out, halves, scales, WIDTH, row, head * SIZE + element, 0, live, inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _start_norm(
+    x,
+    gain,
+    squares,
+    out,
+    halves,
+    scales,
+    count,
+    X_STRIDE: tl.constexpr,
+    X_PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None], tl.program_id(1)
+    column, inside = _block_columns(part, WIDTH, BLOCK, COLUMNS)
+    live = row < count
+    y = read(x, X_STRIDE, X_PARTS, row, column, live & inside)
+    tl.store(squares + row * tl.num_programs(1) + part, tl.sum(y * y, axis=2, keep_dims=True), mask=live)
+    if gain is not None:
+        y *= tl.load(gain + column, mask=inside, other=0.0)
+    write(y, out, halves, scales, WIDTH, row, column, part, live, inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -249,13 +289,14 @@ def _pointwise(
     BROADCAST: tl.constexpr,
     TAKEN: tl.constexpr,
     SKIPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    live, inside = row < count, column < WIDTH
+    column, inside = _block_columns(tl.program_id(1), WIDTH, BLOCK, COLUMNS)
+    live = row < count
     y = read(x, X_STRIDE, X_PARTS, row, column + column // TAKEN * SKIPPED if SKIPPED else column, live & inside)
     y = activate(y, ACTIVATION)
     if times is not None:
@@ -271,4 +312,4 @@ def _pointwise(
         y += read(plus, PLUS_STRIDE, PLUS_PARTS, row, column, live & inside)
     if low is not None:
         y = tl.where(y > high, high, tl.where(y < low, low, y))
-    write(y, out, halves, scales, WIDTH, row, column, live, inside)
+    write(y, out, halves, scales, WIDTH, row, column, tl.program_id(1), live, inside)

@@ -8,10 +8,12 @@ import triton
 import triton.language as tl
 
 # The columns of a table of 64-bit settings, with a row for each draw. The last six are float64.
-ROW, NOISE_KEY, MASK, TOP_K, COLDNESS, TOP_P, LOG_MIN_P, REPEAT, PRESENCE, FREQUENCY, SETTINGS = map(
-    tl.constexpr, range(11)
+# ADDRESS is that of its logits, so that one captured graph can draw from any plan's.
+ADDRESS, NOISE_KEY, MASK, TOP_K, RANKED, COLDNESS, TOP_P, LOG_MIN_P, REPEAT, PRESENCE, FREQUENCY, SETTINGS = map(
+    tl.constexpr, range(12)
 )
 
+RANKS = tl.constexpr(8)  # the most of a row's best tokens that these kernels list
 GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
 FIRST_MIXER = tl.constexpr(0xBF58476D1CE4E5B9)
 SECOND_MIXER = tl.constexpr(0x94D049BB133111EB)
@@ -45,13 +47,24 @@ def _rounded(score):
 
 
 @triton.jit
-def make_keys(logits, settings, masks, keys, noise, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _list_best(key, out, count):
+    for rank in range(count):
+        best = tl.max(key)
+        tl.store(out + rank, best)
+        key = tl.where(key == best, BANNED, key)
+
+
+@triton.jit
+def make_keys(settings, masks, keys, noise, leaders, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """`leaders` gets the best raw keys of each program, as many as the draw wants ranked."""
     draw = tl.program_id(1).to(tl.int64)
     settings += draw * SETTINGS
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCAB
-    logit = tl.load(logits + tl.load(settings + ROW) * VOCAB + token, mask=inside, other=0.0)
+    logit = tl.load(tl.load(settings + ADDRESS).to(tl.pointer_type(tl.float32)) + token, mask=inside, other=0.0)
     key = _key(logit, token)
+    leaders += (draw * tl.num_programs(0) + tl.program_id(0)) * RANKS
+    _list_best(tl.where(inside, key, BANNED), leaders, tl.load(settings + RANKED).to(tl.int32))
     mask = tl.load(settings + MASK)
     if mask >= 0:
         word = tl.load(masks + mask * ((VOCAB + 31) // 32) + token // 32, mask=inside, other=0)
@@ -66,30 +79,49 @@ def make_keys(logits, settings, masks, keys, noise, VOCAB: tl.constexpr, BLOCK: 
         tl.store(noise + draw * VOCAB + token, -tl.log(-tl.log(uniform)), mask=inside)
 
 
-@triton.jit(do_not_specialize=["count"])
-def edit_keys(settings, edits, keys, count, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """Applies bias and penalties. Each edit is a draw, a token, how often that came lately, and a float64 bias."""
-    index = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)
-    draw, token = tl.load(edits + 4 * index), tl.load(edits + 4 * index + 1)
-    seen = tl.load(edits + 4 * index + 2).to(tl.float64)
-    settings += draw * SETTINGS
-    key = tl.load(keys + draw * VOCAB + token)
-    score = _rounded(_score(key) + _real(edits + 4 * index, 3))
-    repeat = _real(settings, REPEAT)
-    penalized = _rounded(tl.where(score > 0.0, score / repeat, score * repeat))
-    penalized = _rounded(penalized - _real(settings, PRESENCE) - seen * _real(settings, FREQUENCY))
-    edited = _key(tl.where(seen > 0.0, penalized, score).to(tl.float32), token)
-    own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) < count
-    tl.store(keys + draw * VOCAB + token, edited, mask=own & (key != BANNED) & (key != BROKEN))
+@triton.jit
+def edit_keys(settings, edits, keys, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Applies bias and penalties. Each edit is a draw, a token, how often that came lately, and a float64 bias.
+
+    They follow a row that begins with their count.
+    """
+    count = tl.load(edits).to(tl.int32)
+    for first in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        edit = edits + 4 * (1 + tl.minimum(index, count - 1))
+        draw, token, seen = tl.load(edit), tl.load(edit + 1), tl.load(edit + 2).to(tl.float64)
+        own = settings + draw * SETTINGS
+        key = tl.load(keys + draw * VOCAB + token)
+        score = _rounded(_score(key) + _real(edit, 3))
+        repeat = _real(own, REPEAT)
+        penalized = _rounded(tl.where(score > 0.0, score / repeat, score * repeat))
+        penalized = _rounded(penalized - _real(own, PRESENCE) - seen * _real(own, FREQUENCY))
+        edited = _key(tl.where(seen > 0.0, penalized, score).to(tl.float32), token)
+        tl.store(keys + draw * VOCAB + token, edited, mask=(index < count) & (key != BANNED) & (key != BROKEN))
 
 
 @triton.jit
-def choose(settings, keys, noise, floors, chosen, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """`floors` has the last key that each draw's top-k keeps. A draw with no answer gives -1."""
+def choose(
+    settings,
+    keys,
+    noise,
+    leaders,
+    chosen,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LISTS: tl.constexpr,
+    LEADERS: tl.constexpr,
+):
+    """A draw's row of `chosen` gets its token, or -1 if it has no answer, and then the keys of its ranking."""
     draw = tl.program_id(0).to(tl.int64)
     settings += draw * SETTINGS
     keys += draw * VOCAB
     noise += draw * VOCAB
+    chosen += draw * (1 + RANKS)
+    ranked, leader = tl.load(settings + RANKED).to(tl.int32), tl.arange(0, LEADERS)
+    listed = (leader < LISTS * RANKS) & (leader % RANKS < ranked)
+    _list_best(tl.load(leaders + draw * (LISTS * RANKS) + leader, mask=listed, other=BANNED), chosen + 1, ranked)
+
     tops = tl.full((BLOCK,), BANNED, tl.int64)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
@@ -100,8 +132,11 @@ def choose(settings, keys, noise, floors, chosen, VOCAB: tl.constexpr, BLOCK: tl
     winner = top
     coldness = _real(settings, COLDNESS)
     if valid & (coldness > 0.0):
-        top_k = tl.load(settings + TOP_K) > 0
-        above = tl.maximum(tl.load(floors + draw, mask=top_k, other=BANNED), BANNED + 1) - 1
+        above, top_k = tl.full((), BANNED, tl.int64), tl.load(settings + TOP_K)
+        if top_k > 0:
+            # A bound that leaves k of the tops takes no pass over the keys, and seldom leaves more than k of them.
+            above = _bound(tops, None, above, top, top_k, VOCAB, BLOCK)
+            above = _bound(None, keys, above, top, top_k, VOCAB, BLOCK)
         log_min_p, top_p = _real(settings, LOG_MIN_P), _real(settings, TOP_P)
         winner = _noisy_best(keys, noise, top, above, coldness, log_min_p, VOCAB, BLOCK)
         if top_p < 1.0:
@@ -112,7 +147,32 @@ def choose(settings, keys, noise, floors, chosen, VOCAB: tl.constexpr, BLOCK: tl
             while dropped:
                 winner = _noisy_best(keys, noise, top, winner, coldness, log_min_p, VOCAB, BLOCK)
                 dropped = (winner != top) & (_weight(keys, top, winner, coldness, VOCAB, BLOCK) >= limit)
-    tl.store(chosen + draw, tl.where(valid, ~winner & LAST_ID, -1))
+    tl.store(chosen, tl.where(valid, ~winner & LAST_ID, -1))
+
+
+@triton.jit
+def _bound(held, keys, low, high, wanted, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Raises `low` by bisection until no more than `wanted` keys are over it. No two tokens have the same key."""
+    count = _count_over(held, keys, low, VOCAB, BLOCK)
+    while count > wanted:
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        over = _count_over(held, keys, middle, VOCAB, BLOCK)
+        enough = over >= wanted
+        low, high, count = tl.where(enough, middle, low), tl.where(enough, high, middle), tl.where(enough, over, count)
+    return low
+
+
+@triton.jit
+def _count_over(held, keys, bound, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """Of the keys `held` in registers, or else of those in memory."""
+    if held is not None:
+        counts = (held > bound).to(tl.int32)
+    else:
+        counts = tl.full((BLOCK,), 0, tl.int32)
+        for first in range(0, VOCAB, BLOCK):
+            token = first + tl.arange(0, BLOCK)
+            counts += (tl.load(keys + token, mask=token < VOCAB, other=BANNED) > bound).to(tl.int32)
+    return tl.sum(counts)
 
 
 @triton.jit
@@ -144,9 +204,9 @@ def _weight(keys, top, above, coldness, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def softmax_totals(logits, rows, totals, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def softmax_totals(addresses, totals, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """For each row, its highest logit, and the sum of exp(logit - that), or NaN if one is not finite."""
-    logits += tl.load(rows + tl.program_id(0)) * VOCAB
+    logits = tl.load(addresses + tl.program_id(0)).to(tl.pointer_type(tl.float32))
     peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
     for first in range(0, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)

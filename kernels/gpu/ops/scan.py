@@ -8,22 +8,32 @@ import triton.language as tl
 from torch import Tensor
 
 from tokend.kernels.gpu.batch import Batch
-from tokend.kernels.gpu.launch import Launch, Value, launch, operand
+from tokend.kernels.gpu.launch import Card, Launch, Value, launch, operand
 from tokend.kernels.gpu.ops.values import TILE_ELEMENTS, read
 from tokend.kernels.state import Recurrent
 
+_PROGRAMS_PER_PROCESSOR = 16
 
-def launch_scan(kernel: Any, block: Recurrent, matrices: Tensor, batch: Batch, **arguments: object) -> Launch:
-    """A program holds a tile of [heads, keys, values] of one lane's matrices, with all the keys in it."""
+
+def launch_scan(
+    kernel: Any, block: Recurrent, matrices: Tensor, batch: Batch, card: Card, **arguments: object
+) -> Launch:
+    """A program holds a tile of [heads, keys, values] of one lane's matrices, with all the keys in it.
+
+    If there are more lanes than the grid has room for, it goes on to another.
+    """
     keys = triton.next_power_of_2(block.key_size)
     values = min(triton.next_power_of_2(block.value_size), TILE_ELEMENTS // keys)
     heads = min(triton.next_power_of_2(block.value_heads), TILE_ELEMENTS // (keys * values))
+    across, down = triton.cdiv(block.value_heads, heads), triton.cdiv(block.value_size, values)
+    lanes = min(batch.shape.rows, triton.cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, across * down))
     return launch(
         kernel,
-        (batch.shape.lanes, triton.cdiv(block.value_heads, heads), triton.cdiv(block.value_size, values)),
+        (lanes, across, down),
         **arguments,
         matrices=matrices,
         lanes=batch["lanes"],
+        live_lanes=batch["live lanes"],
         resumes=batch["resumes"],
         saves=batch["saves"],
         SLOT_STRIDE=matrices.stride(0),
@@ -38,14 +48,29 @@ def launch_scan(kernel: Any, block: Recurrent, matrices: Tensor, batch: Batch, *
 
 
 def selective_scan(
-    block: Recurrent, xbc: Value, steps: Value, constants: Sequence[Tensor | None], matrices: Tensor, batch: Batch
+    block: Recurrent,
+    xbc: Value,
+    steps: Value,
+    constants: Sequence[Tensor | None],
+    matrices: Tensor,
+    batch: Batch,
+    card: Card,
 ) -> tuple[Value, Launch]:
     """`constants` are the node's, in its order."""
     decay, step_bias, skip = constants
     out = Value.new(xbc.rows, block.value_heads * block.value_size)
     inputs = operand("xbc", xbc) | operand("steps", steps)
     return out, launch_scan(
-        _selective_scan, block, matrices, batch, **inputs, decay=decay, step_bias=step_bias, skip=skip, out=out.view
+        _selective_scan,
+        block,
+        matrices,
+        batch,
+        card,
+        **inputs,
+        decay=decay,
+        step_bias=step_bias,
+        skip=skip,
+        out=out.view,
     )
 
 
@@ -86,6 +111,7 @@ def _selective_scan(
     skip,
     matrices,
     lanes,
+    live_lanes,
     resumes,
     saves,
     out,
@@ -102,9 +128,6 @@ def _selective_scan(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
-    first_row, rows = tl.load(lanes + 2 * tl.program_id(0)), tl.load(lanes + 2 * tl.program_id(0) + 1)
-    if rows == 0:
-        return
     head, key, value, heads, keys, values = scan_tile(
         tl.program_id(1), tl.program_id(2), VALUE_HEADS, KEY_SIZE, VALUE_SIZE, HEADS, KEYS, VALUES
     )
@@ -115,16 +138,18 @@ def _selective_scan(
     skipped = tl.load(skip + head, mask=heads, other=0.0)
 
     matrices += (head * KEY_SIZE + key) * VALUE_SIZE + value
-    resume = tl.load(resumes + first_row).to(tl.int64)
-    state = tl.load(matrices + resume * SLOT_STRIDE, mask=keys & values & (resume >= 0), other=0.0)
-    for index in range(rows):
-        row = (first_row + index).to(tl.int64)
-        x = read(xbc, XBC_STRIDE, XBC_PARTS, row, x_column, values)
-        b = read(xbc, XBC_STRIDE, XBC_PARTS, row, b_column, keys)
-        c = read(xbc, XBC_STRIDE, XBC_PARTS, row, b_column + KEY_HEADS * KEY_SIZE, keys)
-        step = _softplus(read(steps, STEPS_STRIDE, STEPS_PARTS, row, head, heads) + bias)
-        state = state * tl.exp(rate * step) + b * (step * x)
-        tl.store(out + row * INNER + x_column, tl.sum(c * state, axis=1, keep_dims=True) + skipped * x, mask=values)
-        save = tl.load(saves + row).to(tl.int64)
-        if save >= 0:
-            tl.store(matrices + save * SLOT_STRIDE, state, mask=keys & values)
+    for lane in range(tl.program_id(0), tl.load(live_lanes), tl.num_programs(0)):
+        first_row, rows = tl.load(lanes + 2 * lane), tl.load(lanes + 2 * lane + 1)
+        resume = tl.load(resumes + first_row).to(tl.int64)
+        state = tl.load(matrices + resume * SLOT_STRIDE, mask=keys & values & (resume >= 0), other=0.0)
+        for index in range(rows):
+            row = (first_row + index).to(tl.int64)
+            x = read(xbc, XBC_STRIDE, XBC_PARTS, row, x_column, values)
+            b = read(xbc, XBC_STRIDE, XBC_PARTS, row, b_column, keys)
+            c = read(xbc, XBC_STRIDE, XBC_PARTS, row, b_column + KEY_HEADS * KEY_SIZE, keys)
+            step = _softplus(read(steps, STEPS_STRIDE, STEPS_PARTS, row, head, heads) + bias)
+            state = state * tl.exp(rate * step) + b * (step * x)
+            tl.store(out + row * INNER + x_column, tl.sum(c * state, axis=1, keep_dims=True) + skipped * x, mask=values)
+            save = tl.load(saves + row).to(tl.int64)
+            if save >= 0:
+                tl.store(matrices + save * SLOT_STRIDE, state, mask=keys & values)

@@ -27,7 +27,7 @@ def graph_of(path):
 
 
 def ready(graph):
-    shard = CudaShard(graph, range(len(graph.layers)), 0)
+    shard = CudaShard(graph, range(len(graph.layers)), 0, warm=False)
     shard.state.reserve(1 << 20)
     return shard
 
@@ -39,7 +39,8 @@ def last_token_lane(tokens, pages=(), **fields):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_matches_the_reference(tiny_model, family):
     graph, contexts = graph_of(tiny_model(family)), noise(24, 3)
-    ours, theirs = (run_contexts(open_backend(graph, device), contexts) for device in ("cuda", "reference"))
+    backends = CudaShard(graph, range(len(graph.layers)), 0, warm=False), open_backend(graph, "reference")
+    ours, theirs = (run_contexts(backend, contexts) for backend in backends)
     ours, theirs = (np.concatenate([logits for _, logits in results]) for results in (ours, theirs))
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
     # In a few rows, the norm after a DeltaNet magnifies the rounding of a result that is nearly zero.

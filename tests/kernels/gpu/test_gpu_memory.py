@@ -62,7 +62,7 @@ def test_a_weight_past_4_gib_is_read_whole():
 
 def test_pages_past_4_gib_work_as_the_first_do():
     graph = case_graph("attention-odd-heads")
-    shard = CudaShard(graph, range(1), 0)
+    shard = CudaShard(graph, range(1), 0, warm=False)
     pages = (4400 << 20) // graph.state.unit_bytes(Pool.FULL)
     shard.state.capacity[Pool.FULL] = pages
     shard.state.pools = Pools(graph.state, shard.state.capacity, Device(0).place)

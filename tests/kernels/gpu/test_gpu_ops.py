@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from op_cases import (
@@ -14,15 +16,17 @@ from op_cases import (
 
 from tokend.kernels.gpu.backend import CudaShard
 from tokend.kernels.gpu.device import INTERPRETED
+from tokend.kernels.gpu.ops import matmul
 from tokend.kernels.graph import Activation, Rope
 from tokend.kernels.reference.backend import ReferenceShard
 from tokend.kernels.weights import WeightType
 
 TOLERANCE = 4e-3  # products take float16 operands
+cold_shard = partial(CudaShard, layers=range(1), index=0, warm=False)  # compiles only what the test needs
 
 
 def run_case(name, **options):
-    return run_contexts(CudaShard(case_graph(name), range(1), 0), case_contexts(name), **options)
+    return run_contexts(cold_shard(case_graph(name)), case_contexts(name), **options)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,7 +34,7 @@ def test_matches_the_reference(name):
     if INTERPRETED and name == "experts-many":
         contexts = [case_contexts(name)[0][:2]]  # the interpreter takes a fifth of a second for each expert chosen
         wanted = [(hidden[:2], logits[:2]) for hidden, logits in expected(name)]
-        assert_close(run_contexts(CudaShard(case_graph(name), range(1), 0), contexts), wanted, TOLERANCE)
+        assert_close(run_contexts(cold_shard(case_graph(name)), contexts), wanted, TOLERANCE)
     else:
         assert_close(run_case(name), expected(name), TOLERANCE)
 
@@ -60,7 +64,7 @@ def test_bits_do_not_depend_on_the_batch(name):
 
 @pytest.mark.parametrize("latent", [False, True])
 def test_a_faulty_value_spares_earlier_tokens(latent):
-    assert_a_faulty_value_spares_earlier_tokens(lambda graph: CudaShard(graph, range(1), 0), latent)
+    assert_a_faulty_value_spares_earlier_tokens(cold_shard, latent)
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e7])
@@ -76,14 +80,15 @@ def test_activations_may_lie_outside_float16s_range(kind, size):
     )
     ours, theirs = (
         [np.array(part, np.float64) for part in run_contexts(shard, [[1, 5, 8]])[0]]
-        for shard in (CudaShard(graph, range(1), 0), ReferenceShard(graph, range(1)))
+        for shard in (cold_shard(graph), ReferenceShard(graph, range(1)))
     )
     assert_close([ours], [theirs], TOLERANCE)
 
 
 @pytest.mark.parametrize("tokens", [3, 70])
-def test_every_reader_adds_up_a_product_in_parts(tokens):
+def test_every_reader_adds_up_a_product_in_parts(monkeypatch, tokens):
     """Only products of 1,024 columns or more are cut into parts."""
+    monkeypatch.setattr(matmul, "_PROGRAMS_PER_PROCESSOR", 1000)
     make, width = Maker(), 1024
     table = make.linear(9, width)
 
@@ -104,5 +109,5 @@ def test_every_reader_adds_up_a_product_in_parts(tokens):
         lambda ops: ops.scale(ops.embed(table.weight), 32), layer, lambda _, x: make.project(x, 9)[0], 1
     )
     contexts = [make.rng.integers(9, size=tokens).tolist()]
-    shards = CudaShard(graph, range(1), 0), ReferenceShard(graph, range(1))
+    shards = cold_shard(graph), ReferenceShard(graph, range(1))
     assert_close(*(run_contexts(shard, contexts) for shard in shards), TOLERANCE)

@@ -6,13 +6,13 @@ import sampling_oracle as oracle
 import torch
 
 from tokend.kernels.gpu.device import Device
-from tokend.kernels.gpu.sampler import DeviceLogits
+from tokend.kernels.gpu.sampler import DeviceLogits, Sampler
 from tokend.kernels.sampling import LOGPROB_FLOOR, Draw, Sampling
 
 
 def on_device(rows):
     device = Device(0)
-    return DeviceLogits(torch.tensor(np.array(rows, np.float32), device=device.place), device)
+    return DeviceLogits(torch.tensor(np.array(rows, np.float32), device=device.place), Sampler(len(rows[0]), device))
 
 
 def assert_as_defined(rows, draws):
@@ -47,6 +47,32 @@ def test_draws_match_the_definition(vocab, cases):
 def test_ties_and_extreme_options(options):
     draws = [Draw(0, position, Sampling(**options), [0, 0, 1], alternatives=9) for position in range(3)]
     assert_as_defined([[-1.0, -0.0, 0.0, 0.0, 0.0]], draws)
+
+
+@pytest.mark.parametrize("top_k", [3, 4500])
+def test_top_k_finds_the_best_tokens_wherever_they_lie(top_k):
+    """A program reads 4,096 tokens at a time, so the same thread meets all of the best four."""
+    row = np.random.default_rng(0).integers(3, size=13_000).astype(np.float32)
+    row[5::4096] = 7, 9, 7, 7
+    assert_as_defined([row], [Draw(0, position, Sampling(1e3, top_k=top_k)) for position in range(3)])
+
+
+@pytest.mark.parametrize("vocab", [3, 2500])
+def test_short_rankings_are_of_the_raw_logits(vocab):
+    rows = np.random.default_rng(0).integers(-40, 3, size=(2, vocab)) / 4
+    rows[1] -= 5
+    sampling, mask = Sampling(bias={1: 99.0}), oracle.pack_mask(np.arange(vocab) < 2)
+    assert_as_defined(rows, [Draw(row, 0, sampling, mask=mask, ranked=n) for row, n in [(0, 8), (1, 0), (1, 2)]])
+
+
+def test_draws_with_more_edits_than_there_is_room_for_take_turns():
+    rows = np.random.default_rng(0).standard_normal((1, 6000))
+    biases = [dict.fromkeys(range(6000), -9.0) | {token: 9.0} for token in (5999, 0, 4100)]
+    assert [pick.token for pick in on_device(rows).sample([Draw(0, 0, Sampling(bias=b)) for b in biases])] == [
+        5999,
+        0,
+        4100,
+    ]
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, -math.inf])
