@@ -39,7 +39,7 @@ from tokend.models.load import load_model
 
 PRIVATE = "--no-weight-cache"
 PRIVATE_BYTES = 150_000_000  # of a cap, left for Python, the model's state and a step's working memory
-FIRST_TOKEN = b'{"op":"generate","text":"The capital of France is","max_tokens":1}'
+FIRST_TOKEN = b'{"op":"generate","tokens":[21,22,23,24,25],"max_tokens":1}'
 
 
 def timed(work: Callable[[], object]) -> float:

@@ -1,6 +1,5 @@
 """Text from stdin and from files, however it was saved, and images."""
 
-import binascii
 import codecs
 import contextlib
 import io
@@ -15,7 +14,6 @@ from msgspec import Struct
 from tokend.daemon.protocol.limits import IMAGE_BYTES, LINE_BYTES, MIB
 from tokend.daemon.shell.console import remark
 from tokend.kernels.errors import BadRequest, IOFailure, NotFound, TooLarge
-from tokend.models.vision.pictures import picture_format
 
 STDIN = "-"  # in place of a file's name
 
@@ -154,7 +152,13 @@ def _read_at_least(descriptor: int, what: str, size: int) -> bytes:
 
 def _image_url(head: bytes, descriptor: int, what: str) -> str | None:
     """Reads the rest, unless it is no image. A text may begin with the letters that a GIF or a WebP file does."""
-    if (format := picture_format(head)) is None or (head[:1].isascii() and b"\0" not in head):
+    if head[:1].isascii() and b"\0" not in head:
+        return None
+    import binascii
+
+    from tokend.models.vision.pictures import picture_format
+
+    if (format := picture_format(head)) is None:
         return None
     data = head + _read_at_least(descriptor, what, IMAGE_BYTES + 1 - len(head))
     if len(data) > IMAGE_BYTES:
@@ -196,6 +200,8 @@ def _decoded_chunks(descriptor: int, what: str, *, translate: bool, data: bytes 
 
 
 def _not_text(what: str, head: bytes, fault: str, *, is_binary: bool) -> BadRequest:
+    from tokend.models.vision.pictures import picture_format
+
     if re.match(_IMAGE, head):
         if picture_format(head):
             return BadRequest(f"{what} is an image, and only text can be read here")
