@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tokend.daemon import flags
+from tokend.daemon import flags, quick_imports
 from tokend.daemon.flags import examples
 from tokend.daemon.shell import commands as shell_commands
 from tokend.daemon.version import __version__
@@ -43,6 +43,9 @@ def _run(words: Sequence[str]) -> int:
     try:
         arguments = _parser(words[:1]).parse_args(words)
         if arguments.run is _serve:
+            gc.disable()  # until the model is loaded: imports make many objects and no garbage
+            quick_imports.import_msgspec()
+            quick_imports.skip_numpy_docstrings()
             arguments = _configured(words, arguments)
     except TokendError as error:
         if words[:1] == ["serve"]:
@@ -167,7 +170,6 @@ def _configured(words: Sequence[str], given: argparse.Namespace) -> argparse.Nam
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    gc.disable()  # until the model is loaded: imports make many objects and no garbage
     from tokend.daemon.config import Config
     from tokend.daemon.serving.server import Server
 

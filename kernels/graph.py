@@ -81,7 +81,7 @@ class Node(Struct, frozen=True, eq=False):
     out: Rows
 
     def inputs(self) -> list[Rows]:
-        return [field for field in astuple(self)[1:] if isinstance(field, Rows)]
+        return [field for field in astuple(self)[1:] if type(field) is Rows]
 
     def weights(self) -> list[Weight]:
         fields = [field.weight if isinstance(field, Linear) else field for field in astuple(self)]

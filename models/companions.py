@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokend.models.gguf_file import GGUFFile
 
+# Every start imports this file and few match these patterns, so `re` compiles them at their first use.
 _DRAFTERS = "mtp|eagle3|dflash|dspark"
 # llama.cpp's converter puts these first in a file's name, and publishers use them as folders.
 # `ple-` holds per-layer embeddings alone, and `no-ple-` the rest of that model.
-_COMPANION = re.compile(rf"(^|/)({_DRAFTERS}|imatrix|ple|no-ple)[-_./]|mmproj[^/]*$", re.IGNORECASE)
-_DRAFTER_WORD = re.compile(rf"[-_.]({_DRAFTERS})[-_./]", re.IGNORECASE)
-_QUANTIZED = re.compile(r"(^|[-_./])([IT]?Q\d|[A-Z]{2}FP4)", re.IGNORECASE)
+_COMPANION = rf"(?i)(^|/)({_DRAFTERS}|imatrix|ple|no-ple)[-_./]|mmproj[^/]*$"
+_DRAFTER_WORD = rf"(?i)[-_.]({_DRAFTERS})[-_./]"
+_QUANTIZED = r"(?i)(^|[-_./])([IT]?Q\d|[A-Z]{2}FP4)"
 
 ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's prediction head
 _HEAD_WORDS = {"mtp", "assistant"}
 _WORD = re.compile(r"[a-z0-9]+")
-_PRECISION = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d(_[a-z0-9]+)*|b?f(16|32)|[a-z]{2}fp4)(?![a-z0-9])")
+_PRECISION = r"(?<![a-z0-9])(ud-)?([it]?q\d(_[a-z0-9]+)*|b?f(16|32)|[a-z]{2}fp4)(?![a-z0-9])"
 
 _BY_TYPE = {"mmproj": "an image or audio encoder", "adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
 _BY_ARCHITECTURE = {"clip": _BY_TYPE["mmproj"], **dict.fromkeys(["eagle3", "dflash", ASSISTANT], "a drafter")}
@@ -28,7 +29,7 @@ _BY_ARCHITECTURE = {"clip": _BY_TYPE["mmproj"], **dict.fromkeys(["eagle3", "dfla
 
 def named_as_companion(name: str) -> bool:
     """`name` is a path within a repository or folder."""
-    return _COMPANION.search(name) is not None
+    return re.search(_COMPANION, name) is not None
 
 
 def named_as_head(name: str) -> bool:
@@ -38,7 +39,7 @@ def named_as_head(name: str) -> bool:
 
 def may_be_companion(name: str) -> bool:
     """Whole models are named so too: `X-MTP-Q8_0` may be the head alone, or X with its head kept."""
-    return bool(_DRAFTER_WORD.search(name) or ("imatrix" in name.lower() and not _QUANTIZED.search(name)))
+    return bool(re.search(_DRAFTER_WORD, name) or ("imatrix" in name.lower() and not re.search(_QUANTIZED, name)))
 
 
 def is_companion(name: str, path: str) -> bool:
@@ -74,7 +75,7 @@ def heads_beside(model: str) -> list[str]:
         with suppress(OSError):
             for other in sorted(os.listdir(os.path.join(folder or ".", inner))):
                 if other.endswith(".gguf") and (inner or other != name):
-                    words = set(_WORD.findall(_PRECISION.sub("", f"{inner}/{other}".lower())))
+                    words = set(_WORD.findall(re.sub(_PRECISION, "", f"{inner}/{other}".lower())))
                     if words & _HEAD_WORDS and words - _HEAD_WORDS <= own:
                         found.append(os.path.join(folder, inner, other))
     return found

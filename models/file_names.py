@@ -5,7 +5,7 @@ from pathlib import Path
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
-_CHECKPOINT_FILE = re.compile(
+_CHECKPOINT_FILE = (
     r"(config|generation_config|(pre)?processor_config|chat_template|tokenizer|tokenizer_config)\.json"
     r"|model\.safetensors\.index\.json|model[^/]*\.safetensors"
     r"|chat_template\.jinja|additional_chat_templates/tool_use\.jinja"
@@ -28,7 +28,7 @@ def projector_of(conversion: Path) -> Path:
 
 def is_checkpoint_file(name: str) -> bool:
     """Whether a conversion reads this file of a repository or folder."""
-    return _CHECKPOINT_FILE.fullmatch(name) is not None
+    return re.fullmatch(_CHECKPOINT_FILE, name) is not None
 
 
 def describes_checkpoint(name: str) -> bool:

@@ -6,10 +6,10 @@ import argparse
 import atexit
 import gc
 import os
-import sys
 
 from tokend.daemon.defaults import CHAT_MAX_TOKENS, MAX_TOKENS
 from tokend.daemon.flags import add_model_options, examples
+from tokend.daemon.quick_imports import import_msgspec
 
 _SESSION_HELP = "continue the conversation of this name, which is kept on disk"
 
@@ -138,14 +138,10 @@ def _add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> N
 
 
 def _ask(arguments: argparse.Namespace) -> int:
-    # Imports are most of a warm `ask`. A quarter of their time would go to typing_extensions, which msgspec takes if it
-    # is installed and does not need, and more to collecting garbage that imports do not make.
-    gc.disable()
-    hidden = sys.modules.setdefault("typing_extensions", None) is None  # type: ignore[arg-type]
+    gc.disable()  # imports are most of a warm `ask`, and they make no garbage
+    import_msgspec()
     from tokend.daemon.shell.ask import ask
 
-    if hidden:
-        del sys.modules["typing_extensions"]
     gc.freeze()
     gc.enable()
     status = ask(arguments)

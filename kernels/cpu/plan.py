@@ -71,14 +71,15 @@ class Plan:
 
     def _compile(self, nodes: Sequence[Node], wanted: dict[Rows, RowSet], keep: Iterable[Rows] = ()) -> None:
         needed = _rows_needed(nodes, wanted)
-        readers = Counter([*wanted, *keep, *(x for node in nodes for x in node.inputs())])
+        inputs = {node: node.inputs() for node in nodes}
+        readers = Counter([*wanted, *keep, *(x for node in nodes for x in inputs[node])])
         for group in self._groups(nodes, needed):
             first, rows = group[0], needed[group[0].out]
             if isinstance(first, Product):
                 self._project([node for node in group if isinstance(node, Product)], rows)
             else:
                 self._emit(self._arguments(first, rows))
-            for x in (x for node in group for x in node.inputs()):
+            for x in (x for node in group for x in inputs[node]):
                 readers[x] -= 1
                 if not readers[x]:
                     self._working += [self._values.pop(x), *self._derived.pop(x).values()]

@@ -75,7 +75,7 @@ def map_prepared(cache: WeightCache, file: MappedFile, layout: Layout, threads: 
 def _name(file: MappedFile, layout: Layout) -> str:
     """The compiled kernels are part of it, so no change to the panels can meet weights that were packed before it."""
     places = [
-        (weight.type.value, weight.data.ctypes.data - file.address, weight.data.shape, weight.data.strides, offset)
+        (int(weight.type), weight.data.ctypes.data - file.address, weight.data.shape, weight.data.strides, offset)
         for weight, offset in zip(layout.weights, layout.offsets, strict=True)
     ]
     return entry_name(file.status, repr(places).encode(), memoryview(library().image))

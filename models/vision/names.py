@@ -6,15 +6,15 @@ from pathlib import PurePosixPath
 
 from tokend.models.companions import named_as_companion
 
-_QUANT = re.compile(r"(?<![a-z\d])(?:[it]?q\d(?:_[a-z\d]{1,3})*|b?fp?(?:16|32)|[a-z]{2}fp4(?:_moe)?)(?![a-z\d])")
-_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_QUANT = r"(?<![a-z\d])(?:[it]?q\d(?:_[a-z\d]{1,3})*|b?fp?(?:16|32)|[a-z]{2}fp4(?:_moe)?)(?![a-z\d])"
+_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"
 _SAYS_NOTHING = {"mmproj", "model", "ggml", "gguf", "ud", "i1", "imat", "imatrix"}
 _PREFERRED_QUANTS = ("q8_0", "f16", "fp16", "bf16", "f32")
 
 
 def is_quant_label(name: str) -> bool:
     """Such as `UD-Q4_K_XL`. A model in a folder so named shares the mmproj files of the folder above."""
-    return bool(_QUANT.search(name.lower())) and not _words(name)
+    return bool(re.search(_QUANT, name.lower())) and not _words(name)
 
 
 def projectors_near(model: str, files: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -57,10 +57,10 @@ def _other_models(model: str, files: Iterable[str]) -> set[frozenset[str]]:
 
 
 def _quants(name: str) -> list[str]:
-    return _QUANT.findall(PurePosixPath(name).name.lower())
+    return re.findall(_QUANT, PurePosixPath(name).name.lower())
 
 
 def _words(name: str) -> frozenset[str]:
     """Those of a file's name that tell one model from another."""
-    stem = _QUANT.sub("", _ENDING.sub("", PurePosixPath(name).name).lower())
+    stem = re.sub(_QUANT, "", re.sub(_ENDING, "", PurePosixPath(name).name).lower())
     return frozenset(re.findall(r"(?:\d\.\d|[^\W_])+", stem)) - _SAYS_NOTHING

@@ -40,7 +40,7 @@ MAY_IMPORT = {
         "daemon.background",
     },
     "daemon.background": CLIENTS,
-    "daemon.shell": CLIENTS | {"daemon.storage.private_files"},
+    "daemon.shell": CLIENTS | {"daemon.storage.private_files", "daemon.quick_imports"},
     "daemon.lsp": CLIENTS,
     "daemon.http": CLIENTS,
 }

@@ -243,6 +243,7 @@ def test_a_warm_ask_imports_nothing_heavy(shell, ask):
         "tqdm",
         "prompt_toolkit",
         "tokend.daemon.shell.model_commands",
+        "tokend.models.vision.pictures",
     }
 
 
@@ -387,12 +388,3 @@ class TestSession:
             path.write_text(content)
             status, _, stderr = shell.run(*ask, "--session", "kept", "C")
             assert status == 2 and named in stderr and path.read_text() == content
-
-
-def test_a_warm_ask_imports_nothing_heavy(shell, ask):
-    """Imports are nearly all the time that it adds, and each of these would add a twentieth or more."""
-    heavy = {"numpy", "logging", "pathlib", "inspect", "dataclasses", "subprocess", "shutil", "tempfile", "asyncio"}
-    heavy |= {"concurrent.futures", "tokend.models.fetch", "tokend.models.vision.pictures"}
-    _, _, report = shell.run("env", "PYTHONVERBOSE=1", *ask, "What is this?", stdin=b"Some text.")
-    imported = set(re.findall(r"^import '([\w.]+)'", report, re.MULTILINE))
-    assert "msgspec" in imported and not imported & {*heavy, "typing_extensions"}
