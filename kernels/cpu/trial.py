@@ -28,8 +28,8 @@ from tokend.kernels.state import PageTables, Pool
 from tokend.kernels.weights import Floats, Weight, WeightType
 
 _VOCAB, _WIDTH, _ROWS = 16, 256, 40  # every type's blocks divide that width; the rows are not whole panels
-# The steps' ends. They take tiles of every size, then a lone token, and cross a segment of attention.
-_POSITIONS = (238, 257, 263, 268, 269)
+# The steps' ends. They take tiles and streams of every size, and cross a segment of attention.
+_POSITIONS = (243, 257, 268, 273, 277, 280, 282, 283)
 _PAGES = range(9)
 
 

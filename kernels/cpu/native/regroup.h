@@ -44,18 +44,43 @@ INLINE uint32_t transpose_seven_signs(uint32_t x) {
     return transpose_bits(bytes) | (x & 0xF0000000);
 }
 
-/* Q6_K spreads four columns' codes over three bytes, in a way that takes four steps to read each. Keep three codes
-   whole, in the low bits of those bytes, and cut only the fourth, over their top bits. */
+enum { EACH_BYTE = 0x01010101 };
+
+/* Four words of 6-bit numbers, in three. The first three stay whole, and their top bits are chosen so that the words,
+   shifted right by 6, 4 and 2 and joined by exclusive or, give the fourth. */
+INLINE void write_sixes(uint8_t *to, const uint32_t words[4]) {
+    const uint32_t tops = words[3] ^ words[0] >> 6 ^ words[1] >> 4 ^ words[2] >> 2;
+    for (int i = 0; i < 3; i++) write_word(to + 4 * i, words[i] | (tops << (6 - 2 * i) & 0xC0u * EACH_BYTE));
+}
+
+/* Each 16 columns' codes come together, after the scales, so that a block is read in order. */
 INLINE void regroup_q6_k(const uint8_t *restrict source, uint8_t *restrict target) {
-    for (int half = 0; half < 2; half++)
-        for (int i = 0; i < 32; i++) {
-            const int first = 64 * half + i, second = first + 32, third = 128 + 32 * half + i;
-            const uint8_t a = source[first], b = source[second], high = source[third];
-            target[first] = (a & 0x0F) | (high << 4 & 0x30) | (b << 2 & 0xC0);
-            target[second] = (b & 0xCF) | (high << 2 & 0x30);
-            target[third] = a >> 4 | (high & 0xF0);
-        }
-    memcpy(target + 192, source + 192, BLOCK_SHAPES[Q6_K].bytes - 192);
+    memcpy(target, source + 208, 2);
+    memcpy(target + 2, source + 192, 16);
+#pragma GCC unroll 16
+    for (int group = 0; group < 16; group++) {
+        const int half = group / 8, quarter = group / 2 % 4;
+        const uint8_t *low = source + 64 * half + group % 4 * 16, *high = source + 128 + 32 * half + group % 2 * 16;
+        uint32_t words[4];
+        for (int i = 0; i < 4; i++)
+            words[i] = (read_word(low + 4 * i) >> quarter / 2 * 4 & 0x0F * EACH_BYTE) |
+                       (read_word(high + 4 * i) >> 2 * quarter & 3 * EACH_BYTE) << 4;
+        write_sixes(target + 18 + 12 * group, words);
+    }
+}
+
+/* Q4_K and Q5_K: each two slices get a word, of their scales and then their minimums. */
+INLINE void regroup_six_bit_factors(const uint8_t *restrict source, uint8_t *restrict target) {
+    uint32_t words[4];
+    for (int i = 0; i < 2; i++) {
+        const uint32_t own = read_word(source + 4 + 4 * i);
+        words[2 * i] = own & 0x3F * EACH_BYTE;
+        words[2 * i + 1] = (read_word(source + 12) >> 4 * i & 0x0F * EACH_BYTE) | (own >> 2 & 0x30 * EACH_BYTE);
+    }
+    const uint32_t firsts = (words[0] & 0xFFFF) | words[2] << 16, seconds = words[0] >> 16 | (words[2] & 0xFFFF0000);
+    const uint32_t thirds = (words[1] & 0xFFFF) | words[3] << 16, fourths = words[1] >> 16 | (words[3] & 0xFFFF0000);
+    target[3] ^= 0x80; /* the sign of the minimums' scale, so that they are added */
+    write_sixes(target + 4, (uint32_t[]){firsts, seconds, thirds, fourths});
 }
 
 /* The file has 16 bits for each run: an index of 9, then 7 signs. Split them as the other IQ2 types are: the indexes'
@@ -114,6 +139,7 @@ INLINE const uint8_t *regroup(WeightType type, const uint8_t *restrict source, u
 #define MAP_WORDS(function, count, to, from, stride) \
     for (int i = 0; i < count; i++) write_word(target + to + 4 * i, function(read_word(source + from + stride * i)))
     switch (type) {
+    case Q4_K: case Q5_K: COPY_BLOCK(); regroup_six_bit_factors(source, target); break;
     case Q6_K: regroup_q6_k(source, target); break;
     case Q1_0: COPY_BLOCK(); MAP_WORDS(transpose_bits, 4, 2, 2, 4); break;
     case Q2_0: COPY_BLOCK(); MAP_WORDS(transpose_bit_pairs, 4, 2, 2, 4); break;

@@ -1,7 +1,9 @@
 """Inputs at the edges of what the kernels' number formats hold."""
 
 import functools
+import itertools
 
+import gguf
 import numpy as np
 import pytest
 from op_cases import Maker, assert_a_faulty_value_spares_earlier_tokens, run_contexts
@@ -50,11 +52,34 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, c
         blocks[row][:, np.delete(np.arange(kind.block_bytes), scale_bytes(kind))] = byte
     if kind in CODEBOOK_TYPES:  # no one byte gives their largest codes
         blocks[5] = largest_block(kind)
-    # These get a step of 1, so quantizing only rounds them: to the largest values and pairs that it ever gives.
-    pairs = [64, 63.99], [-64, -63.99], [127.49, 0], [0, -127.49], [127.49, -127.49], [0, 0]
-    rows = [np.tile(pair, 128) for pair in pairs]
-    exact = np.round(rows) @ weight.floats().T.astype(np.float64)
+    # Four values share a 16-bit sum. With one magnitude among them, rounding loses nothing.
+    signs = np.array(list(itertools.product([-1, 0, 1], repeat=4)))
+    rows = np.tile(signs[:, [0, 1, 0, 1, 2, 3, 2, 3]], 32)
+    exact = rows @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
+
+
+def rounded(rows):
+    """As products with quantized weights see them."""
+    identity = gguf.quantize(127 * np.eye(rows.shape[1], dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
+    return products(Weight("identity", WeightType.Q8_0, identity), rows, 100) / 127
+
+
+def test_rounded_activations_never_overflow_a_partial_sum():
+    """Each slice repeats four values, so they always meet their bounds, and these weights then meet theirs."""
+    rows = np.tile(np.random.default_rng(0).uniform(-1, 1, (500, 4))[:, [0, 1, 0, 1, 2, 3, 2, 3]], 4)
+    codes = np.tile(np.array(list(itertools.product([-128, 127], repeat=4)), np.int8)[:, [0, 1, 0, 1, 2, 3, 2, 3]], 4)
+    blocks = np.hstack([np.ones((16, 1), np.float16).view(np.uint8), codes.view(np.uint8)])
+    result = products(Weight("extremes", WeightType.Q8_0, blocks), rows, 100)
+    np.testing.assert_allclose(result, rounded(rows) @ codes.T.astype(np.float64), atol=0.005)
+
+
+@pytest.mark.parametrize(("freedom", "most"), [(3, 1.03), (1000, 1.22)], ids=["outliers", "normal"])
+def test_rounding_errs_about_as_little_as_one_with_no_bounds(freedom, most):
+    rows = np.random.default_rng(0).standard_t(freedom, (100, 11 * 32))
+    slices = rows.reshape(-1, 32)
+    steps = np.abs(slices).max(1, keepdims=True) / 127
+    assert np.linalg.norm(rounded(rows) - rows) < most * np.linalg.norm(np.round(slices / steps) * steps - slices)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -54,14 +54,12 @@ INLINE UnsignedShorts high_product(UnsignedShorts a, UnsignedShorts b) {
     return vuzp2q_u16((uint16x8_t)vmull_u16(vget_low_u16(a), vget_low_u16(b)), (uint16x8_t)vmull_high_u16(a, b));
 }
 
-INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
-    UNROLL for (int i = 0; i < 4; i++)
-        vst1_s8(to + 8 * i, vmovn_s16(vcombine_s16(vmovn_s32(ints[2 * i]), vmovn_s32(ints[2 * i + 1]))));
+#define PARTIAL_BITS 32
+INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
+    return vdotq_s32(partial, (int8x16_t)codes, (int8x16_t)quad);
 }
 
-INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)quad); }
-
-#include "whole_dots.h"
+INLINE Ints widen(Ints partial) { return partial; }
 
 #include "../ops/run.h"
 END_TARGET

@@ -82,21 +82,13 @@ INLINE UnsignedShorts high_product(UnsignedShorts a, UnsignedShorts b) {
     return (UnsignedShorts)((x & 0xFFFF) * (y & 0xFFFF) >> 16 | ((x >> 16) * (y >> 16) & 0xFFFF0000));
 }
 
-INLINE void store_bytes(int8_t *to, const Ints ints[8]) {
-    for (int i = 0; i < 32; i++) to[i] = (int8_t)ints[i / LANES][i % LANES];
-}
-
 INLINE Shorts low_bytes(Words x) { return (Shorts)((UnsignedShorts)x << 8) >> 8; }
 
-INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
+#define PARTIAL_BITS 16
+INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
     return (Ints)((Shorts)partial + low_bytes(codes) * low_bytes(quad) + ((Shorts)codes >> 8) * ((Shorts)quad >> 8));
 }
 
 INLINE Ints widen(Ints partial) { return ((Ints)((Words)partial << 16) >> 16) + (partial >> 16); }
-INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return sums + widen(dot_narrow((Ints){0}, codes, quad)); }
-
-INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
-    return dot_wide(dot_wide(sums, codes, quad), next_codes, next_quad);
-}
 
 #include "../ops/run.h"

@@ -9,12 +9,11 @@
    gather(table, indexes)         a word of the table for each 16-bit index in memory. It may read up to three words
                                   to either side of that word
    high_product(a, b)             the top 16 bits of each product of unsigned 16-bit numbers
-   store_bytes(to, ints)          32 small integers, from 32 / LANES vectors
-   dot_wide(sums, codes, quad)    adds to each lane its four codes times the four signed bytes of `quad`;
-                                  the codes are signed bytes plus WIDE_ZERO
-   dot_narrow(partial, ...)       the same for small codes, where the whole sum fits 16 bits
-   widen(partial)                 ends such a sum
-   dot_pair(sums, ...)            dot_wide for two quads, whose codes are below 128 and have no WIDE_ZERO added
+   dot_bytes(partial, codes, quad)
+                                  adds to each lane its four codes times the four signed bytes of `quad`. Codes of 8
+                                  bits are signed bytes plus WIDE_ZERO. If PARTIAL_BITS is 16, a lane is two sums, each
+                                  of two of the four products; otherwise it is one
+   widen(partial)                 the lane's whole sum
    keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill */
 #pragma once
 #include <string.h>

@@ -65,23 +65,12 @@ INLINE Words gather(const uint32_t *table, const uint16_t *indexes) {
     const Register low = _mm512_castsi256_si512(gather_eight(table, indexes));
     return (Words)_mm512_inserti64x4(low, gather_eight(table, indexes + 8), 1);
 }
-
-INLINE void store_bytes(int8_t *to, const Ints ints[2]) {
-    UNROLL for (int i = 0; i < 2; i++)
-        _mm_storeu_si128((void *)(to + 16 * i), _mm512_cvtsepi32_epi8((Register)ints[i]));
-}
 #else
 INLINE Register load_table(const uint8_t table[16]) {
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table));
 }
 
 INLINE Words gather(const uint32_t *table, const uint16_t *indexes) { return (Words)gather_eight(table, indexes); }
-
-INLINE void store_bytes(int8_t *to, const Ints ints[4]) {
-    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)ints[0], (__m256i)ints[1]),
-                                       _mm256_packs_epi32((__m256i)ints[2], (__m256i)ints[3]));
-    _mm256_storeu_si256((void *)to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
-}
 #endif
 
 INLINE Words look_up(const uint8_t table[16], Words indexes) {
@@ -89,22 +78,19 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
 }
 
 #ifdef DOT_BYTES
-INLINE Ints dot_wide(Ints sums, Words codes, Words quad) {
-    return (Ints)DOT_BYTES((Register)sums, (Register)codes, (Register)quad);
+#define PARTIAL_BITS 32
+INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
+    return (Ints)DOT_BYTES((Register)partial, (Register)codes, (Register)quad);
 }
 
-#include "whole_dots.h"
+INLINE Ints widen(Ints partial) { return partial; }
 #else
-INLINE Ints dot_narrow(Ints partial, Words codes, Words quad) {
+#define PARTIAL_BITS 16
+INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
     return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)quad));
 }
 
 INLINE Ints widen(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
-INLINE Ints dot_wide(Ints sums, Words codes, Words quad) { return sums + widen(dot_narrow((Ints){0}, codes, quad)); }
-
-INLINE Ints dot_pair(Ints sums, Words codes, Words quad, Words next_codes, Words next_quad) {
-    return sums + widen(dot_narrow(dot_narrow((Ints){0}, codes, quad), next_codes, next_quad));
-}
 #endif
 
 #include "../ops/run.h"

@@ -25,27 +25,49 @@ INLINE Strided strided(const Batch *batch, Value value) {
 INLINE void *row_at(Strided rows, int64_t row) { return rows.first + row * rows.stride; }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
-/* A task multiplies one or two panels: a gate's and its `up`, or for a lone token two of one matrix, far apart. */
+/* A task multiplies one panel, or for a few tokens several that lie far apart. A gate's is followed by its `up`. */
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
-static void multiply_parts(const Product *product, const Part *parts, int count, int64_t first, int tokens,
-                           PanelSums sums[]) {
-    const uint8_t *panels[2];
-    const void *x[2][BLOCK_TOKENS];
+/* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */
+INLINE int stream_passes(const Product *product) {
+    const WeightType type = product->matrix->type;
+    const int64_t passes = CEIL_DIV(product->tokens, streamed_tokens(type));
+    const int most = type == Q8_0 || type == Q4_0 ? MAX_PASSES : 1; /* for others, unpacking once is cheaper */
+    return passes <= most && (!product->up || product->up->type == type) ? passes : 0;
+}
+
+INLINE const uint8_t *weights_of(const Product *product, Part part) {
+    const int64_t index = product->expert * panel_count(part.matrix) + part.panel;
+    return part.matrix->data + index * panel_bytes(part.matrix->type, part.matrix->columns);
+}
+
+INLINE const void *input_of(const Product *product, Part part, int64_t token) {
+    const Strided input = is_quantized(part.matrix->type) ? product->quants : product->floats;
+    return row_at(input, product->sources ? product->sources[token] : token);
+}
+
+/* Returns the distance between two parts' sums. */
+static int stream_parts(const Product *product, const Part *parts, int count, PanelSums sums[]) {
+    const int passes = stream_passes(product), size = CEIL_DIV(product->tokens, passes), padded = passes * size;
+    const uint8_t *panels[MAX_PASSES * STREAMS];
+    const void *x[MAX_PASSES * STREAMS * TILE_TOKENS];
     for (int i = 0; i < count; i++) {
-        const Matrix *matrix = parts[i].matrix;
-        const Strided input = is_quantized(matrix->type) ? product->quants : product->floats;
-        const int64_t index = product->expert * panel_count(matrix) + parts[i].panel;
-        panels[i] = matrix->data + index * panel_bytes(matrix->type, matrix->columns);
-        for (int t = 0; t < tokens; t++)
-            x[i][t] = row_at(input, product->sources ? product->sources[first + t] : first + t);
+        for (int pass = 0; pass < passes; pass++) panels[i * passes + pass] = weights_of(product, parts[i]);
+        for (int t = 0; t < padded; t++) x[i * padded + t] = input_of(product, parts[i], MIN(t, product->tokens - 1));
     }
-    const int64_t type = parts[0].matrix->type;
-    if (tokens == 1 && parts[count - 1].matrix->type == type)
-        TYPE_KERNELS[type].stream(parts[0].matrix, panels, count, x[0][0], sums);
-    else
-        for (int i = 0; i < count; i++)
-            multiply_panel(parts[i].matrix, panels[i], x[i], tokens, sums + i * tokens);
+    STREAM_KERNELS[product->matrix->type][size - 1](product->matrix, panels, count * passes, x, sums);
+    return padded;
+}
+
+static int multiply_parts(const Product *product, const Part *parts, int count, int64_t first, int tokens,
+                          PanelSums sums[]) {
+    if (stream_passes(product)) return stream_parts(product, parts, count, sums);
+    const void *x[BLOCK_TOKENS];
+    for (int i = 0; i < count; i++) {
+        for (int t = 0; t < tokens; t++) x[t] = input_of(product, parts[i], first + t);
+        multiply_panel(parts[i].matrix, weights_of(product, parts[i]), x, tokens, sums + i * tokens);
+    }
+    return tokens;
 }
 
 static void scale_and_bias(const Product *product, Part part, int tokens, PanelSums sums[]) {
@@ -58,11 +80,11 @@ static void scale_and_bias(const Product *product, Part part, int tokens, PanelS
     }
 }
 
-/* For a gate, the sums of `up` follow its own. */
-static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[]) {
+static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[],
+                          const PanelSums up[]) {
     for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
         const int64_t row = panel * PANEL_ROWS + v * LANES, left = product->matrix->rows - row;
-        Floats result = product->up ? gate(product->activation, sums[t][v], sums[tokens + t][v]) : sums[t][v];
+        Floats result = product->up ? gate(product->activation, sums[t][v], up[t][v]) : sums[t][v];
         if (product->residual.first) result += load_some((float *)row_at(product->residual, first + t) + row, left);
         store_some((float *)row_at(product->out, first + t) + row, result, left);
     }
@@ -75,27 +97,28 @@ static void product_task(const void *context, int64_t task) {
     task -= product->first_task;
     const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
-    const Part parts[2] = {
-        {product->matrix, panel},
-        product->up ? (Part){product->up, panel} : (Part){product->matrix, panel + product->tasks_per_block},
-    };
-    const int count = parts[1].panel < panel_count(product->matrix) ? 2 : 1;
+    Part parts[STREAMS];
+    int count = 0;
+    for (int64_t next = panel; next < panel_count(product->matrix); next += product->tasks_per_block) {
+        parts[count++] = (Part){product->matrix, next};
+        if (product->up) parts[count++] = (Part){product->up, next};
+    }
 
     PanelSums sums[2 * BLOCK_TOKENS];
-    multiply_parts(product, parts, count, first, tokens, sums);
-    for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * tokens);
-    for (int i = 0; i < (product->up ? 1 : count); i++)
-        store_results(product, parts[i].panel, first, tokens, sums + i * tokens);
+    const int distance = multiply_parts(product, parts, count, first, tokens, sums);
+    for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * distance);
+    for (int i = 0; i < count; i += product->up ? 2 : 1)
+        store_results(product, parts[i].panel, first, tokens, sums + i * distance, sums + (i + 1) * distance);
 }
 
 static void run_products(const Batch *batch, Product *products, int count) {
     int64_t panels = 0, tasks = 0;
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
-    const int enough_to_pair = panels >= 2 * TASKS_PER_THREAD * thread_count(batch->threads);
+    const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
-        const int paired = enough_to_pair && product->tokens == 1 && !product->up;
+        const int64_t per_task = stream_passes(product) ? MIN(most, product->up ? STREAMS / 2 : STREAMS) : 1;
         product->first_task = tasks;
-        product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), paired ? 2 : 1);
+        product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);
         tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);
     }
     parallel_for(batch->threads, tasks, product_task, &(Products){products, count});

@@ -1,123 +1,14 @@
-/* One panel of weights times some tokens' activations.
-
-   Each output is a lane that adds its columns in rising order: integer sums within a slice are exact, and every
-   slice then takes the same float steps in add_slice. So the tiling and the chunking below change no bit. */
+/* One panel of weights times many tokens' activations. */
 #pragma once
-#include "unpack.h"
+#include "stream.h"
 
-enum {
-    TILE_TOKENS = 4,       /* their sums fill the registers */
-    CHUNK_COLUMNS = 1024,  /* unpacked, they stay in the first-level cache while every token passes */
-    STREAM_AHEAD = 768,    /* bytes beyond the next block that a single token's pass prefetches */
-    LINE = 64,
-};
-
-typedef Floats PanelSums[PANEL_VECTORS];
+enum { CHUNK_COLUMNS = 1024 }; /* unpacked, they stay in the first-level cache while every token passes */
 
 /* The next chunk's weights, fetched bit by bit during all the passes over this one. */
 typedef struct { const uint8_t *next; int lines_per_slice; } Lookahead;
 
 INLINE void look_ahead(Lookahead *ahead) {
     for (int i = 0; i < ahead->lines_per_slice; i++, ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
-}
-
-INLINE Words splat_quad(const Quants *x, int quad) {
-    uint32_t bytes;
-    memcpy(&bytes, x->bytes + 4 * quad, 4);
-    return bytes + (Words){0};
-}
-
-/* sums[t] += the slice . x[t][index], for `tokens` tokens. */
-INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const x[], int64_t index,
-                      PanelSums sums[]) {
-    const Form form = form_of(type);
-    const int groups = group_count(type), quads = QUADS / groups, step = form == PAIRED ? 2 : 1;
-    UNROLL for (int group = 0; group < groups; group++) {
-        Ints dots[TILE_TOKENS][PANEL_VECTORS];
-        UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-            dots[t][v] = (Ints){0} + (form == WIDE && WIDE_ZERO ? ((const Quants *)x[t])[index].wide_start : 0);
-        UNROLL for (int i = group * quads; i < (group + 1) * quads; i += step) UNROLL for (int t = 0; t < tokens; t++) {
-            const Quants *in = (const Quants *)x[t] + index;
-            const Words quad = splat_quad(in, i);
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                const Words codes = codes_of(type, slice, i, v);
-                Ints dot = dots[t][v];
-                if (form == WIDE) dot = dot_wide(dot, codes, quad);
-                else if (form != PAIRED) dot = dot_narrow(dot, codes, quad);
-                else dot = dot_pair(dot, codes, quad, codes_of(type, slice, i + 1, v), splat_quad(in, i + 1));
-                keep(dot);
-                dots[t][v] = dot;
-            }
-        }
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            const Factors factors = factors_of(type, slice, group, v);
-            UNROLL for (int t = 0; t < tokens; t++) {
-                const Quants *in = (const Quants *)x[t] + index;
-                const Floats dot = to_floats(form == WIDE || form == PAIRED ? dots[t][v] : widen(dots[t][v]));
-                const Floats total = splat(groups == 2 ? in->half_sums[group] : in->sum);
-                const Floats sum = fused(dot, factors.scale * in->scale, sums[t][v]);
-                sums[t][v] = form == WIDE ? sum : fused(factors.offset, total, sum);
-            }
-        }
-    }
-}
-
-INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
-    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
-    UNROLL for (int line = 0; line < bytes / slices; line += LINE)
-        __builtin_prefetch(block + bytes + STREAM_AHEAD + s * (bytes / slices) + line);
-}
-
-INLINE void stream_block(WeightType type, const uint8_t *block, const void *x, int64_t index, PanelSums *sums) {
-    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
-    UNROLL for (int s = 0; s < slices; s++) {
-        prefetch_slice(type, block, s);
-        add_slice(type, 1, (Source){1, block, s}, &x, index + s, sums);
-        /* Or the compiler gathers a whole block's prefetches into one burst, which stalls the core. */
-        __asm__ volatile("" : "+m"(*sums) : : "memory");
-    }
-}
-
-/* A slice's gathers are so long that unrolling the slices would gain nothing, and slow the build. */
-INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, const uint8_t *block, const void *x,
-                                  int64_t index, PanelSums out) {
-    Lookups lookups;
-    prepare_lookups(type, codebook, block, &lookups);
-    PanelSums sums;
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
-    ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
-        prefetch_slice(type, block, s);
-        add_slice(type, 1, (Source){1, block, s, &lookups}, &x, index + s, &sums);
-    }
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
-}
-
-INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x, int64_t first, int64_t end,
-                          PanelSums out) {
-    PanelSums sums;
-    memcpy(sums, out, sizeof sums);
-    for (int64_t column = first; column < end; column++) {
-        __builtin_prefetch(panel + panel_bytes(type, column) + 2 * STREAM_AHEAD);
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[v] = fused(load_column(type, panel, column, v * LANES), splat(x[column]), sums[v]);
-    }
-    memcpy(out, sums, sizeof sums);
-}
-
-/* One token: unpack into registers, at the speed of memory. A core reads two distant panels faster than one. */
-INLINE void stream_panels(WeightType type, const Matrix *matrix, const uint8_t *const panels[], int count,
-                          const void *x, PanelSums sums[]) {
-    const int64_t columns = matrix->columns;
-    const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 2;
-    memset(sums, 0, count * sizeof(PanelSums));
-    for (int64_t first = 0, at = 0; first < columns; first += step, at += panel_bytes(type, step)) {
-        ROLLED for (int i = 0; i < count; i++) {
-            if (has_codebook(type))
-                stream_codebook_block(type, matrix->codebook, panels[i] + at, x, first / SLICE_COLUMNS, sums[i]);
-            else if (is_quantized(type)) stream_block(type, panels[i] + at, x, first / SLICE_COLUMNS, sums + i);
-            else stream_floats(type, panels[i], x, first, MIN(first + step, columns), sums[i]);
-        }
-    }
 }
 
 INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,
@@ -140,23 +31,18 @@ INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *
     *lookahead = ahead;
 }
 
-#define X(name, ...)                                                                                           \
-    static void stream_##name(const Matrix *matrix, const uint8_t *const panels[], int count, const void *x,   \
-                              PanelSums sums[]) {                                                              \
-        stream_panels(name, matrix, panels, count, x, sums);                                                   \
-    }                                                                                                          \
-    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,          \
-                              Lookahead *ahead) {                                                              \
-        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, out, ahead);                        \
+#define X(name, ...)                                                                                  \
+    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, \
+                              Lookahead *ahead) {                                                     \
+        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, out, ahead);               \
     }
 WEIGHT_TYPES(X)
 #undef X
 
-#define X(name, ...) [name] = {stream_##name, unpack_##name},
-static const struct {
-    void (*stream)(const Matrix *matrix, const uint8_t *const panels[], int count, const void *x, PanelSums sums[]);
-    void (*unpack)(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
-} TYPE_KERNELS[] = {WEIGHT_TYPES(X)};
+typedef void Unpacker(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
+
+#define X(name, ...) [name] = unpack_##name,
+static Unpacker *const UNPACKERS[] = {WEIGHT_TYPES(X)};
 #undef X
 
 /* `weights` holds `count` columns, from column `start` of the activations. */
@@ -203,9 +89,11 @@ INLINE void float_tile(WeightType type, int tokens, const void *weights, int64_t
                                        PanelSums sums[], Lookahead *ahead) {                                  \
         body(kind, tokens, weights, start, count, x, sums, ahead);                                            \
     }
-#define TILES(body, kind)                                                      \
-    TILE(body, kind, 1) TILE(body, kind, 2) TILE(body, kind, 3) TILE(body, kind, 4) \
-    static Tile *const kind##_TILES[TILE_TOKENS] = {tile_##kind##_1, tile_##kind##_2, tile_##kind##_3, tile_##kind##_4};
+/* By their count of tokens. A lone token is always streamed. */
+#define TILES(body, kind)                                                           \
+    TILE(body, kind, 2) TILE(body, kind, 3) TILE(body, kind, 4) TILE(body, kind, 5) \
+    static Tile *const kind##_TILES[TILE_TOKENS + 1] = {                            \
+        [2] = tile_##kind##_2, tile_##kind##_3, tile_##kind##_4, tile_##kind##_5};
 TILES(quantized_tile, Q8_0)
 TILES(quantized_tile, IQ4_NL)
 TILES(quantized_tile, Q4_0)
@@ -228,8 +116,8 @@ static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const voi
                            PanelSums sums[]) {
     const WeightType type = matrix->type;
     const int64_t columns = matrix->columns;
-    if (tokens == 1) {
-        TYPE_KERNELS[type].stream(matrix, &panel, 1, x[0], sums);
+    if (tokens <= streamed_tokens(type)) {
+        STREAM_KERNELS[type][tokens - 1](matrix, &panel, 1, x, sums);
         return;
     }
     Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
@@ -243,11 +131,12 @@ static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const voi
         const uint8_t *blocks = panel + panel_bytes(type, start);
         const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
         Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
-        if (!is_read_in_place(type)) TYPE_KERNELS[type].unpack(matrix, blocks, count / SLICE_COLUMNS, unpacked, &ahead);
+        if (!is_read_in_place(type)) UNPACKERS[type](matrix, blocks, count / SLICE_COLUMNS, unpacked, &ahead);
         const void *weights = is_read_in_place(type) ? (const void *)blocks : unpacked;
-        for (int t = 0; t < tokens; t += TILE_TOKENS) {
+        for (int t = 0, left = CEIL_DIV(tokens, TILE_TOKENS), size; left; t += size, left--) {
+            size = left > TILE_TOKENS ? TILE_TOKENS : CEIL_DIV(tokens - t, left); /* a very small tile is slow */
             if (ahead.next >= enough) ahead.lines_per_slice = 0;
-            tiles[MIN(TILE_TOKENS, tokens - t) - 1](weights, start, count, x + t, sums + t, &ahead);
+            tiles[size](weights, start, count, x + t, sums + t, &ahead);
         }
     }
 }
@@ -263,8 +152,7 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             continue;
         }
         Slice unpacked[256 / SLICE_COLUMNS];
-        TYPE_KERNELS[type].unpack(matrix, panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked,
-                                  &(Lookahead){0});
+        UNPACKERS[type](matrix, panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked, &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = group_count(type) == 2 && column >= SLICE_COLUMNS / 2;

@@ -1,54 +1,121 @@
-/* Activations as signed bytes, for products with quantized weights. */
+/* Activations as signed bytes, for products with quantized weights. While they are rounded, a lane is a slice. */
 #pragma once
-#include "vector.h"
+#include "transpose.h"
 
-enum { SLICE_COLUMNS = 32 };
+enum { SLICE_COLUMNS = 32, QUADS = SLICE_COLUMNS / 4, CANDIDATES = 8 };
 
 typedef struct {
     int8_t bytes[SLICE_COLUMNS];
     float scale;
-    float sum, half_sums[2]; /* of scale * bytes, to multiply the weights' offsets by */
-    int32_t wide_start;      /* cancels WIDE_ZERO */
+    float sum, half_sums[2];        /* of scale * bytes, to multiply the weights' offsets by */
+    int32_t wide_starts[QUADS / 2]; /* partial sums that cancel WIDE_ZERO: for each pair of quads, or one for all */
 } Quants;
 
-enum { SLICE_VECTORS = SLICE_COLUMNS / LANES, SLICES_AT_ONCE = 8 };
+typedef struct { Floats largest, inverse, most_steps; } Range;
 
-/* The scale bounds each pair of neighbours' sum, as well as each value. So two unsigned bytes times a pair cannot
-   pass 255 * 128, and fit the 16 bits that SIMD byte products give, without the usual juggling of signs. */
-INLINE float slice_scale(const float *x) {
-    Floats singles = {0}, pairs = {0}, poison = {0};
-    UNROLL for (int i = 0; i < SLICE_VECTORS; i++) {
-        Floats values = load(x + i * LANES);
-        singles = maximum(singles, absolute(values));
-        pairs = maximum(pairs, absolute(values + swap_lanes(values, 1)));
-        poison = fused(values, splat(0), poison); /* rounding would hide a NaN or an infinity */
+/* The largest magnitude, and the most steps that it can span while 16-bit partial sums stay exact:
+   - a value is at most 127;
+   - two neighbours add up to at most 128, so their products with unsigned bytes do not saturate;
+   - they and the two that lie a quad further have magnitudes that add up to at most 255. So the products of all four
+     with signed bytes fit, however their sum wraps on the way.
+   `largest` is NaN if a value is not finite, which rounding would hide. */
+INLINE Range find_range(const Floats x[SLICE_COLUMNS]) {
+    const float least = 1e-30f; /* a slice of smaller values counts as zeros */
+    Floats singles = splat(least), pairs = {0}, fours = {0}, poison = {0};
+    UNROLL for (int i = 0; i < QUADS; i++) {
+        const Floats *at = x + i / 2 * 8 + i % 2 * 2;
+        const Floats a = absolute(at[0]), b = absolute(at[1]), c = absolute(at[4]), d = absolute(at[5]);
+        const Floats four = (a + b) + (c + d);
+        singles = maximum(singles, maximum(maximum(a, b), maximum(c, d)));
+        pairs = maximum(pairs, maximum(absolute(at[0] + at[1]), absolute(at[4] + at[5])));
+        fours = maximum(fours, four);
+        poison = fused(four, splat(0), poison);
     }
-    /* The finest steps that rounding cannot take past 127 for a value, or 128 for a pair. */
-    return max_lanes(maximum(singles * (1 / 127.49f), pairs * (1 / 127.99f))) + sum_lanes(poison);
+    /* Rounding adds up to half a step to each value. */
+    const Floats step = maximum(singles * (1 / 127.49f), maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f)));
+    const Floats largest = (Floats)((Ints)singles & (singles > least)) + poison;
+    return (Range){largest, 1 / singles, (singles / step - 0.5f + ROUNDER) - ROUNDER};
 }
 
-INLINE void round_slice(const float *x, Quants *out) {
-    const float scale = out->scale, inverse = scale > 1e-30f ? 1 / scale : 0;
-    Floats halves[2] = {0};
-    Ints ints[SLICE_VECTORS];
-    UNROLL for (int i = 0; i < SLICE_VECTORS; i++) {
-        Floats rounded = fused(load(x + i * LANES), splat(inverse), splat(ROUNDER));
-        ints[i] = (Ints)((Words)rounded - (Words)splat(ROUNDER));
-        halves[2 * i / SLICE_VECTORS] += rounded - ROUNDER;
+/* Of the CANDIDATES greatest counts of steps, the one that leaves the least squared error. That wins back what the
+   bounds cost. Read as signed, the 16-bit fraction of a number is the error of rounding it. */
+INLINE Floats best_steps(const Floats x[SLICE_COLUMNS], Range range) {
+    const Words most = (Words)(range.most_steps + ROUNDER) & 0xFF;
+    Shorts squares[CANDIDATES];
+    UNROLL for (int fewer = 0; fewer < CANDIDATES; fewer++) squares[fewer] = (Shorts){0};
+    ROLLED for (int i = 0; i < SLICE_COLUMNS; i += 2) {
+        /* Between 128 and 256, a float's low 16 bits are its fraction. */
+        const Words first = (Words)fused(x[i], range.inverse, splat(192));
+        const Words second = (Words)fused(x[i + 1], range.inverse, splat(192));
+        const UnsignedShorts share = (UnsignedShorts)((first & 0xFFFF) | second << 16);
+        UnsignedShorts fractions = share * (UnsignedShorts)(most | most << 16);
+        UNROLL for (int fewer = 0; fewer < CANDIDATES; fewer++, fractions -= share) {
+            const Shorts errors = (Shorts)fractions >> 10;
+            squares[fewer] += errors * errors;
+        }
     }
-    store_bytes(out->bytes, ints);
-    const float low = sum_lanes(halves[0]), high = sum_lanes(halves[1]), sum = low + high;
-    out->sum = scale * sum;
-    out->half_sums[0] = scale * low;
-    out->half_sums[1] = scale * high;
-    out->wide_start = sum == sum ? -WIDE_ZERO * (int32_t)sum : 0;
+    /* The least key wins. Its low bits say whose it is. */
+    Floats best = splat(INFINITY);
+    UNROLL for (int fewer = 0; fewer < CANDIDATES; fewer++) {
+        const Ints both = (Ints)squares[fewer];
+        const Floats steps = range.most_steps - (float)fewer;
+        const Floats error = to_floats((both & 0xFFFF) + (both >> 16) + 1) / (steps * steps);
+        best = minimum(best, (Floats)(((Ints)error & -CANDIDATES) | fewer));
+    }
+    return range.most_steps - to_floats((Ints)best & (CANDIDATES - 1));
 }
 
-/* Each half is one long chain of dependent steps, so several slices' are put side by side. */
+INLINE Words round_quad(const Floats x[4], Floats factor) {
+    Words quad = {0};
+    UNROLL for (int i = 0; i < 4; i++) quad |= ((Words)fused(x[i], factor, splat(ROUNDER)) & 0xFF) << 8 * i;
+    return quad;
+}
+
+/* The partial sum of `count` quads' bytes. */
+INLINE Ints sum_quads(const Words quads[], int count) {
+    Ints partial = {0};
+    UNROLL for (int i = 0; i < count; i++) partial = dot_bytes(partial, 0x01010101 + (Words){0}, quads[i]);
+    return partial;
+}
+
+/* Up to LANES slices. */
+static void quantize_slices(const float *row, Quants *out, int count) {
+    Floats x[SLICE_COLUMNS];
+    Words words[sizeof(Quants) / 4];
+    UNROLL for (int first = 0; first < SLICE_COLUMNS; first += LANES) {
+        UNROLL for (int i = 0; i < LANES; i++) words[i] = (Words)load(row + MIN(i, count - 1) * SLICE_COLUMNS + first);
+        transpose(words);
+        UNROLL for (int i = 0; i < LANES; i++) x[first + i] = (Floats)words[i];
+    }
+    const Range range = find_range(x);
+    const Floats steps = best_steps(x, range), scale = range.largest / steps;
+    UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, steps * range.inverse);
+
+    const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
+    Words *field = words + QUADS;
+    *field++ = (Words)scale;
+    *field++ = (Words)(scale * to_floats(low + high));
+    *field++ = (Words)(scale * to_floats(low));
+    *field++ = (Words)(scale * to_floats(high));
+    UNROLL for (int i = 0; i < QUADS; i += 2)
+        *field++ = PARTIAL_BITS == 16 ? (Words)((UnsignedShorts)sum_quads(words + i, 2) * (uint16_t)-WIDE_ZERO)
+                                      : (Words)((low + high) * -WIDE_ZERO);
+
+    UNROLL for (int first = 0; first < (int)sizeof(Quants) / 4; first += LANES) {
+        transpose(words + first);
+        UNROLL for (int i = 0; i < LANES; i++)
+            if (i < count) memcpy((char *)(out + i) + 4 * first, words + first + i, sizeof(Words));
+    }
+}
+
+/* Other cores have just written the row, and last read the results' place, so both are fetched ahead. */
 static void quantize_row(const float *x, Quants *out, int64_t width) {
-    for (int64_t first = 0; first < width / SLICE_COLUMNS; first += SLICES_AT_ONCE) {
-        const int64_t end = MIN(first + SLICES_AT_ONCE, width / SLICE_COLUMNS);
-        for (int64_t i = first; i < end; i++) out[i].scale = slice_scale(x + i * SLICE_COLUMNS);
-        for (int64_t i = first; i < end; i++) round_slice(x + i * SLICE_COLUMNS, out + i);
+    for (int64_t first = 0, fetched = 0, count = width / SLICE_COLUMNS; first < count; first += LANES) {
+        for (; fetched < MIN(first + 2 * LANES, count); fetched++) {
+            __builtin_prefetch(x + fetched * SLICE_COLUMNS);
+            __builtin_prefetch(x + fetched * SLICE_COLUMNS + SLICE_COLUMNS / 2);
+            __builtin_prefetch(out + fetched, 1);
+        }
+        quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first));
     }
 }

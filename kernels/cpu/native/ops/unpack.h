@@ -9,10 +9,12 @@ typedef enum {
     PAIRED, /* as HALVED with codes below 128, so that only two quads at a time fit a 16-bit sum */
 } Form;
 
+typedef Factors SliceFactors[2][PANEL_VECTORS]; /* for each group of columns that has its own */
+
 /* 32 columns of a panel. Each word of `codes` is four columns of one row. */
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS];
-    Factors factors[2][PANEL_VECTORS];
+    SliceFactors factors;
 } Slice;
 
 INLINE Form form_of(WeightType type) {
@@ -26,7 +28,6 @@ INLINE int group_count(WeightType type) { return form_of(type) == HALVED || form
 
 INLINE Floats unsigned_byte(Words x, int index) { return to_floats((Ints)(x >> 8 * index & 0xFF)); }
 INLINE Floats nibble(Words x, int index) { return to_floats((Ints)(x >> 4 * index & 0xF)); }
-INLINE Floats signed_byte(Words x, int index) { return to_floats((Ints)(x << (24 - 8 * index)) >> 24); }
 
 /* 16 bytes whose low nibbles are the first 16 columns, and whose high ones are the rest. */
 INLINE Words nibbles(Fields f, int at, int quad) { return bits(word(f, at + quad % 4 * 4), quad / 4 * 4, 4, 0); }
@@ -59,6 +60,11 @@ INLINE Words ternary_codes(Fields f, int quad) {
     return look_up(CODES[quad % 2], base_9_digits(f, quad & ~1) | base_9_digits(f, quad | 1) << 8);
 }
 
+/* One of the four words that `write_sixes` packed, in the low six bits of each byte. */
+INLINE Words sixes(Fields f, int at, int index) {
+    return index < 3 ? word(f, at + 4 * index) : word(f, at) >> 6 ^ word(f, at + 4) >> 4 ^ word(f, at + 8) >> 2;
+}
+
 /* `s` is the slice's index in its block. */
 INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     const int at = 4 * quad;
@@ -80,20 +86,15 @@ INLINE Words unpack_codes(WeightType type, Fields f, int s, int quad) {
     case Q3_K: return bits(word(f, 32 + s / 4 * 32 + at), s % 4 * 2, 2, 0) | bits(word(f, at), s, 1, 2);
     case Q4_K: return bits(word(f, 16 + s / 2 * 32 + at), s % 2 * 4, 4, 0);
     case Q5_K: return bits(word(f, 48 + s / 2 * 32 + at), s % 2 * 4, 4, 0) | bits(word(f, 16 + at), s, 1, 4);
-    case Q6_K: {
-        const int low = s / 4 * 64 + at, high = 128 + s / 4 * 32 + at;
-        const Words words[3] = {word(f, low), word(f, low + 32), word(f, high)};
-        if (s % 4 < 3) return bits(words[s % 4], 0, 6, 0);
-        return bits(words[0], 6, 2, 0) | bits(words[1], 6, 2, 2) | bits(words[2], 6, 2, 4);
-    }
+    case Q6_K: return bits(sixes(f, 18 + 24 * s + quad / 4 * 12, quad % 4), 0, 6, 0);
     default: __builtin_unreachable();
     }
 }
 
 /* Q4_K and Q5_K: the 6-bit scale (which = 0) or minimum (1) of slice s. */
 INLINE Floats six_bit_factor(Fields f, int s, int which) {
-    Words own = word(f, 4 + 4 * which);
-    return unsigned_byte(s < 4 ? bits(own, 0, 6, 0) : bits(word(f, 12), 4 * which, 4, 0) | bits(own, 6, 2, 4), s % 4);
+    const int byte = 2 * which + s % 2;
+    return to_floats((Ints)((s < 6 ? shifted_word(f, 4 + s / 2 * 4, byte) : sixes(f, 4, 3) >> 8 * byte) & 0x3F));
 }
 
 /* `g` counts groups of 16 columns in the block. */
@@ -113,7 +114,7 @@ INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
         return half(f, 108) * (unsigned_byte(factors, g % 4) - 32);
     }
     case Q4_K: case Q5_K: return half(f, 0) * six_bit_factor(f, s, 0);
-    case Q6_K: return half(f, 208) * signed_byte(word(f, 192 + g / 4 * 4), g % 4);
+    case Q6_K: return half(f, 0) * to_floats((Ints)shifted_word(f, 2 + g / 4 * 4, g % 4 - 3) >> 24);
     case IQ4_XS: {
         Words factor = (word(f, 4) >> 4 * s & 15) | (load_shorts(field(f, 2, 2)) >> 2 * s & 3) << 4;
         return half(f, 0) * to_floats((Ints)factor - 32);
@@ -134,13 +135,20 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     case Q6_K: return -32 * scale;
     case Q4_1: case Q5_1: return half(f, 2);
     case Q2_K: return -half(f, 82) * nibble(word(f, g / 4 * 4), g % 4 * 2 + 1);
-    case Q4_K: case Q5_K: return -half(f, 2) * six_bit_factor(f, s, 1);
+    case Q4_K: case Q5_K: return half(f, 2) * six_bit_factor(f, s, 1);
     default: return splat(0);
     }
 }
 
 /* A slice that is read in place, as slice `s` of a block, or else one that was unpacked before. */
-typedef struct { int in_place; const void *data; int s; const Lookups *lookups; } Source;
+typedef struct {
+    int in_place;
+    const void *data;
+    int s;
+    const Lookups *lookups;
+    int has_factors; /* they alone were unpacked before */
+    SliceFactors *factors;
+} Source;
 
 INLINE Words codes_of(WeightType type, Source from, int quad, int v) {
     if (!from.in_place) return ((const Slice *)from.data)->codes[quad][v];
@@ -151,10 +159,19 @@ INLINE Words codes_of(WeightType type, Source from, int quad, int v) {
 
 INLINE Factors factors_of(WeightType type, Source from, int group, int v) {
     if (!from.in_place) return ((const Slice *)from.data)->factors[group][v];
+    if (from.has_factors) return (*from.factors)[group][v];
     const Fields f = {from.data, v * LANES};
     if (has_codebook(type)) return codebook_factors(type, f, from.lookups, from.s, group);
     const Floats scale = unpack_scale(type, f, from.s, 2 * from.s + group);
     return (Factors){scale, unpack_offset(type, f, from.s, 2 * from.s + group, scale)};
+}
+
+/* A block's slices share its scale and the words that hold theirs, so this is less work than one at a time. */
+INLINE void unpack_block_factors(WeightType type, const uint8_t *block, SliceFactors *restrict out) {
+    const int groups = group_count(type);
+    ROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+        UNROLL for (int s = 0; s < BLOCK_SLICES; s++) UNROLL for (int group = 0; group < groups; group++)
+            out[s][group][v] = factors_of(type, (Source){1, block, s}, group, v);
 }
 
 INLINE void unpack(WeightType type, Source from, Slice *restrict out) {

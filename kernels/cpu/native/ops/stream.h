@@ -1,0 +1,103 @@
+/* Products for so few tokens that memory sets the pace: weights are unpacked into registers as they arrive.
+   A core reads several distant panels side by side faster than it reads one. */
+#pragma once
+#include "slice.h"
+
+enum {
+    STREAMS = 4,
+    STREAM_AHEAD = 512, /* bytes */
+    MAX_PASSES = 2,     /* for more tokens than a tile holds, a panel is listed again with the others' activations */
+};
+
+/* sums[i * tokens + t] = panels[i] . x[i * tokens + t] */
+typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
+                    PanelSums sums[]);
+
+/* Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
+INLINE int streamed_tokens(WeightType type) {
+    return type == Q8_0 || type == Q4_0 || type == Q4_K ? TILE_TOKENS : type == Q6_K ? 3 : 1;
+}
+
+/* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
+   factors unpacked first. */
+INLINE int is_read_in_order(WeightType type) {
+    return BLOCK_SHAPES[type].weights == SLICE_COLUMNS || type == Q4_K || type == Q6_K;
+}
+
+INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
+    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
+    const uint8_t *ahead = block + STREAM_AHEAD + (is_read_in_order(type) ? 0 : bytes) + s * (bytes / slices);
+    UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
+}
+
+/* The blocks at byte `at` of each panel, whose first slice is number `index`. */
+INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const panels[], int count, int64_t at,
+                          const void *const x[], int64_t index, PanelSums sums[]) {
+    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
+    const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type);
+    SliceFactors factors[MAX_PASSES * STREAMS][BLOCK_SLICES];
+    if (has_factors)
+        ROLLED for (int i = 0; i < count; i++) unpack_block_factors(type, panels[i] + at, factors[i]);
+    UNROLL for (int s = 0; s < slices; s++) ROLLED for (int i = 0; i < count; i++) {
+        const Source slice = {1, panels[i] + at, s, .factors = &factors[i][s], .has_factors = has_factors};
+        prefetch_slice(type, slice.data, s);
+        add_slice(type, tokens, slice, x + i * tokens, index + s, sums + i * tokens);
+        IN_ORDER();
+    }
+}
+
+/* A slice's gathers are so long that unrolling the slices would gain nothing, and slow the build. */
+INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, const uint8_t *block, const void *x,
+                                  int64_t index, PanelSums out) {
+    Lookups lookups;
+    prepare_lookups(type, codebook, block, &lookups);
+    PanelSums sums;
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
+    ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
+        prefetch_slice(type, block, s);
+        add_slice(type, 1, (Source){1, block, s, &lookups}, &x, index + s, &sums);
+    }
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
+}
+
+INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x, int64_t first, int64_t end,
+                          PanelSums out) {
+    PanelSums sums;
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
+    for (int64_t column = first; column < end; column++) {
+        __builtin_prefetch(panel + panel_bytes(type, column) + STREAM_AHEAD);
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+            sums[v] = fused(load_column(type, panel, column, v * LANES), splat(x[column]), sums[v]);
+    }
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
+}
+
+INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
+                          const void *const x[], PanelSums sums[]) {
+    const int64_t columns = matrix->columns;
+    const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 4;
+    memset(sums, 0, count * tokens * sizeof(PanelSums));
+    for (int64_t first = 0, at = 0, index = 0; first < columns;
+         first += step, at += panel_bytes(type, step), index += step / SLICE_COLUMNS) {
+        if (is_quantized(type) && !has_codebook(type)) stream_blocks(type, tokens, panels, count, at, x, index, sums);
+        else ROLLED for (int i = 0; i < count; i++) {
+            if (is_quantized(type)) stream_codebook_block(type, matrix->codebook, panels[i] + at, x[i], index, sums[i]);
+            else stream_floats(type, panels[i], x[i], first, MIN(first + step, columns), sums[i]);
+        }
+    }
+}
+
+#define STREAM(name, tokens)                                                                                \
+    static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count,    \
+                                         const void *const x[], PanelSums sums[]) {                         \
+        if (tokens <= streamed_tokens(name)) stream_panels(name, tokens, matrix, panels, count, x, sums);   \
+    }
+#define X(name, ...) STREAM(name, 1) STREAM(name, 2) STREAM(name, 3) STREAM(name, 4) STREAM(name, 5)
+WEIGHT_TYPES(X)
+#undef X
+#undef STREAM
+
+#define X(name, ...) \
+    [name] = {stream_##name##_1, stream_##name##_2, stream_##name##_3, stream_##name##_4, stream_##name##_5},
+static Stream *const STREAM_KERNELS[][TILE_TOKENS] = {WEIGHT_TYPES(X)};
+#undef X
