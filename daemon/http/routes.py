@@ -26,7 +26,7 @@ from tokend.daemon.http.openai.responses_request import ResponsesBody
 from tokend.daemon.http.openai.store import ResponseStore
 from tokend.daemon.protocol.commands import JsonObject
 from tokend.daemon.protocol.events import encode_line
-from tokend.daemon.selection import Available
+from tokend.daemon.selection import Available, default_embedder
 from tokend.kernels.errors import TokendError
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -36,6 +36,7 @@ class Routes:
     def __init__(self, models: Models, stopping: asyncio.Future[None]) -> None:
         self._models, self._stopping = models, stopping
         self._store = ResponseStore()
+        embed = self._exchanging(vectors.EmbeddingsBody, vectors.embed, streams=False, default_model=default_embedder)
         rerank = self._exchanging(vectors.RerankBody, vectors.rerank, streams=False)
         openai: list[tuple[str, str, Endpoint]] = [
             ("POST", "/chat/completions", self._exchanging(chat.ChatBody, chat.translate)),
@@ -51,7 +52,7 @@ class Routes:
             ("GET", "/models", self._list_models),
             ("GET", "/models/{name:path}", self._get_model),
             ("GET", "/health", _health),
-            ("POST", "/embeddings", self._exchanging(vectors.EmbeddingsBody, vectors.embed, streams=False)),
+            ("POST", "/embeddings", embed),
             ("POST", "/rerank", rerank),
         ]
         routes = [
@@ -72,11 +73,12 @@ class Routes:
         kind: type[BodyKind],
         translate: Callable[[BodyKind, str, AsyncClient], Awaitable[Answer]],
         streams: bool = True,
+        default_model: Callable[[], str | None] = lambda: None,
     ) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request, kind)
             body.stream &= streams
-            model = await self._models.find(body.model)
+            model = await self._models.find(body.model or default_model())
             shape = error_shape(request.scope["path"], request.headers)
             daemon = self._models.daemon(model)
             return Exchange(daemon, lambda client: translate(body, model.name, client), body, shape, self._stopping)

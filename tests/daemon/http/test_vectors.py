@@ -65,6 +65,12 @@ def test_a_language_model_gives_no_vectors(server):
     assert (status, answer["error"]["code"]) == (400, "unsupported")
 
 
+def test_embeddings_that_name_no_model_want_the_default_embedder():
+    with HttpServer() as server:
+        status, answer = server.fetch("/v1/embeddings", {"input": "x"})
+    assert status == 404 and answer["error"]["message"].startswith(DEFAULT_EMBEDDER)
+
+
 def test_a_rerank_puts_the_best_first(hub_model):
     query = "How long should I cook an egg?"
     with HttpServer("--model", hub_model("cross-encoder/ms-marco-MiniLM-L6-v2")) as server:
