@@ -107,8 +107,7 @@ class CudaShard:
         self._overflow = self._scratch.new_empty(0)  # for batches that need more
 
         self.state.watch(self._replan)
-        if any(self.state.capacity.values()) or not (self.state.layout.caches or self.state.layout.blocks):
-            self._replan()
+        self._replan()
 
     def start(self, lanes: Sequence[Lane], taken: Sequence[object] = ()) -> CudaStep:
         self._checker.check(lanes, self.state.capacity)
@@ -158,7 +157,9 @@ class CudaShard:
     def _replan(self) -> None:
         self._captured.clear()
         self._plans.clear()
-        if not self._warm:
+        layout = self.state.layout
+        lacks_pools = (layout.caches or layout.blocks) and not any(self.state.capacity.values())
+        if lacks_pools or not self._warm:
             return
         with self._device.working():
             placements = {key: self._place(*key, self._parameters) for key in self._usual()}

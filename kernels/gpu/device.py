@@ -83,8 +83,9 @@ class Device:
     def prepare(self, launches: Sequence[Launch]) -> None:
         """Compiles their kernels and loads them onto the GPU, but runs none."""
         if not INTERPRETED:
-            for kernel in compile_all(launches):
-                kernel[1, 1, 1]  # asking for a launcher loads it
+            # A thread starts on the first GPU, and `accumulate` asks the compiling thread which kind it has.
+            for kernel in compile_all(launches, functools.partial(torch.cuda.set_device, self.place)):
+                _ = kernel.run  # asking for its launcher loads it
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """A quicker way to repeat `work`, which must only launch kernels that are prepared. It is not run now."""
@@ -150,14 +151,14 @@ class Device:
         )
 
 
-def compile_all(launches: Sequence[Launch]) -> list[Any]:
+def compile_all(launches: Sequence[Launch], start_thread: Callable[[], None] | None = None) -> list[Any]:
     """Each launch's kernel. Those that Triton has not kept from an earlier run are compiled side by side."""
 
     def start_all() -> list[Any]:
         return [call.kernel.warmup(grid=call.grid, **call.arguments) for call in launches]
 
     def compile_in_threads() -> None:
-        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS))
+        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_COMPILERS), initializer=start_thread)
         with threads, triton.AsyncCompileMode(threads):
             start_all()
 

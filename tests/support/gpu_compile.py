@@ -42,6 +42,7 @@ CARDS = {
 }
 EXHAUSTIVE = bool(os.environ.get("TOKEND_TEST_ALL_GPUS"))
 DECODE, PREFILL = Shape(1), Shape(1024)
+SUMMING = {"_start_norm", "_norm", "_rope_and_store", "_choose", "_selective_scan"}
 _MMA = r"\w*mma\w*\.sync\S+|tcgen05\.mma\S+"
 META = torch.device("meta")
 
@@ -114,6 +115,17 @@ def image_encoder(ops, x):
     return ops.attention(x, x, x, ops.scratch_cache(16, 72), rope=rope, lookahead=WHOLE_SPAN)
 
 
+def summing_readers(ops, x):
+    """The kernels that sum along rows which a product may have left in parts."""
+    kind = WeightType.Q4_K
+    q, k, scores, xbc, steps, y = ops.linear(x, *(linear(kind, n, 4096) for n in (4096, 1024, 128, 1280, 16, 2048)))
+    ops.attention(ops.rms_norm(q, floats(128), 1e-6, size=128), k, k, ops.kv_cache(8, 128))
+    ops.selective_scan(xbc, steps, groups=1, state_size=128, decay=floats(16), step_bias=floats(16), skip=floats(16))
+    ops.layer_norm(y, floats(2048), None, 1e-5)
+    stack = linear(kind, 4096, 4096, experts=128)
+    return ops.experts(x, scores, 2, None, stack, stack, Activation.SILU, routing=Routing(normalized=False))
+
+
 def every_form(ops, x):
     kinds = {form: kind for kind, form in FORMS.items()}.values()
     return ops.linear(x, *(linear(kind, 1024, 1024) for kind in kinds))[0]
@@ -133,6 +145,7 @@ MODELS = [
     (128 * 192, WeightType.F16, deepseek_v3, [DECODE]),
     (6144, WeightType.F16, mamba, [DECODE]),
     (1152, WeightType.F16, image_encoder, [Shape(4096)]),
+    (4096, WeightType.Q4_K, summing_readers, [DECODE, PREFILL]),
     (1024, WeightType.F16, every_form, [DECODE, PREFILL] if EXHAUSTIVE else [DECODE]),
     (1024, WeightType.IQ2_XS, most_staged, [PREFILL]),
 ]
@@ -166,11 +179,25 @@ def launches_of(names, card):
 
 def variant(call):
     arguments = call.arguments
-    form = arguments["LAYOUT"].form if "LAYOUT" in arguments else None
     if call.kernel.__name__ == "_multiply":
-        return form, arguments["TOKENS"], arguments["OUT_PARTS"] < arguments["PARTS"], arguments["members"] is None
+        return (
+            arguments["LAYOUT"].form,
+            arguments["TOKENS"],
+            arguments["OUT_PARTS"] < arguments["PARTS"],
+            arguments["members"] is None,
+        )
+    return *kind_of(call), call.kernel.__name__ in SUMMING and has_parts(call)
+
+
+def has_parts(call):
+    return any(name.endswith("_PARTS") and count > 1 for name, count in call.arguments.items())
+
+
+def kind_of(call):
+    arguments = call.arguments
     absent = [name for name, argument in arguments.items() if argument is None]
-    return call.kernel.__name__, form, *absent, *map(arguments.get, ("SIZE", "ACTIVATION"))
+    form = arguments["LAYOUT"].form if "LAYOUT" in arguments else None
+    return call.kernel.__name__, form, *absent, *map(arguments.get, ("SIZE", "ACTIVATION", "EXPERTS", "VALUE_HEADS"))
 
 
 def pretend_to_have(capability):
@@ -196,6 +223,14 @@ def dots_left_in_flight(kernel):
     return sum(first.endswith("tensor<") and second == "scf.yield" for first, second in pairwise(events))
 
 
+def sum_layouts(kernel):
+    """How each float sum's terms are dealt out to threads, which decides their order."""
+    text = kernel.asm["ttgir"]
+    aliases = dict(re.findall(r"^(#\w+) = (#ttg.*)$", text, re.MULTILINE))
+    sums = re.findall(r"arith\.addf .*\n.*tt\.reduce\.return.*\n.*?\((tensor<.*?>)\) ->", text)
+    return [re.sub(r"#\w+", lambda name: aliases.get(name[0], name[0]), operand) for operand in sums]
+
+
 def describe(call, kernel):
     ptx = kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -205,6 +240,9 @@ def describe(call, kernel):
     return {
         "name": kernel.name,
         "form": str(call.arguments["LAYOUT"].form) if "LAYOUT" in call.arguments else None,
+        "kind": str(kind_of(call)),
+        "has_parts": has_parts(call),
+        "sum_layouts": sum_layouts(kernel),
         "tokens": call.arguments.get("TOKENS"),
         "shared_bytes": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

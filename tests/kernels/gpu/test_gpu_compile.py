@@ -103,3 +103,16 @@ def test_one_token_and_a_chunk_meet_the_same_instructions(compiled):
             arithmetic[kernel["form"]].add((*kernel["matrix_instructions"], *kernel["operand_widths"]))
     assert {16, 128} in tiles.values()
     assert {form: kinds for form, kinds in arithmetic.items() if len(kinds) > 1} == {}
+
+
+def test_a_row_is_summed_in_one_order_whether_or_not_it_came_in_parts(capability, compiled):
+    if CHOSEN[capability]:
+        pytest.skip("only its products were compiled")
+    whole = {kernel["kind"]: kernel["sum_layouts"] for kernel in compiled if not kernel["has_parts"]}
+    parted = [kernel for kernel in compiled if kernel["has_parts"] and kernel["kind"] in whole]
+    assert {kernel["name"] for kernel in parted if kernel["sum_layouts"]} >= gpu_compile.SUMMING
+    assert [
+        kernel
+        for kernel in parted
+        if kernel["sum_layouts"] != whole[kernel["kind"]] and kernel["name"] in gpu_compile.SUMMING
+    ] == []
