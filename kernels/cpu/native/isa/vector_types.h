@@ -14,7 +14,8 @@
                                   bits are signed bytes plus WIDE_ZERO. If PARTIAL_BITS is 16, a lane is two sums, each
                                   of two of the four products; otherwise it is one
    widen(partial)                 the lane's whole sum
-   keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill */
+   keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill
+   keep_in_order(vector)          optional: the same, and the compiler may not move one of these past another */
 #pragma once
 #include <string.h>
 

@@ -15,6 +15,7 @@ typedef __m128i HalfRegister;
 
 #ifndef keep
 #define keep(vector) __asm__("" : "+v"(vector))
+#define keep_in_order(vector) __asm__ volatile("" : "+v"(vector))
 #endif
 
 INLINE HalfRegister load_half_register(const void *from) {

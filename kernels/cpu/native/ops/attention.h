@@ -6,13 +6,7 @@
 #pragma once
 #include "latent.h"
 #include "rowwise.h"
-
-enum {
-    TILE_QUERIES = 3,   /* times STRIP_VECTORS sums, they fill the registers */
-    STRIP_VECTORS = MIN(4, PAGE_TOKENS / LANES),
-    STRIP = STRIP_VECTORS * LANES,
-    BLOCK_QUERIES = 48, /* they share a segment while it is in the cache */
-};
+#include "tiled.h"
 
 /* Queries of one lane and one cache head, counted row by row from a first row, `group` to a row. */
 typedef struct { int32_t row, first, count; } QueryBlock;
@@ -21,121 +15,24 @@ typedef struct {
     const Batch *batch;
     const AttendOp *op;
     const QueryBlock *blocks;
-    int64_t block_count, group, partial_bytes;
+    int64_t block_count, partial_bytes;
+    int32_t group;
     /* When threads share a block's segments, `shared` holds [cache heads, blocks, segments, queries] partials. */
     int64_t segments, queries;
     char *shared;
 } AttendJob;
 
-/* out[q][0..STRIP) (+)= the sum over i of factors[q][i] * halves[i * stride ..], in rising i. */
-INLINE void weigh_strip(int queries, int resume, float *const factors[], int64_t from, int64_t count,
-                        const Half *halves, int64_t stride, float *const out[], int64_t column, const Half *ahead) {
-    Floats sums[TILE_QUERIES][STRIP_VECTORS];
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-        sums[q][v] = resume ? load(out[q] + column + v * LANES) : splat(0);
-    for (int64_t i = from; i < from + count; i++, halves += stride, ahead += STRIP) {
-        __builtin_prefetch(ahead);
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            Floats loaded = load_halves(halves + v * LANES);
-            UNROLL for (int q = 0; q < queries; q++) {
-                sums[q][v] = fused(loaded, splat(factors[q][i]), sums[q][v]);
-                keep(sums[q][v]);
-            }
-        }
-    }
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-        store(out[q] + column + v * LANES, sums[q][v]);
-}
-
-/* scores[q][position - start], for the whole pages that hold positions `from` to `to`. */
-INLINE void score_keys(int queries, const Pages *pages, float *const vectors[], float *const scores[], int64_t start,
-                       int64_t from, int64_t to) {
-    const int64_t size = pages->cache->head_size;
-    for (int64_t page = from - from % PAGE_TOKENS; page < to; page += PAGE_TOKENS) {
-        const Half *ahead = page + PAGE_TOKENS < to ? keys_at(pages, page + PAGE_TOKENS)
-                                                    : page_values(keys_at(pages, from), pages->cache);
-        for (int key = 0; key < PAGE_TOKENS; key += STRIP)
-            weigh_strip(queries, 0, vectors, 0, size, keys_at(pages, page) + key, PAGE_TOKENS, scores,
-                        page - start + key, ahead + key * size);
-    }
-}
-
-/* sums[q] += weights[q][position - start] * values. A last strip may read past its head; those lanes go unused. */
-INLINE void weigh_values(int queries, const Pages *pages, float *const weights[], float *const sums[], int64_t start,
-                         int64_t from, int64_t to, const Half *afterwards) {
-    const int64_t size = pages->cache->value_size;
-    for (int64_t end; from < to; from = end) {
-        end = MIN(to, from - from % PAGE_TOKENS + PAGE_TOKENS);
-        const Half *values = page_values(keys_at(pages, from), pages->cache) + from % PAGE_TOKENS * size;
-        const Half *ahead = end < to ? page_values(keys_at(pages, end), pages->cache) : afterwards;
-        for (int64_t column = 0; column < size; column += STRIP)
-            weigh_strip(queries, 1, weights, from - start, end - from, values + column, size, sums, column,
-                        ahead + column * PAGE_TOKENS);
-    }
-}
-
-/* Turns scores `from` to `to` into weights. What lies around them may be anything, and counts for nothing. */
-static void soften(float *scores, int64_t from, int64_t to, Partial *partial) {
-    const int64_t first = from - from % SUM_LANES, end = CEIL_DIV(to, SUM_LANES) * SUM_LANES;
-    for (int64_t i = first; i < from; i++) scores[i] = -INFINITY;
-    for (int64_t i = to; i < end; i++) scores[i] = -INFINITY;
-    Floats peaks = splat(-INFINITY), totals[SUM_VECTORS] = {0};
-    for (int64_t i = first; i < end; i += LANES) peaks = maximum(peaks, load(scores + i));
-    const float peak = max_lanes(peaks);
-    for (int64_t i = first; i < end;) UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) {
-        Floats weights = exponential(load(scores + i) - peak);
-        store(scores + i, weights);
-        totals[v] += weights;
-    }
-    partial->peak = peak;
-    partial->total = sum_vectors(totals, SUM_VECTORS);
-}
-
 INLINE Partial *partial_at(const AttendJob *job, void *first, int64_t index) {
     return (Partial *)((char *)first + index * job->partial_bytes);
 }
 
-/* A partial for each of a few queries, over the segment at `start`. One that sees none of it has a total of 0. */
-INLINE void attend_tile(int count, const AttendJob *job, const Pages *pages, const Query *queries, int64_t start,
-                        void *partials) {
-    _Alignas(64) float space[TILE_QUERIES][SEGMENT];
-    float *vectors[TILE_QUERIES], *scores[TILE_QUERIES], *sums[TILE_QUERIES];
-    int64_t from[TILE_QUERIES], to[TILE_QUERIES];
-    memset(partials, 0, count * job->partial_bytes);
-    for (int q = 0; q < count; q++) {
-        vectors[q] = queries[q].vector, scores[q] = space[q], sums[q] = partial_at(job, partials, q)->values;
-        from[q] = MAX(start, queries[q].from), to[q] = MIN(start + SEGMENT, queries[q].to);
-    }
-    const int last = count - 1; /* positions rise with q */
-    if (from[0] >= to[last]) return;
-    score_keys(count, pages, vectors, scores, start, from[0], to[last]);
-    for (int q = 0; q < count; q++)
-        if (from[q] < to[q]) soften(scores[q], from[q] - start, to[q] - start, partial_at(job, partials, q));
-
-    /* Together where all of them look, and alone at the edges: a weight of 0 would not hide a NaN. */
-    const Half *afterwards = keys_at(pages, MIN(start + SEGMENT, queries[last].to - 1));
-    const int64_t common_from = from[last], common_to = MAX(common_from, to[0]);
-    for (int q = 0; q < count; q++)
-        weigh_values(1, pages, scores + q, sums + q, start, from[q], MIN(to[q], common_from), afterwards);
-    weigh_values(count, pages, scores, sums, start, common_from, common_to, afterwards);
-    for (int q = 0; q < count; q++) weigh_values(1, pages, scores + q, sums + q, start, common_to, to[q], afterwards);
-}
-
+/* A partial for each query, over the segment at `start`. One that sees none of it has a total of 0. */
 static void attend_segment(const AttendJob *job, const Pages *pages, const Query *queries, int count, int64_t start,
                            void *partials) {
-    if (pages->cache->latent) {
-        Partial *each[LATENT_QUERIES];
-        memset(partials, 0, count * job->partial_bytes);
-        for (int q = 0; q < count; q++) each[q] = partial_at(job, partials, q);
-        attend_latent(pages, queries, count, start, each);
-        return;
-    }
-    for (int q = 0, tile; q < count; q += tile) {
-        tile = count - q == 4 ? 2 : MIN(TILE_QUERIES, count - q); /* one query alone cannot fill the pipelines */
-        if (tile == 3) attend_tile(3, job, pages, queries + q, start, partial_at(job, partials, q));
-        else if (tile == 2) attend_tile(2, job, pages, queries + q, start, partial_at(job, partials, q));
-        else attend_tile(1, job, pages, queries + q, start, partial_at(job, partials, q));
-    }
+    Partial *each[count];
+    memset(partials, 0, count * job->partial_bytes);
+    for (int q = 0; q < count; q++) each[q] = partial_at(job, partials, q);
+    (pages->cache->latent ? attend_latent : attend_tiled)(pages, queries, count, start, each);
 }
 
 static void merge(Partial *whole, const Partial *part, int64_t size) {
@@ -176,16 +73,15 @@ INLINE int64_t segment_count(const AttendJob *job, const QueryBlock *block) {
 
 /* `vectors` has room for the block's queries. */
 static Pages prepare_queries(const AttendJob *job, const QueryBlock *block, int64_t head, Query *queries,
-                             float *vectors) {
+                             QueryVector *vectors) {
     const AttendOp *op = job->op;
     const int64_t size = op->cache.head_size;
-    for (int q = 0; q < block->count; q++, vectors += size) {
+    for (int q = 0; q < block->count; q++) {
         const int64_t row = query_row(job, block, q);
         const float *raw = (float *)row_of(job->batch, op->q, row) + query_head(job, block, head, q) * size;
-        rotate(job->batch, &op->rope, row, raw, vectors, size);
-        scale_floats(vectors, vectors, size, op->scale);
+        scale_floats(vectors[q], rotated(job->batch, &op->rope, row, raw, vectors[q], size), size, op->scale);
         queries[q] = query_range(job, block, q);
-        queries[q].vector = vectors;
+        queries[q].vector = vectors[q];
     }
     return (Pages){job->batch, &op->cache, job->batch->rows[op->q.set][block->row].lane, head};
 }
@@ -204,7 +100,7 @@ static void attend_unit(const void *context, int64_t unit) {
     }
 
     Query queries[BLOCK_QUERIES];
-    float vectors[block->count * op->cache.head_size];
+    _Alignas(LINE) QueryVector vectors[block->count];
     const Pages pages = job->shared ? (Pages){0} : prepare_queries(job, block, head, queries, vectors);
     for (int64_t segment = 0, count = segment_count(job, block); segment < count; segment++) {
         void *parts = own;
@@ -226,7 +122,7 @@ static void attend_shared_segment(const void *context, int64_t task) {
     const QueryBlock *block = &job->blocks[unit % job->block_count];
     if (segment >= segment_count(job, block)) return;
     Query queries[BLOCK_QUERIES];
-    float vectors[block->count * job->op->cache.head_size];
+    _Alignas(LINE) QueryVector vectors[block->count];
     const Pages pages = prepare_queries(job, block, unit / job->block_count, queries, vectors);
     attend_segment(job, &pages, queries, block->count, (first_segment(job, block) + segment) * SEGMENT,
                    partial_at(job, job->shared, task * job->queries));
@@ -238,7 +134,7 @@ static void run_attend(const Batch *batch, const AttendOp *op) {
     const int64_t most = op->cache.latent ? LATENT_QUERIES : BLOCK_QUERIES;
     QueryBlock *blocks = row_of(batch, op->blocks, 0);
     AttendJob job = {batch, op, blocks, .group = op->out.width / size / op->cache.heads,
-                     .partial_bytes = sizeof(Partial) + CEIL_DIV(size, STRIP) * STRIP * sizeof(float)};
+                     .partial_bytes = sizeof(Partial) + CEIL_DIV(size, LANES) * sizeof(Floats)};
     for (int64_t row = 0, end; row < count; row = end) {
         for (end = row + 1; end < count && rows[end].lane == rows[row].lane;) end++;
         for (int64_t first = 0, queries = (end - row) * job.group; first < queries; first += most) {

@@ -17,11 +17,12 @@ INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t
 /* The values that follow them: [PAGE_TOKENS, value_size]. */
 INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TOKENS * cache->head_size; }
 
-static void rotate(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,
-                   int64_t size) {
+/* Returns `out`, or x itself where there is no rope. */
+INLINE const float *rotated(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,
+                            int64_t size) {
     const int64_t pairs = rope->turns.width / 2;
-    memcpy(out + 2 * pairs, x + 2 * pairs, (size - 2 * pairs) * sizeof(float));
-    if (!pairs) return;
+    if (!pairs) return x;
+    if (2 * pairs < size) memcpy(out + 2 * pairs, x + 2 * pairs, (size - 2 * pairs) * sizeof(float));
     const float *cosines = row_of(batch, rope->turns, row), *sines = cosines + pairs;
     if (rope->interleaved)
         for (int64_t i = 0; i < pairs; i++) {
@@ -33,6 +34,7 @@ static void rotate(const Batch *batch, const Rope *rope, int64_t row, const floa
             out[i] = x[i] * cosines[i] - x[pairs + i] * sines[i];
             out[pairs + i] = x[pairs + i] * cosines[i] + x[i] * sines[i];
         }
+    return out;
 }
 
 static void round_to_halves(const float *x, Half out[MAX_LATENT_SIZE], int64_t size) {
@@ -52,9 +54,9 @@ static void store_task(const void *context, int64_t task) {
         const Row *at = &batch->rows[ALL_ROWS][row];
         const int slot = at->position % PAGE_TOKENS;
         Half *keys = page_keys(batch, &op->cache, at->lane, head, at->position), halves[MAX_LATENT_SIZE];
-        float rotated[MAX_LATENT_SIZE];
-        rotate(batch, &op->rope, row, (float *)row_of(batch, op->k, row) + head * size, rotated, size);
-        round_to_halves(rotated, halves, size);
+        float space[MAX_LATENT_SIZE];
+        const float *raw = (float *)row_of(batch, op->k, row) + head * size;
+        round_to_halves(rotated(batch, &op->rope, row, raw, space, size), halves, size);
         for (int64_t i = 0; i < size; i++) keys[i * PAGE_TOKENS + slot] = halves[i];
         if (op->cache.latent) continue;
         round_to_halves((float *)row_of(batch, op->v, row) + head * value_size, halves, value_size);

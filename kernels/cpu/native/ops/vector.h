@@ -2,6 +2,10 @@
 #pragma once
 #include "../elementary.h"
 
+#ifndef keep_in_order
+#define keep_in_order keep
+#endif
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }

@@ -1,0 +1,221 @@
+/* Attention over one segment of a cache of keys and values.
+
+   Keys are stored transposed, so both products have one form: a tile of a few queries weighs the rows of a page, and a
+   vector's lanes are the keys, or the columns of the values. A lane adds its rows in rising order, in any tile. */
+#pragma once
+#include "segment.h"
+
+enum {
+    TILE_SUMS = LANES == 8 ? 12 : 24, /* vectors of running sums that fit in the registers */
+    STRIP_VECTORS = 4,                /* the most that a query has of them */
+    TILE_QUERIES = 6,
+    BLOCK_QUERIES = 8 * TILE_QUERIES, /* they share a page's conversion to floats */
+    LINE_HALVES = 32,
+};
+
+/* Rows at a constant distance share one register for their addresses. The extra line spreads them over the cache. */
+typedef float QueryVector[MAX_LATENT_SIZE + 16];
+typedef float Scores[SEGMENT + 16];
+
+/* Rows of floats, one for each query. */
+typedef struct { float *first; int64_t stride; } PerRow;
+
+INLINE PerRow moved(PerRow rows, int64_t row, int64_t column) {
+    return (PerRow){rows.first + row * rows.stride + column, rows.stride};
+}
+
+/* The keys or the values of one page, in rows of `width`: as they are stored, or a copy as floats. Converting a vector
+   costs as much as two multiply-adds, so the copy pays as soon as two tiles read it. */
+typedef struct {
+    int is_copy;
+    const Half *halves;
+    float *floats;
+    int64_t width;
+    const Half *ahead; /* the ones to fetch meanwhile */
+} Numbers;
+
+INLINE Floats load_numbers(Numbers numbers, int64_t at) {
+    return numbers.is_copy ? load(numbers.floats + at) : load_halves(numbers.halves + at);
+}
+
+INLINE void fill_copy(Numbers numbers, int64_t rows) {
+    for (int64_t line = 0; line < rows * numbers.width; line += LINE_HALVES)
+        UNROLL for (int at = 0; at < LINE_HALVES; at += LANES)
+            store(numbers.floats + line + at, load_halves(numbers.halves + line + at));
+    store(numbers.floats + rows * numbers.width, splat(0)); /* a last strip reads it, and a subnormal would be slow */
+}
+
+/* Each tile that reads a copy fetches a share of what is ahead, because a whole page at once would stall the core. */
+INLINE void fetch_share(Numbers numbers, uint32_t lines, uint32_t tile, uint32_t tiles) {
+    const uint32_t share = CEIL_DIV(lines, tiles);
+    for (uint32_t line = tile * share; line < (tile + 1) * share; line++)
+        __builtin_prefetch(numbers.ahead + line * LINE_HALVES);
+}
+
+/* For a strip of vectors from `column`: out[q] (+)= the sum of factors[q][i] * row i, for i from `from` up to `to`. */
+INLINE void weigh_strip(int queries, int vectors, int resume, PerRow factors, Numbers numbers, int64_t from, int64_t to,
+                        int64_t column, PerRow out) {
+    Floats sums[TILE_QUERIES][STRIP_VECTORS];
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[q][v] = resume ? load(moved(out, q, column + v * LANES).first) : splat(0);
+    const int at_once = queries > 3 ? 2 : 1; /* four spare registers: three factors and a vector, or one and two */
+    const Half *ahead = numbers.ahead + column * (to - from);
+    for (int64_t i = from; i < to; i++, ahead += vectors * LANES) {
+        UNROLL for (int at = 0; at < vectors * LANES; at += LINE_HALVES)
+            if (!numbers.is_copy) __builtin_prefetch(ahead + at);
+        UNROLL for (int first = 0; first < vectors; first += at_once) {
+            const int end = MIN(first + at_once, vectors);
+            Floats loaded[STRIP_VECTORS];
+            UNROLL for (int v = first; v < end; v++)
+                loaded[v] = load_numbers(numbers, i * numbers.width + column + v * LANES);
+            UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = first; v < end; v++) {
+                Floats sum = fused(loaded[v], splat(*moved(factors, q, i).first), sums[q][v]);
+                keep_in_order(sum);
+                sums[q][v] = sum;
+            }
+        }
+    }
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
+        store(moved(out, q, column + v * LANES).first, sums[q][v]);
+}
+
+/* The same for all columns, in the widest strips that fit. The last may read past them, into lanes that go unused. */
+INLINE void weigh_rows(int queries, int resume, PerRow factors, Numbers numbers, int64_t from, int64_t to, PerRow out) {
+    int64_t column = 0;
+    for (; 4 * queries <= TILE_SUMS && column + 3 * LANES < numbers.width; column += 4 * LANES)
+        weigh_strip(queries, 4, resume, factors, numbers, from, to, column, out);
+    for (; column + LANES < numbers.width; column += 2 * LANES)
+        weigh_strip(queries, 2, resume, factors, numbers, from, to, column, out);
+    if (column < numbers.width) weigh_strip(queries, 1, resume, factors, numbers, from, to, column, out);
+}
+
+/* The positions that a query sees, counted from the segment's start. */
+typedef struct { int32_t from, to; } Seen;
+
+/* Of the SUM_LANES scores at `first`, those that are not seen may be anything, and must count for nothing. */
+INLINE void mask_scores(float *scores, int32_t first, Seen seen) {
+    Ints lanes;
+    UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i;
+    UNROLL for (int v = 0; v < SUM_VECTORS; v++) {
+        const int32_t at = first + v * LANES;
+        const Ints counts = (lanes + at >= seen.from) & (lanes + at < seen.to);
+        store(scores + at, (Floats)(((Ints)load(scores + at) & counts) | ((Ints)splat(-INFINITY) & ~counts)));
+    }
+}
+
+/* Pads the scores out to whole groups of SUM_LANES, and returns the highest. */
+INLINE float highest_score(float *scores, Seen seen) {
+    const int32_t first = seen.from & -SUM_LANES, end = (seen.to + SUM_LANES - 1) & -SUM_LANES;
+    if (first < seen.from) mask_scores(scores, first, seen);
+    if (seen.to < end) mask_scores(scores, end - SUM_LANES, seen);
+    Floats peaks = splat(-INFINITY);
+    for (int64_t i = first; i < end;)
+        UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) peaks = maximum(peaks, load(scores + i));
+    return max_lanes(peaks);
+}
+
+/* Turns scores into weights. In two passes, so that one query's long chain of steps overlaps the next one's. */
+static void soften(Scores *scores, const Seen *seen, int count, Partial *const partials[]) {
+    for (int q = 0; q < count; q++)
+        if (seen[q].from < seen[q].to) partials[q]->peak = highest_score(scores[q], seen[q]);
+    for (int q = 0; q < count; q++) {
+        if (seen[q].from >= seen[q].to) continue;
+        const float peak = partials[q]->peak;
+        Floats totals[SUM_VECTORS] = {0};
+        for (int64_t i = seen[q].from & -SUM_LANES, end = seen[q].to; i < end;)
+            UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) {
+                const Floats weights = exponential(load(scores[q] + i) - peak);
+                store(scores[q] + i, weights);
+                totals[v] += weights;
+            }
+        partials[q]->total = sum_vectors(totals, SUM_VECTORS);
+    }
+}
+
+INLINE Half *values_at(const Pages *pages, int64_t position) {
+    return page_values(keys_at(pages, position), pages->cache);
+}
+
+static void weigh_values_alone(const Pages *pages, int64_t start, Seen seen, float *weights, Partial *partial) {
+    for (int32_t page = seen.from & -PAGE_TOKENS; page < seen.to; page += PAGE_TOKENS) {
+        const Half *halves = values_at(pages, start + page);
+        const Numbers values = {.halves = halves, .width = pages->cache->value_size, .ahead = halves};
+        weigh_rows(1, 1, (PerRow){weights + page}, values, MAX(seen.from - page, 0), MIN(seen.to - page, PAGE_TOKENS),
+                   (PerRow){partial->values});
+    }
+}
+
+/* What all the queries of the tile that begins with query `first` see. */
+INLINE Seen seen_by_all(const Seen *seen, int first, int tile) {
+    return (Seen){seen[first + tile - 1].from, MAX(seen[first + tile - 1].from, seen[first].to)};
+}
+
+/* Whole tiles of TILE_QUERIES read copies of the pages, and one smaller tile reads them in place. */
+INLINE void attend_tiles(int tile, int tiles, const Pages *pages, const Query *queries, int64_t start,
+                         Partial *const partials[]) {
+    const int count = tile * tiles, is_copy = tile == TILE_QUERIES;
+    const int64_t size = pages->cache->head_size, value_size = pages->cache->value_size;
+    Seen seen[BLOCK_QUERIES];
+    for (int q = 0; q < count; q++)
+        seen[q] = (Seen){MAX(0, queries[q].from - start), MIN(SEGMENT, queries[q].to - start)};
+    const int32_t first_page = seen[0].from & -PAGE_TOKENS, end = seen[count - 1].to;
+    if (seen[0].from >= end) return;
+
+    _Alignas(64) Scores scores[is_copy ? BLOCK_QUERIES : TILE_QUERIES];
+    _Alignas(64) float copy[is_copy ? PAGE_TOKENS * MAX(size, value_size) + LANES : 1];
+    const PerRow vectors = {queries->vector, sizeof(QueryVector) / sizeof(float)};
+    const PerRow weights = {*scores, sizeof(Scores) / sizeof(float)};
+    const PerRow sums = {partials[0]->values, count > 1 ? partials[1]->values - partials[0]->values : 0};
+
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
+        const int32_t next = page + PAGE_TOKENS;
+        const Half *ahead = next < end ? keys_at(pages, start + next) : values_at(pages, start + first_page);
+        const Numbers keys = {is_copy, keys_at(pages, start + page), copy, PAGE_TOKENS, ahead};
+        if (is_copy) fill_copy(keys, size);
+        for (int t = 0, q = 0; t < tiles; t++, q += tile) {
+            if (is_copy) fetch_share(keys, size * PAGE_TOKENS / LINE_HALVES, t, tiles);
+            if (seen[q].from < next && page < seen[q + tile - 1].to)
+                weigh_rows(tile, 0, moved(vectors, q, 0), keys, 0, size, moved(weights, q, page));
+        }
+    }
+    soften(scores, seen, count, partials);
+
+    /* A tile goes together where all of it looks, and alone at the edges: a weight of 0 would not hide a NaN. */
+    for (int q = 0; q < count; q++) {
+        const Seen edge = {seen[q].from, MIN(seen[q].to, seen_by_all(seen, q - q % tile, tile).from)};
+        if (edge.from < edge.to) weigh_values_alone(pages, start, edge, scores[q], partials[q]);
+    }
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
+        const int32_t next = page + PAGE_TOKENS;
+        const Half *ahead = next < end ? values_at(pages, start + next)
+                                       : keys_at(pages, MIN(start + SEGMENT, queries[count - 1].to - 1));
+        const Numbers values = {is_copy, values_at(pages, start + page), copy, value_size, ahead};
+        if (is_copy) fill_copy(values, MIN(end - page, PAGE_TOKENS));
+        for (int t = 0, q = 0; t < tiles; t++, q += tile) {
+            const Seen common = seen_by_all(seen, q, tile);
+            const int32_t from = MAX(common.from - page, 0), to = MIN(common.to - page, PAGE_TOKENS);
+            if (is_copy) fetch_share(values, value_size * PAGE_TOKENS / LINE_HALVES, t, tiles);
+            if (from < to) weigh_rows(tile, 1, moved(weights, q, page), values, from, to, moved(sums, q, 0));
+        }
+    }
+    for (int q = 0; q < count; q++) {
+        const Seen edge = {seen_by_all(seen, q - q % tile, tile).to, seen[q].to};
+        if (edge.from < edge.to) weigh_values_alone(pages, start, edge, scores[q], partials[q]);
+    }
+}
+
+/* Adds to a zeroed partial for each of up to BLOCK_QUERIES queries, whose positions rise, the segment at `start`. The
+   queries' vectors are consecutive QueryVectors, and the partials too lie at a constant distance. */
+static void attend_tiled(const Pages *pages, const Query *queries, int count, int64_t start,
+                         Partial *const partials[]) {
+    const int tiles = count / TILE_QUERIES;
+    int q = 0;
+    if (tiles > 1) attend_tiles(TILE_QUERIES, tiles, pages, queries, start, partials), q = tiles * TILE_QUERIES;
+    for (int tile; q < count; q += tile) {
+        const int left = count - q;
+        if (left == 1) attend_tiles(tile = 1, 1, pages, queries + q, start, partials + q);
+        else if (left == 2) attend_tiles(tile = 2, 1, pages, queries + q, start, partials + q);
+        else if (left % 4) attend_tiles(tile = 3, 1, pages, queries + q, start, partials + q);
+        else attend_tiles(tile = 4, 1, pages, queries + q, start, partials + q);
+    }
+}
