@@ -7,7 +7,8 @@ import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 1 << 26  # enough for a photo of 64 megapixels
 MAX_SIDE = 65535  # resizing needs memory for each row and column, however few the pixels
+MAX_SCANS = 100  # of a progressive JPEG, which usually has ten. Each may be a few bytes, and a pass over all pixels
 
 _SIGNATURES = {"PNG": rb"\x89PNG\r\n\x1a\n", "JPEG": rb"\xff\xd8\xff", "WebP": rb"RIFF.{4}WEBP", "GIF": rb"GIF8[79]a"}
+_JPEG_SCAN = rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)"  # its marker, header length and count of colours
+_MAX_READS = 300_000  # a PNG with a chunk for each of MAX_SIDE rows takes three for each
 _STRIP_PIXELS = 1 << 20
 
 
@@ -65,10 +69,18 @@ def open_picture(data: bytes) -> Picture:
 
 
 class _Reader(io.BytesIO):
-    """Pillow reads a block at a time, which is when decoding can be cancelled."""
+    """Pillow reads a block at a time, which is when decoding can be cancelled.
+
+    It walks through junk byte by byte and keeps every segment of a header, so counting reads bounds time and memory.
+    """
+
+    _reads = 0
 
     def read(self, size: int | None = -1, /) -> bytes:
         check_cancelled()
+        self._reads += 1
+        if self._reads > _MAX_READS:
+            raise RuntimeError("it is in more pieces than any picture needs")
         return super().read(size)
 
 
@@ -87,12 +99,23 @@ def _decode(data: bytes, name: str) -> Image:
             f"The image is {file.width} by {file.height}, and the limit is {MAX_PIXELS} pixels, "
             f"with at most {MAX_SIDE} on a side. Scale it down."
         )
+    if name == "JPEG" and next(islice(re.finditer(_JPEG_SCAN, data), MAX_SCANS, None), None):
+        raise TooLarge(f"The image has over {MAX_SCANS} scans, which is the limit. Save it again.")
     readers[name](_Reader(data)).verify()  # a PNG's checksums, which decoding skips
+    if name == "PNG" and "transparency" in file.info:
+        file.info["transparency"] = _decoded_colour(file.info["transparency"], depth=data[24], mode=file.mode)
     file.load()
     orientation = None
     with suppress(SyntaxError, ValueError, struct.error):  # viewers too show a picture whose EXIF is unreadable
         orientation = file.getexif().get(0x0112)
     return _upright(_as_rgb(file), orientation)
+
+
+def _decoded_colour(transparent: Any, depth: int, mode: str) -> Any:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that it names as transparent."""
+    if mode == "L":
+        return transparent * 255 // ((1 << depth) - 1)
+    return tuple(part >> depth - 8 for part in transparent) if mode == "RGB" else transparent
 
 
 def _as_rgb(image: Image) -> Image:

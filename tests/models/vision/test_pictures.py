@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from tokend.kernels.errors import BadRequest, TooLarge
 from tokend.models.cancellation import Cancelled, cancellation_check
-from tokend.models.vision.pictures import MAX_BYTES, MAX_SIDE, open_picture, picture_format
+from tokend.models.vision.pictures import MAX_BYTES, MAX_SCANS, MAX_SIDE, open_picture, picture_format
 
 FORMATS = ["PNG", "JPEG", "WebP", "GIF"]
 NOISE = np.random.RandomState(0).randint(0, 256, (24, 40, 3), np.uint8)
@@ -26,10 +26,17 @@ def pixels(image, kind="PNG", **options):
     return np.asarray(open_picture(saved(image, kind, **options)).image)
 
 
+def chunk(kind, content=b""):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def png(width, height, depth, colour_type, *chunks):
+    header = chunk(b"IHDR", struct.pack(">IIBB3x", width, height, depth, colour_type))
+    return b"\x89PNG\r\n\x1a\n" + header + b"".join(chunks) + chunk(b"IEND")
+
+
 def png_claiming(width, height):
-    data = saved(Image.new("L", (1, 1)))
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    return png(width, height, 8, 0, chunk(b"IDAT", zlib.compress(bytes(2))))
 
 
 def test_the_digest_is_of_the_pixels_and_their_shape():
@@ -67,6 +74,24 @@ def test_what_is_transparent_lies_on_white():
     assert pixels(palette, transparency=bytes([255, 0, 128])).tolist() == expected
     assert pixels(palette, "GIF", transparency=1).tolist() == [[[10, 20, 30], [255] * 3, [0] * 3]]
     assert pixels(palette.convert("RGB"), transparency=(40, 50, 60))[0, 1].tolist() == [255] * 3
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "row", "transparent", "other"),
+    [
+        (1, 0, "80", "0001", 0),
+        (2, 0, "60", "0001", 170),
+        (4, 0, "35", "0003", 85),
+        (8, 0, "0305", "0003", 5),
+        (16, 0, "03010502", "0301", 5),
+        (8, 2, "010203 050505", "000100020003", 5),
+        (16, 2, "c80164023203 050005000500", "c80164023203", 5),
+    ],
+)
+def test_a_transparent_colour_has_the_files_own_depth(depth, colour_type, row, transparent, other):
+    chunks = chunk(b"tRNS", bytes.fromhex(transparent)), chunk(b"IDAT", zlib.compress(bytes.fromhex("00" + row)))
+    found = np.asarray(open_picture(png(2, 1, depth, colour_type, *chunks)).image)
+    assert found.tolist() == [[[255] * 3, [other] * 3]]
 
 
 def test_grey_16_bits_and_cmyk():
@@ -130,6 +155,27 @@ def test_too_much_is_refused_from_the_header():
     ):
         with pytest.raises(TooLarge, match="limit"):
             open_picture(data)
+
+
+def test_a_file_of_countless_pieces_is_refused():
+    jpeg, gif = (saved(Image.new("L", (1, 1)), kind) for kind in ("JPEG", "GIF"))
+    frame, many = gif.index(b",\0\0\0\0\1\0\1\0"), 400_000
+    for data in jpeg[:2] + b"\xff\xe5\0\2" * many + jpeg[2:], gif[:frame] + bytes(many) + gif[frame:]:
+        with pytest.raises(BadRequest, match="more pieces"):
+            open_picture(data)
+
+
+def test_a_png_may_have_a_chunk_for_each_row():
+    stream = zlib.compress(b"\0\7" * MAX_SIDE, 0)
+    chunks = [chunk(b"IDAT", stream[at : at + 2]) for at in range(0, len(stream), 2)]
+    assert open_picture(png(1, MAX_SIDE, 8, 0, *chunks)).image.getcolors() == [(MAX_SIDE, (7, 7, 7))]
+
+
+def test_a_jpeg_may_be_progressive_but_not_without_end():
+    data = saved(Image.fromarray(NOISE), "JPEG", progressive=True)
+    assert np.array_equal(open_picture(data + random.Random(0).randbytes(8 << 20)).image, Image.open(io.BytesIO(data)))
+    with pytest.raises(TooLarge, match="scans"):
+        open_picture(data[:-2] + data[data.rindex(b"\xff\xda") : -2] * MAX_SCANS + data[-2:])
 
 
 def test_decoding_can_be_cancelled():
