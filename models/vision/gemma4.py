@@ -106,7 +106,8 @@ class Gemma4(Gemma4Pictures):
         x = ops.add(x, self.norm(ops, _clipped(ops, mixed, w, "attn_out")[0], w, "attn_post_norm"))
         gate, up = _clipped(ops, self.norm(ops, x, w, "ln2"), w, "ffn_gate", "ffn_up")
         (down,) = _clipped(ops, ops.multiply(ops.activate(gate, Activation.GELU), up), w, "ffn_down")
-        return ops.add(x, self.norm(ops, down, w, "ffn_post_norm"))
+        x = ops.add(x, self.norm(ops, down, w, "ffn_post_norm"))
+        return ops.scale(x, w.floats("out_scale", 1).item()) if "out_scale" in w else x
 
     def finish(self, ops: Ops, x: Rows) -> Rows:
         return x

@@ -1,5 +1,6 @@
 import functools
 import random
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -12,8 +13,10 @@ from tiny_models import VARIANTS
 from tiny_vision import KINDS, write_mmproj, write_seeing_model
 from vision_oracle import image_token, picture_processor, process, replacement, seeing_logits
 
+from tokend.kernels.encoder import open_encoder
 from tokend.kernels.errors import BadModel, BadRequest, ModelMismatch, Unsupported
 from tokend.models.gguf_file import open_gguf
+from tokend.models.vision import gemma4
 from tokend.models.vision.layout import Tile
 from tokend.models.vision.pictures import Picture
 
@@ -159,6 +162,43 @@ def test_every_weight_type_gives_about_the_same_rows(files, tmp_path, kind):
     exact = rows("F32")
     for weights, most in ("F16", 0.005), ("BF16", 0.03), ("Q8_0", 0.06):
         assert 0 < relative_errors(rows(weights), exact).max() < most, weights
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "sizes"),
+    [
+        ("idefics3", "F16", {"patch": 14, "side": 30}),
+        ("gemma3", "BF16", {"patch": 14, "side": 56}),
+        ("gemma4", "Q8_0", {"patch": 16, "width": 288, "heads": 4}),
+        ("gemma4-edge", "F16", {}),
+        ("qwen3vl", "Q8_0", {"layers": 2, "metadata": {"clip.vision.image_min_pixels": 1}}),
+    ],
+)
+def test_every_backend_takes_the_awkward_sizes_of_published_files(files, tmp_path, monkeypatch, kind, weights, sizes):
+    """Heads of 72, and 588 columns of pixels and 4,304 inner ones, which fill no whole block of 32."""
+    monkeypatch.setattr(gemma4, "_TOKENS", 2)  # Triton's interpreter would take minutes on a whole picture
+    sizes = {"width": 144, "inner": 112, "layers": 1} | sizes
+    seer = Seer(files(kind)[0], write_mmproj(tmp_path / "mmproj", kind, weights=weights, **sizes))
+    tile = seer.projector.inputs(blotches(48, 30))[-1]
+
+    def rows(device):
+        with closing(open_encoder(seer.projector.body, seer.projector.head, device, threads=1)) as encoder:
+            return encoder.start([tile]).run()[0].copy()
+
+    expected = rows("reference")
+    for device in "cpu", "cuda":
+        assert relative_errors(rows(device), expected).max() < (0.04 if weights == "Q8_0" else 0.01), device
+
+
+def test_a_gemma4_layer_may_scale_its_output(files, tmp_path):
+    def pooled(tensors):
+        unchanged = {"v.std_bias": None, "v.std_scale": None}
+        mmproj = write_mmproj(tmp_path / str(len(tensors)), "gemma4", layers=1, tensors=unchanged | tensors)
+        projector = Seer(files("gemma4")[0], mmproj).projector
+        with closing(open_encoder(projector.body, None, "cpu", threads=1)) as encoder:
+            return encoder.start(projector.inputs(blotches(48, 30))).run()[0].copy()
+
+    assert np.array_equal(pooled({"v.blk.0.out_scale.weight": np.array([0.5])}), pooled({}) / 2)
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
