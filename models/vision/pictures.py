@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import struct
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -28,6 +29,9 @@ _SIGNATURES = {"PNG": rb"\x89PNG\r\n\x1a\n", "JPEG": rb"\xff\xd8\xff", "WebP": r
 _JPEG_SCAN = rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)"  # its marker, header length and count of colours
 _MAX_READS = 300_000  # a PNG with a chunk for each of MAX_SIDE rows takes three for each
 _STRIP_PIXELS = 1 << 20
+
+# It warns of odd EXIF data, which is ignored, and of sizes that are refused anyway.
+warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image)$")
 
 
 class Picture(Struct, frozen=True, eq=False):
