@@ -24,8 +24,8 @@ class AcceptanceRate:
 # For each doubling of the rows (1 to 2, 2 to 4, ...), the cost grows as rows ** exponent. The first guess is a CPU's:
 # a few rows hide behind reading the weights. The limits keep likely drafts worth trying, and so measured, even after
 # a run of bad timings.
-_FIRST_GUESS = (0.1, 0.2, 0.7, 0.85, 0.9, 0.95)
-_STEEPEST = (0.6, 0.7, 0.9, 0.95, 0.97, 1.0)
+_FIRST_GUESS = (0.15, 0.45, 0.8, 0.9, 0.93, 0.95)
+_STEEPEST = (0.6, 0.75, 0.92, 0.96, 0.98, 1.0)
 _FLATTEST = 0.02
 _FIRST_RATE, _LAST_RATE = 0.25, 0.04  # a doubling is learnt quickly at first, and then without following noise
 _LARGEST_ERROR = 0.3  # in log2 of seconds; what lies beyond is noise

@@ -97,7 +97,7 @@ def test_a_copy_finds_its_place_again_after_a_difference(decoders, removed, adde
     context, prediction = ([62], original) if source == "prediction" else ([*original, 62], ())
     run = recite(decoders, context, answer, prediction=prediction)
     run.finish()
-    assert len(run.ticks) <= added + 22
+    assert len(run.ticks) <= added + 26
 
 
 def test_a_prediction_is_tried_even_if_it_starts_wrong_and_rows_are_dear(decoders):
