@@ -33,8 +33,20 @@ def quantize(source: Path, target: Path, mix: str) -> None:
 
 
 class LlamaCpp:
-    def __init__(self, model: Path, threads: int, streams: int, length: int, flash_attention: bool) -> None:
-        self._model = llama_cpp.llama_model_load_from_file(bytes(model), llama_cpp.llama_model_default_params())
+    def __init__(
+        self,
+        model: Path,
+        threads: int,
+        streams: int,
+        length: int,
+        flash_attention: bool,
+        weights_of: "LlamaCpp | None" = None,
+    ) -> None:
+        """`weights_of` spares the memory of a second copy. Close it last."""
+        self._owns_model, defaults = weights_of is None, llama_cpp.llama_model_default_params()
+        self._model: int | None = (
+            weights_of._model if weights_of else llama_cpp.llama_model_load_from_file(bytes(model), defaults)
+        )
         if not self._model:
             sys.exit(f"llama.cpp cannot load {model}")
         settings = llama_cpp.llama_context_default_params()
@@ -70,7 +82,8 @@ class LlamaCpp:
     def close(self) -> None:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
-        llama_cpp.llama_model_free(self._model)
+        if self._owns_model:
+            llama_cpp.llama_model_free(self._model)
 
     def _run(self, additions: Sequence[list[int]], every_row: bool = False) -> list[Floats]:
         """The logits after each stream's addition, or after every token."""
@@ -87,3 +100,25 @@ class LlamaCpp:
             sys.exit(f"llama_decode failed with status {status}")
         rows = [llama_cpp.llama_get_logits_ith(self._context, index) for index in range(row) if batch.logits[index]]
         return [np.ctypeslib.as_array(logits, (self._vocab,)) for logits in rows]
+
+
+class DraftingLlamaCpp(LlamaCpp):
+    """One stream, whose steps also check the tokens that followed its ending when that last occurred."""
+
+    def extend(self, prompts: Sequence[list[int]], count: int) -> None:
+        [held], [fed] = self._held, prompts
+        while count > 0:
+            draft = _ngram_draft(held + fed)[: count - 1]
+            picks = [int(logits.argmax()) for logits in self._run([fed + draft], every_row=True)[len(fed) - 1 :]]
+            accepted = common_prefix(array("i", draft), array("i", picks))
+            self.prepare([held[: len(held) - len(draft) + accepted]])
+            fed, count = [picks[accepted]], count - accepted - 1
+
+
+def _ngram_draft(tokens: list[int]) -> list[int]:
+    """A longer match earns a longer draft. With the token before it, a draft fills llama.cpp's tiles of four rows."""
+    text = "".join(map(chr, tokens))
+    for matched, drafted in (4, 7), (2, 3):
+        if (start := text.rfind(text[-matched:], 0, -1)) >= 0:
+            return tokens[start + matched : start + matched + drafted]
+    return []

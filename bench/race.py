@@ -2,22 +2,19 @@
 
 usage: bin/bench race [WORD...] [--turns N] [--threads N] [--chart FILE.svg]
 
-It runs the main rows, or those whose group or name holds one of the words; the other groups are `families` and
-`types`. tokend is timed from outside, through its protocol. llama.cpp is timed in this process, with flash
-attention on and off, and its faster setting counts. A rate is the median of the turns.
+It runs the main rows, or those whose group or name holds one of the words; the other groups are `large`,
+`families` and `types`. tokend is timed from outside, through its protocol. llama.cpp is timed in this process, with
+flash attention on and off, and its faster setting counts. A rate is the median of the turns.
 """
 
 import argparse
-import inspect
 import json
 import random
 import statistics
-import string
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from fnmatch import filter as filter_names
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -25,9 +22,10 @@ from typing import NamedTuple, Protocol
 import llama_cpp_rival
 from limits import bytes_per_token, read_bandwidth
 from random_models import FAMILY_SHAPES, random_model
+from real_requests import edit_request, give_earlier_answers, ordinary_question
 
 from tokend.daemon.client import Client
-from tokend.daemon.protocol.commands import Generate, Prefill, Tokenize
+from tokend.daemon.protocol.commands import Generate, Prefill
 from tokend.kernels.cpu.machine import default_threads
 from tokend.kernels.weights import WeightType
 from tokend.models.fetch import resolve_model
@@ -35,7 +33,6 @@ from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
 TOKEND = Path(__file__).resolve().parents[1] / "bin/tokend"
-EDITED = (string.capwords, filter_names, string.Template.substitute, random.Random.triangular, inspect.getmro)
 
 
 class Workload(NamedTuple):
@@ -43,7 +40,9 @@ class Workload(NamedTuple):
     fed: int  # new tokens, timed
     drawn: int  # tokens to generate; all but the first cost a step
     streams: int = 1
-    rewrite: bool = False  # the context asks for an edit of real code, and tokend may speculate
+    request: Callable[[Client, int], list[int]] | None = None  # each turn's real text, on which tokend speculates
+    rival_drafts: bool = False  # llama.cpp checks n-gram drafts
+    history: Callable[[Client], None] | None = None  # what the daemon has done before
 
     @property
     def tokens(self) -> int:
@@ -78,9 +77,15 @@ def rows() -> Iterator[Row]:
     yield Row("main", "4,096 deep, 360M Q8_0", q8, Workload(4096, 1, 64))
     yield Row("main", "8 streams, 360M Q8_0", q8, Workload(32, 1, 32, streams=8))
     yield Row("main", "keystroke, 360M Q8_0", q8, Workload(768, 256, 24))
-    yield Row("main", "rewrite, 360M Q8_0", q8, Workload(512, 1, 128, rewrite=True))
+    yield Row("main", "rewrite, 360M Q8_0", q8, Workload(512, 1, 128, request=edit_request, rival_drafts=True))
+    answers = Workload(64, 1, 96, request=ordinary_question, history=give_earlier_answers)
+    yield Row("main", "ordinary answers, 360M Q8_0", q8, answers)
     yield Row("main", "start, 360M Q8_0", q8, None)
     yield Row("main", "start, 1B Q4_K_M", large, None)
+    huge, long = partial(random_model, "llama-8B", "Q4_K_M"), partial(random_model, "llama-135M", "Q8_0")
+    yield Row("large", "prefill 8B Q4_K_M", huge, PREFILL._replace(fed=128))
+    yield Row("large", "decode 8B Q4_K_M", huge, DECODE._replace(drawn=16))
+    yield Row("large", "prefill 8,192 deep, 135M Q8_0", long, Workload(8192, 128, 1))
 
 
 class Racer(Protocol):
@@ -115,14 +120,6 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def edit_request(client: Client, turn: int) -> list[int]:
-    """Up to the new name: all that follows it can be copied."""
-    code = inspect.cleandoc("\n" + inspect.getsource(EDITED[turn % len(EDITED)]))
-    question = f"```python\n{code}\n```\nWrite this function again, unchanged but for its name."
-    parts = Tokenize(messages=[{"role": "user", "content": question}]), Tokenize(text="```python\ndef better(")
-    return [token for part in parts for token in client.call(part).tokens or ()]
-
-
 def race(model: Path, workload: Workload, threads: int, turns: int) -> list[float]:
     """Tokens a second of tokend, then of each setting of llama.cpp."""
 
@@ -132,15 +129,18 @@ def race(model: Path, workload: Workload, threads: int, turns: int) -> list[floa
     length = workload.held + workload.fed + workload.drawn
     with ExitStack() as stack:
         client = stack.enter_context(Client.spawn(model, ["--device", "cpu", "--threads", str(threads)]))
-        racers: list[Racer] = [Tokend(client, workload.rewrite)]
+        if workload.history:
+            workload.history(client)
+        racers: list[Racer] = [Tokend(client, speculate=workload.request is not None)]
+        kind, rival = llama_cpp_rival.DraftingLlamaCpp if workload.rival_drafts else llama_cpp_rival.LlamaCpp, None
         for flash in True, False:
-            rival = llama_cpp_rival.LlamaCpp(model, threads, workload.streams, length, flash)
+            rival = kind(model, threads, workload.streams, length, flash, weights_of=rival)
             racers.append(stack.enter_context(closing(rival)))
         contexts, times = random_tokens(workload.held), []
         for turn in range(turns):
             prompts = random_tokens(workload.fed)
-            if workload.rewrite:
-                *context, last = edit_request(client, turn)
+            if workload.request:
+                *context, last = workload.request(client, turn)
                 contexts, prompts = [context], [[last]]
             for racer in racers:
                 racer.prepare(contexts)
@@ -162,7 +162,7 @@ def race_to_start(model: Path, threads: int, turns: int) -> list[float]:
 
 
 def bandwidth_share(model: Path, workload: Workload | None, rate: float, bandwidth: float) -> str:
-    if workload is None or workload._replace(held=DECODE.held) != DECODE:
+    if workload is None or workload._replace(held=DECODE.held, drawn=DECODE.drawn) != DECODE:
         return ""
     return f"{rate * bytes_per_token(load_model(open_gguf(model)).graph, workload.held) / bandwidth:.0%}"
 

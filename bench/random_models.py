@@ -28,6 +28,10 @@ _LLAMA3 = Blueprint("llama", heads=32, kv_heads=8, vocab=128256, context=131072,
 SHAPES = {
     "llama-1B": replace(_LLAMA3, layers=16, width=2048, inner=8192, head_size=64, tied=True),
     "llama-8B": replace(_LLAMA3, layers=32, width=4096, inner=14336, head_size=128),
+    # SmolLM2-135M, with a longer context
+    "llama-135M": replace(
+        _LLAMA3, layers=30, width=576, inner=1536, heads=9, kv_heads=3, head_size=64, vocab=49152, tied=True
+    ),
     "tiny": Blueprint(
         "llama", layers=1, width=64, inner=64, heads=1, kv_heads=1, head_size=64, vocab=512, context=4096
     ),
