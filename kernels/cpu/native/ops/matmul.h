@@ -3,6 +3,7 @@
 #include "panel.h"
 
 enum { BLOCK_TOKENS = 128 }; /* their activations stay in the second-level cache while the panels pass */
+enum { STORES_AHEAD = 8 };   /* tokens */
 
 /* Rows at a fixed distance. */
 typedef struct { char *first; int64_t stride; } Strided;
@@ -82,11 +83,16 @@ static void scale_and_bias(const Product *product, Part part, int tokens, PanelS
 
 static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[],
                           const PanelSums up[]) {
+    const Product own = *product; /* or the compiler reads its fields again after every store */
+    const int64_t rows = own.matrix->rows;
     for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-        const int64_t row = panel * PANEL_ROWS + v * LANES, left = product->matrix->rows - row;
-        Floats result = product->up ? gate(product->activation, sums[t][v], up[t][v]) : sums[t][v];
-        if (product->residual.first) result += load_some((float *)row_at(product->residual, first + t) + row, left);
-        store_some((float *)row_at(product->out, first + t) + row, result, left);
+        const int64_t row = panel * PANEL_ROWS + v * LANES, left = rows - row;
+        float *out = (float *)row_at(own.out, first + t) + row;
+        /* Rows lie too far apart for the hardware to foresee them. */
+        if (t + STORES_AHEAD < tokens) __builtin_prefetch((char *)out + STORES_AHEAD * own.out.stride, 1);
+        Floats result = own.up ? gate(own.activation, sums[t][v], up[t][v]) : sums[t][v];
+        if (own.residual.first) result += load_some((float *)row_at(own.residual, first + t) + row, left);
+        store_some(out, result, left);
     }
 }
 
