@@ -9,7 +9,7 @@ wrapping arithmetic, with `mix` as SplitMix64's finalizer and G = 0x9E3779B97F4A
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -18,23 +18,6 @@ from numpy.typing import NDArray
 from tokend.kernels.weights import Floats
 
 LOGPROB_FLOOR = -9999.0
-
-_GOLDEN = 0x9E3779B97F4A7C15
-_WORD = (1 << 64) - 1
-
-
-def _mix(bits: Any) -> Any:
-    """Of an int, or an array of uint64."""
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _WORD
-    return bits ^ bits >> 31
-
-
-def gumbel_noise(seed: int, position: int, tokens: NDArray[np.int32]) -> NDArray[np.float64]:
-    """The noise of a few tokens, for guessing at a draw. Its last bits are numpy's, so no answer may depend on it."""
-    stream = _mix(seed ^ _mix(position + _GOLDEN & _WORD))
-    bits: NDArray[np.uint64] = _mix(tokens.astype(np.uint64) * _GOLDEN + (stream + _GOLDEN & _WORD))
-    return -np.log(-np.log(((bits >> 12) + 0.5) / 2**52))
 
 
 class Sampling(Struct, frozen=True, dict=True):

@@ -12,11 +12,11 @@ import numpy as np
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
 from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts, follow
+from tokend.daemon.decoding.speculation.noise import gumbel_noise
 from tokend.daemon.decoding.speculation.reply_learning import VOTE_TEMPERATURE, Archive, Learner
 from tokend.daemon.decoding.speculation.reply_table import RANKED, SKETCH_BITS, TAIL, Sketch, sketched_columns
 from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source, Verified
 from tokend.daemon.protocol.commands import SamplingCommand
-from tokend.kernels.sampling import gumbel_noise
 from tokend.kernels.weights import Floats
 
 # An entry votes once for each n-gram that matches, with a weight of exp(base + slope * likeness). Likeness is 1 for

@@ -14,8 +14,8 @@ from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.speculation import reply_table
 from tokend.daemon.decoding.speculation.memory import MemorySource, Recall
 from tokend.daemon.decoding.speculation.ngrams import ContextSource
+from tokend.daemon.decoding.speculation.noise import gumbel_noise
 from tokend.daemon.decoding.speculation.reply_table import ENTRY, WAYS, ReplyTable
-from tokend.kernels.sampling import gumbel_noise
 
 
 @pytest.fixture(autouse=True)
