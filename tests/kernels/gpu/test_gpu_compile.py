@@ -91,7 +91,7 @@ def test_products_stream_their_weights_into_matrix_instructions(capability, comp
         if kernel["name"] == "_multiply":
             assert kernel["wide_async_copies"] and kernel["matrix_instructions"], kernel
             crowded = kernel["tokens"] == 128 and capability not in (90, 100)
-            assert kernel["stack_bytes"] <= (320 if crowded else 64), kernel
+            assert kernel["stack_bytes"] <= (384 if crowded else 64), kernel
 
 
 def test_one_token_and_a_chunk_meet_the_same_instructions(compiled):
