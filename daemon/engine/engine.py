@@ -15,6 +15,7 @@ from tokend.daemon.engine.scheduling.tick import Tick
 from tokend.daemon.storage.state import Origin
 from tokend.kernels.backend import Backend, Interrupt
 from tokend.kernels.errors import BadRequest, OutOfMemory
+from tokend.kernels.gpu.budget import background_budget
 from tokend.kernels.graph import Embed
 from tokend.models.load import Model
 
@@ -58,8 +59,6 @@ def _budget(backend: Backend, config: Config) -> int:
         return config.cache_bytes
     if config.idle_exit is None or "cuda" not in backend.device:
         return backend.state.default_budget()
-    from tokend.kernels.gpu.budget import background_budget
-
     return background_budget(backend.state.layout, backend.state.default_budget(), config.ctx)
 
 
