@@ -9,7 +9,7 @@ wrapping arithmetic, with `mix` as SplitMix64's finalizer and G = 0x9E3779B97F4A
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -18,6 +18,26 @@ from numpy.typing import NDArray
 from tokend.kernels.weights import Floats
 
 LOGPROB_FLOOR = -9999.0
+GOLDEN, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+_WORD = (1 << 64) - 1
+
+
+def _mix(bits: Any) -> Any:
+    """Of an int, or an array of uint64."""
+    bits = (bits ^ bits >> 30) * FIRST_MIXER & _WORD
+    bits = (bits ^ bits >> 27) * SECOND_MIXER & _WORD
+    return bits ^ bits >> 31
+
+
+def noise_key(seed: int, position: int) -> int:
+    """The part of the formula above that is the same for every token."""
+    return int(_mix(seed ^ _mix(position + GOLDEN & _WORD)))
+
+
+def noise_bits(seed: int, position: int, tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
+    bits: NDArray[np.uint64] = _mix(tokens.astype(np.uint64) * GOLDEN + (noise_key(seed, position) + GOLDEN & _WORD))
+    return bits
 
 
 class Sampling(Struct, frozen=True, dict=True):

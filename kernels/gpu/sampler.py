@@ -16,7 +16,7 @@ from torch import Tensor
 from tokend.kernels.gpu.device import Device
 from tokend.kernels.gpu.launch import Launch, launch, run_all
 from tokend.kernels.gpu.ops import sampling as kernels
-from tokend.kernels.sampling import LOGPROB_FLOOR, Draw, Pick, Sampling
+from tokend.kernels.sampling import LOGPROB_FLOOR, Draw, Pick, Sampling, noise_key
 from tokend.kernels.weights import Floats
 
 _SETTINGS = struct.Struct("<qQqqq6d")  # in the order of the kernels' columns
@@ -30,17 +30,11 @@ _LONG_BLOCK = 4096  # and for those with one
 _MAX_COLDNESS = 1e200  # which leaves only the best scores, yet never makes a NaN of them
 
 
-def _mix(bits: int) -> int:
-    for shift, mixer in (30, kernels.FIRST_MIXER), (27, kernels.SECOND_MIXER):
-        bits = (bits ^ bits >> shift) * mixer.value % 2**64
-    return bits ^ bits >> 31
-
-
 def _settings(draw: Draw, address: int, mask: int, vocab: int) -> bytes:
     sampling = draw.sampling
     return _SETTINGS.pack(
         address,
-        _mix(sampling.seed ^ _mix((draw.position + kernels.GOLDEN.value) % 2**64)),
+        noise_key(sampling.seed, draw.position),
         mask,
         sampling.top_k if sampling.top_k < vocab else 0,
         min(draw.ranked, _RANKS),

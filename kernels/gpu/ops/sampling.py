@@ -7,6 +7,8 @@ go to the lower id. Every filter keeps the tokens above some key, and none needs
 import triton
 import triton.language as tl
 
+from tokend.kernels import sampling
+
 # The columns of a table of 64-bit settings, with a row for each draw. The last six are float64.
 # ADDRESS is that of its logits, so that one captured graph can draw from any plan's.
 ADDRESS, NOISE_KEY, MASK, TOP_K, RANKED, COLDNESS, TOP_P, LOG_MIN_P, REPEAT, PRESENCE, FREQUENCY, SETTINGS = map(
@@ -14,9 +16,9 @@ ADDRESS, NOISE_KEY, MASK, TOP_K, RANKED, COLDNESS, TOP_P, LOG_MIN_P, REPEAT, PRE
 )
 
 RANKS = tl.constexpr(8)  # the most of a row's best tokens that these kernels list
-GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
-FIRST_MIXER = tl.constexpr(0xBF58476D1CE4E5B9)
-SECOND_MIXER = tl.constexpr(0x94D049BB133111EB)
+GOLDEN = tl.constexpr(sampling.GOLDEN)
+FIRST_MIXER = tl.constexpr(sampling.FIRST_MIXER)
+SECOND_MIXER = tl.constexpr(sampling.SECOND_MIXER)
 LARGEST_FLOAT = tl.constexpr(3.4028234663852886e38)
 LAST_ID = tl.constexpr(0x7FFFFFFF)
 BANNED = tl.constexpr(1 - (1 << 63))  # below every token's key
