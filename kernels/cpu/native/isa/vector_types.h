@@ -29,5 +29,5 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 #define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #endif

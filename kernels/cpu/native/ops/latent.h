@@ -13,7 +13,7 @@ enum {
 };
 
 typedef Floats PerQuery[QUERY_VECTORS];
-typedef float Chunk[LATENT_CHUNK][PAGE_TOKENS];
+typedef float LatentChunk[LATENT_CHUNK][PAGE_TOKENS];
 
 /* sums[r] += the sum over i of numbers[r * row_stride + i * stride] * factors[i], in rising i, for LATENT_ROWS r. */
 INLINE void weigh_numbers(int vectors, const float *numbers, int64_t row_stride, int64_t stride,
@@ -36,7 +36,7 @@ INLINE void weigh_numbers(int vectors, const float *numbers, int64_t row_stride,
 
 /* Values that are not finite become 0, or they would reach queries that give them a weight of 0. A query that does
    see one has already met it in the key. */
-INLINE void read_chunk(int as_values, const Half *halves, int64_t elements, Chunk chunk) {
+INLINE void read_chunk(int as_values, const Half *halves, int64_t elements, LatentChunk chunk) {
     for (int64_t i = 0; i < elements * PAGE_TOKENS; i += LANES) {
         const Floats x = load_halves(halves + i);
         store((float *)chunk + i, as_values ? (Floats)((Ints)x & (absolute(x) <= LARGEST_HALF)) : x);
@@ -47,7 +47,7 @@ INLINE void read_chunk(int as_values, const Half *halves, int64_t elements, Chun
 INLINE void score_latents(int vectors, const Pages *pages, const PerQuery *queries, int64_t start, int64_t from,
                           int64_t to, PerQuery *scores) {
     const int64_t size = pages->cache->head_size;
-    _Alignas(64) Chunk chunk;
+    _Alignas(64) LatentChunk chunk;
     for (int64_t page = from - from % PAGE_TOKENS; page < to; page += PAGE_TOKENS) {
         const Half *keys = keys_at(pages, page), *next = keys_at(pages, MIN(page + PAGE_TOKENS, to - 1));
         memset(scores + (page - start), 0, PAGE_TOKENS * sizeof *scores);
@@ -95,7 +95,7 @@ INLINE void attend_latent_vectors(int vectors, const Pages *pages, const Query *
     for (int q = 0; q < count; q++)
         partials[q]->peak = peaks[q / LANES][q % LANES], partials[q]->total = totals[q / LANES][q % LANES];
 
-    _Alignas(64) Chunk chunk = {0};
+    _Alignas(64) LatentChunk chunk = {0};
     for (int64_t first = 0; first < value_size; first += LATENT_CHUNK) {
         const int64_t columns = MIN(LATENT_CHUNK, value_size - first);
         PerQuery sums[LATENT_CHUNK] = {0};

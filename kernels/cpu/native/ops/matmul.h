@@ -33,7 +33,8 @@ typedef struct { const Matrix *matrix; int64_t panel; } Part;
 INLINE int stream_passes(const Product *product) {
     const WeightType type = product->matrix->type;
     const int64_t passes = CEIL_DIV(product->tokens, streamed_tokens(type));
-    const int most = type == Q8_0 || type == Q4_0 ? MAX_PASSES : 1; /* for others, unpacking once is cheaper */
+    /* A second pass pays only for types that are cheap to unpack, and that have no faster tile. */
+    const int most = (type == Q8_0 || type == Q4_0) && !is_pipelined(type) ? MAX_PASSES : 1;
     return passes <= most && (!product->up || product->up->type == type) ? passes : 0;
 }
 
@@ -81,19 +82,38 @@ static void scale_and_bias(const Product *product, Part part, int tokens, PanelS
     }
 }
 
-static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[],
-                          const PanelSums up[]) {
-    const Product own = *product; /* or the compiler reads its fields again after every store */
-    const int64_t rows = own.matrix->rows;
-    for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-        const int64_t row = panel * PANEL_ROWS + v * LANES, left = rows - row;
-        float *out = (float *)row_at(own.out, first + t) + row;
-        /* Rows lie too far apart for the hardware to foresee them. */
-        if (t + STORES_AHEAD < tokens) __builtin_prefetch((char *)out + STORES_AHEAD * own.out.stride, 1);
-        Floats result = own.up ? gate(own.activation, sums[t][v], up[t][v]) : sums[t][v];
-        if (own.residual.first) result += load_some((float *)row_at(own.residual, first + t) + row, left);
-        store_some(out, result, left);
+static void apply_gate(Activation activation, int tokens, PanelSums gates[], const PanelSums ups[]) {
+    Floats *sums = (Floats *)gates;
+    const Floats *up = (const Floats *)ups;
+    int i = 0, count = tokens * PANEL_VECTORS;
+    for (; activation == SILU && i + MAX_ABREAST <= count; i += MAX_ABREAST) silu_gates(sums + i, up + i);
+    for (; i < count; i++) sums[i] = gate(activation, sums[i], up[i]);
+}
+
+/* Rows lie too far apart for the hardware to foresee them, and another core may have read them last. */
+INLINE void fetch_result(Strided residual, Strided out, int64_t panel, int64_t token) {
+    if (residual.first) __builtin_prefetch((float *)row_at(residual, token) + panel * PANEL_ROWS);
+    __builtin_prefetch((float *)row_at(out, token) + panel * PANEL_ROWS, 1);
+}
+
+/* `rows` is how many of the panel's rows the matrix has. */
+INLINE void store_rows(Strided residual, Strided out, int64_t panel, int64_t rows, int64_t first, int tokens,
+                       const PanelSums sums[]) {
+    for (int t = 0; t < tokens; t++) {
+        if (t + STORES_AHEAD < tokens) fetch_result(residual, out, panel, first + t + STORES_AHEAD);
+        FOR_PANEL(v) {
+            const int64_t row = panel * PANEL_ROWS + v * LANES, left = rows - v * LANES;
+            Floats result = sums[t][v];
+            if (residual.first) result += load_some((float *)row_at(residual, first + t) + row, left);
+            store_some((float *)row_at(out, first + t) + row, result, left);
+        }
     }
+}
+
+static void store_results(const Product *product, int64_t panel, int64_t first, int tokens, const PanelSums sums[]) {
+    const int64_t rows = product->matrix->rows - panel * PANEL_ROWS;
+    if (rows >= PANEL_ROWS) store_rows(product->residual, product->out, panel, PANEL_ROWS, first, tokens, sums);
+    else store_rows(product->residual, product->out, panel, rows, first, tokens, sums);
 }
 
 static void product_task(const void *context, int64_t task) {
@@ -103,18 +123,23 @@ static void product_task(const void *context, int64_t task) {
     task -= product->first_task;
     const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
-    Part parts[STREAMS];
+    Part parts[STREAMS] = {0};
     int count = 0;
     for (int64_t next = panel; next < panel_count(product->matrix); next += product->tasks_per_block) {
         parts[count++] = (Part){product->matrix, next};
         if (product->up) parts[count++] = (Part){product->up, next};
+        for (int t = 0; t < MIN(tokens, STORES_AHEAD); t++)
+            fetch_result(product->residual, product->out, next, first + t);
     }
 
     PanelSums sums[2 * BLOCK_TOKENS];
     const int distance = multiply_parts(product, parts, count, first, tokens, sums);
     for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * distance);
-    for (int i = 0; i < count; i += product->up ? 2 : 1)
-        store_results(product, parts[i].panel, first, tokens, sums + i * distance, sums + (i + 1) * distance);
+    for (int i = 0; i < count; i += product->up ? 2 : 1) {
+        PanelSums *own = sums + i * distance;
+        if (product->up) apply_gate(product->activation, tokens, own, own + distance);
+        store_results(product, parts[i].panel, first, tokens, own);
+    }
 }
 
 static void run_products(const Batch *batch, Product *products, int count) {

@@ -1,93 +1,46 @@
 /* One panel of weights times many tokens' activations. */
 #pragma once
+#include "pipeline.h"
 #include "stream.h"
 
-enum { CHUNK_COLUMNS = 1024 }; /* unpacked, they stay in the first-level cache while every token passes */
-
-/* The next chunk's weights, fetched bit by bit during all the passes over this one. */
-typedef struct { const uint8_t *next; int lines_per_slice; } Lookahead;
-
-INLINE void look_ahead(Lookahead *ahead) {
-    for (int i = 0; i < ahead->lines_per_slice; i++, ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
-}
-
-INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,
-                          Lookahead *lookahead) {
-    const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
-    Lookahead ahead = *lookahead;
-    for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes) {
-        if (has_codebook(type)) {
-            Lookups lookups;
-            prepare_lookups(type, matrix->codebook, blocks, &lookups);
-            ROLLED for (int s = 0; s < slices; s++) {
-                look_ahead(&ahead);
-                unpack(type, (Source){1, blocks, s, &lookups}, &out[index + s]);
-            }
-        } else UNROLL for (int s = 0; s < slices; s++) {
-            look_ahead(&ahead);
-            unpack(type, (Source){1, blocks, s}, &out[index + s]);
-        }
-    }
-    *lookahead = ahead;
-}
-
-#define X(name, ...)                                                                                  \
-    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, \
-                              Lookahead *ahead) {                                                     \
-        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, out, ahead);               \
-    }
-WEIGHT_TYPES(X)
-#undef X
-
-typedef void Unpacker(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
-
-#define X(name, ...) [name] = unpack_##name,
-static Unpacker *const UNPACKERS[] = {WEIGHT_TYPES(X)};
-#undef X
-
-/* `weights` holds `count` columns, from column `start` of the activations. */
-typedef void Tile(const void *weights, int64_t start, int64_t count, const void *const x[], PanelSums sums[],
-                  Lookahead *ahead);
-
-/* Whether tiles read the type's blocks as they lie, or as Slices. */
-INLINE int is_read_in_place(WeightType type) { return !is_quantized(type) || (type == Q8_0 && WIDE_ZERO == Q8_0_ZERO); }
+/* sums[t] += the chunk . x[t], for a few tokens. */
+typedef void Tile(const Chunk *chunk, const void *const x[], PanelSums sums[], Lookahead *ahead);
 
 /* Serves every type that is read as `type` is. */
-INLINE void quantized_tile(WeightType type, int tokens, const void *weights, int64_t start, int64_t count,
-                           const void *const x[], PanelSums sums[], Lookahead *lookahead) {
+INLINE void quantized_tile(WeightType type, int tokens, Chunk chunk, const void *const x[], PanelSums sums[],
+                           Lookahead *lookahead) {
     const void *rows[TILE_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + start / SLICE_COLUMNS;
+    UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunk.start / SLICE_COLUMNS;
     Lookahead ahead = *lookahead;
-    for (int64_t index = 0; index < count / SLICE_COLUMNS; index++) {
+    if (is_pipelined(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, chunk, rows, sums, &ahead);
+    else for (int64_t index = 0; index < chunk.columns / SLICE_COLUMNS; index++) {
         look_ahead(&ahead);
-        const int64_t stride = is_read_in_place(type) ? panel_bytes(type, SLICE_COLUMNS) : (int64_t)sizeof(Slice);
-        const Source slice = {is_read_in_place(type), (const char *)weights + index * stride, 0};
-        add_slice(type, tokens, slice, rows, index, sums);
+        add_slice(type, tokens, chunk_slice(type, chunk, index), rows, index, sums);
     }
     *lookahead = ahead;
 }
 
-INLINE void float_tile(WeightType type, int tokens, const void *weights, int64_t start, int64_t count,
-                       const void *const x[], PanelSums out[], Lookahead *lookahead) {
+INLINE void float_tile(WeightType type, int tokens, Chunk chunk, const void *const x[], PanelSums out[],
+                       Lookahead *lookahead) {
     PanelSums sums[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = out[t][v];
     Lookahead ahead = *lookahead;
-    for (int64_t first = 0; first < count; first += SLICE_COLUMNS) {
+    for (int64_t first = 0; first < chunk.columns; first += SLICE_COLUMNS) {
         look_ahead(&ahead);
-        for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, count); column++)
+        for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, chunk.columns); column++)
             UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-                Floats value = splat(((const float *)x[t])[start + column]);
-                sums[t][v] = fused(load_column(type, weights, column, v * LANES), value, sums[t][v]);
+                Floats value = splat(((const float *)x[t])[chunk.start + column]);
+                sums[t][v] = fused(load_column(type, chunk.blocks, column, v * LANES), value, sums[t][v]);
             }
     }
     *lookahead = ahead;
     UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[t][v] = sums[t][v];
 }
 
-#define TILE(body, kind, tokens)                                                                              \
-    static void tile_##kind##_##tokens(const void *weights, int64_t start, int64_t count, const void *const x[], \
-                                       PanelSums sums[], Lookahead *ahead) {                                  \
-        body(kind, tokens, weights, start, count, x, sums, ahead);                                            \
+#define TILE(body, kind, tokens)                                                                    \
+    static void tile_##kind##_##tokens(const Chunk *chunk, const void *const x[], PanelSums sums[], \
+                                       Lookahead *ahead) {                                          \
+        body(kind, tokens, *chunk, x, sums, ahead);                                                 \
     }
 /* By their count of tokens. A lone token is always streamed. */
 #define TILES(body, kind)                                                           \
@@ -115,28 +68,27 @@ static Tile *const *tiles_for(WeightType type) {
 static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const void *const x[], int tokens,
                            PanelSums sums[]) {
     const WeightType type = matrix->type;
-    const int64_t columns = matrix->columns;
+    const int64_t columns = matrix->columns, most = chunk_columns(type);
     if (tokens <= streamed_tokens(type)) {
         STREAM_KERNELS[type][tokens - 1](matrix, &panel, 1, x, sums);
         return;
     }
-    Slice unpacked[CHUNK_COLUMNS / SLICE_COLUMNS];
+    Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
     Tile *const *tiles = tiles_for(type);
-    const int passes = CEIL_DIV(tokens, TILE_TOKENS) + !is_read_in_place(type);
-    const int64_t chunk_bytes = panel_bytes(type, MIN(CHUNK_COLUMNS, columns));
+    const int tile_count = is_pipelined(type) ? tokens / PIPELINE_TOKENS : CEIL_DIV(tokens, TILE_TOKENS);
+    const int passes = tile_count + !is_read_in_place(type);
+    const int64_t chunk_bytes = panel_bytes(type, MIN(most, columns));
     const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
     memset(sums, 0, tokens * sizeof(PanelSums));
-    for (int64_t start = 0; start < columns; start += CHUNK_COLUMNS) {
-        const int64_t count = MIN(CHUNK_COLUMNS, columns - start);
-        const uint8_t *blocks = panel + panel_bytes(type, start);
-        const uint8_t *enough = blocks + chunk_bytes + panel_bytes(type, count);
-        Lookahead ahead = {blocks + chunk_bytes, lines_per_slice};
-        if (!is_read_in_place(type)) UNPACKERS[type](matrix, blocks, count / SLICE_COLUMNS, unpacked, &ahead);
-        const void *weights = is_read_in_place(type) ? (const void *)blocks : unpacked;
-        for (int t = 0, left = CEIL_DIV(tokens, TILE_TOKENS), size; left; t += size, left--) {
-            size = left > TILE_TOKENS ? TILE_TOKENS : CEIL_DIV(tokens - t, left); /* a very small tile is slow */
+    for (int64_t start = 0; start < columns; start += most) {
+        const Chunk chunk = {panel + panel_bytes(type, start), unpacked, start, MIN(most, columns - start)};
+        const uint8_t *enough = chunk.blocks + chunk_bytes + panel_bytes(type, chunk.columns);
+        Lookahead ahead = {chunk.blocks + chunk_bytes, lines_per_slice};
+        prepare_chunk(matrix, chunk, &ahead);
+        for (int t = 0, left = tile_count, size; left; t += size, left--) {
+            size = (tokens - t) / left; /* as even as can be, since a very small tile is slow */
             if (ahead.next >= enough) ahead.lines_per_slice = 0;
-            tiles[size](weights, start, count, x + t, sums + t, &ahead);
+            tiles[size](&chunk, x + t, sums + t, &ahead);
         }
     }
 }

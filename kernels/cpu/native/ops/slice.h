@@ -58,27 +58,46 @@ INLINE void add_quads(WeightType type, int tokens, Source slice, int quad, const
     }
 }
 
+/* What a group's offsets are multiplied by. */
+INLINE Floats total_of(WeightType type, const Quants *x, int group) {
+    return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
+}
+
 /* sums[t] += the slice . rows[t][index], for `tokens` tokens. */
 INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const rows[], int64_t index,
                       PanelSums sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
+    /* Where byte products keep the multiplier busy, these go between them, on ports that would stand idle. */
+    const int offsets_early = PARTIAL_BITS == 16 && !paired && !slice.in_place;
     const Quants *x[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = (const Quants *)rows[t] + index;
     UNROLL for (int group = 0; group < groups; group++) {
         PanelDots dots[TILE_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v)
             dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], 0);
-        UNROLL for (int quad = group * quads; quad < (group + 1) * quads; quad += 1 + paired)
-            add_quads(type, tokens, slice, quad, x, dots);
+        UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
+            add_quads(type, tokens, slice, group * quads + quad, x, dots);
+            UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
+                IN_ORDER();
+                const Floats total = total_of(type, x[t], group);
+                FOR_PANEL(v) sums[t][v] = fused(factors_of(type, slice, group, v).offset, total, sums[t][v]);
+                IN_ORDER();
+            }
+        }
+        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) if (!paired) {
+            Ints dot = widen(dots[t][v]);
+            if (offsets_early) keep_in_order(dot);
+            dots[t][v] = dot;
+        }
 
         Factors factors[PANEL_VECTORS];
         FOR_PANEL(v) factors[v] = factors_of(type, slice, group, v);
         UNROLL for (int t = 0; t < tokens; t++) {
-            const Floats scale = splat(x[t]->scale), total = splat(groups == 2 ? x[t]->half_sums[group] : x[t]->sum);
+            const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
             FOR_PANEL(v) {
-                const Floats dot = to_floats(paired ? dots[t][v] : widen(dots[t][v]));
-                const Floats sum = form_of(type) == WIDE ? sums[t][v] : fused(factors[v].offset, total, sums[t][v]);
-                sums[t][v] = fused(dot, factors[v].scale * scale, sum);
+                const int has_offset = form_of(type) != WIDE && !offsets_early;
+                const Floats sum = has_offset ? fused(factors[v].offset, total, sums[t][v]) : sums[t][v];
+                sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
             }
         }
         if (tokens > 1) IN_ORDER();

@@ -114,6 +114,16 @@ INLINE float highest_score(float *scores, Seen seen) {
     return max_lanes(peaks);
 }
 
+INLINE void weigh_scores(float *scores, int vectors, float peak, Floats totals[SUM_VECTORS]) {
+    Floats weights[MAX_ABREAST];
+    UNROLL for (int v = 0; v < vectors; v++) weights[v] = load(scores + v * LANES) - peak;
+    exponentials(weights, vectors);
+    UNROLL for (int v = 0; v < vectors; v++) {
+        store(scores + v * LANES, weights[v]);
+        totals[v % SUM_VECTORS] += weights[v];
+    }
+}
+
 /* Turns scores into weights. In two passes, so that one query's long chain of steps overlaps the next one's. */
 static void soften(Scores *scores, const Seen *seen, int count, Partial *const partials[]) {
     for (int q = 0; q < count; q++)
@@ -122,12 +132,10 @@ static void soften(Scores *scores, const Seen *seen, int count, Partial *const p
         if (seen[q].from >= seen[q].to) continue;
         const float peak = partials[q]->peak;
         Floats totals[SUM_VECTORS] = {0};
-        for (int64_t i = seen[q].from & -SUM_LANES, end = seen[q].to; i < end;)
-            UNROLL for (int v = 0; v < SUM_VECTORS; v++, i += LANES) {
-                const Floats weights = exponential(load(scores[q] + i) - peak);
-                store(scores[q] + i, weights);
-                totals[v] += weights;
-            }
+        int64_t i = seen[q].from & -SUM_LANES;
+        for (; i + MAX_ABREAST * LANES <= seen[q].to; i += MAX_ABREAST * LANES)
+            weigh_scores(scores[q] + i, MAX_ABREAST, peak, totals);
+        for (; i < seen[q].to; i += SUM_LANES) weigh_scores(scores[q] + i, SUM_VECTORS, peak, totals);
         partials[q]->total = sum_vectors(totals, SUM_VECTORS);
     }
 }

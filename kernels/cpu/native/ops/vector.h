@@ -89,16 +89,32 @@ INLINE float dot_floats(const float *a, const float *b, int64_t count) {
 /* Adding this rounds a small float to an integer, which the sum's low bits then hold. */
 #define ROUNDER 0x1.8p23f
 
-/* Within 2e-7 of e^x. Exactly 0 below -80, which masks scores and keeps slow subnormals out of later products. */
-INLINE Floats exponential(Floats x) {
-    Ints vanishes = x < -80.0f;
-    x = clamp(x, -80.0f, 88.0f);
-    Floats rounded = fused(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
-    Floats r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x)); /* x - n ln 2, in two parts */
-    Floats series = splat(1.0f / 720);
+enum { MAX_ABREAST = 4 };
+
+/* Within 2e-7 of e^x. Exactly 0 below -80, which masks scores and keeps slow subnormals out of later products.
+   Each step waits for the one before, so a few vectors go abreast in little more than the time of one. */
+INLINE void exponentials(Floats x[], int count) {
     const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    UNROLL for (int i = 0; i < 6; i++) series = fused(series, r, splat(terms[i]));
-    return (Floats)((Ints)(series * (Floats)(((Words)rounded + 127) << 23)) & ~vanishes);
+    Floats rest[MAX_ABREAST], series[MAX_ABREAST], rounded[MAX_ABREAST];
+    UNROLL for (int v = 0; v < count; v++) {
+        const Floats bounded = clamp(x[v], -80.0f, 88.0f);
+        rounded[v] = fused(bounded, splat(1.44269504f), splat(ROUNDER));
+        const Floats n = rounded[v] - ROUNDER;
+        rest[v] = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), bounded)); /* x - n ln 2, in parts */
+        series[v] = splat(1.0f / 720);
+    }
+    UNROLL for (int i = 0; i < 6; i++) UNROLL for (int v = 0; v < count; v++) {
+        Floats sum = fused(series[v], rest[v], splat(terms[i]));
+        if (count > 1) keep_in_order(sum);
+        series[v] = sum;
+    }
+    UNROLL for (int v = 0; v < count; v++)
+        x[v] = (Floats)((Ints)(series[v] * (Floats)(((Words)rounded[v] + 127) << 23)) & ~(x[v] < -80.0f));
+}
+
+INLINE Floats exponential(Floats x) {
+    exponentials(&x, 1);
+    return x;
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
@@ -129,6 +145,14 @@ INLINE Floats gate(Activation activation, Floats x, Floats up) {
     if (activation != CLAMPED_SWIGLU) return activate(activation, x) * up;
     x = minimum(splat(7), x);
     return x * sigmoid(1.702f * x) * (clamp(up, -7, 7) + 1.0f);
+}
+
+/* `gate` with SILU, which most models have, for MAX_ABREAST vectors in place. */
+INLINE void silu_gates(Floats x[], const Floats up[]) {
+    Floats powers[MAX_ABREAST];
+    UNROLL for (int v = 0; v < MAX_ABREAST; v++) powers[v] = -x[v];
+    exponentials(powers, MAX_ABREAST);
+    UNROLL for (int v = 0; v < MAX_ABREAST; v++) x[v] = x[v] * (1.0f / (1.0f + powers[v])) * up[v];
 }
 
 /* The sum of (x - mean)^2. Its rows are long, so twice the usual running sums keep the pipelines full. */
