@@ -35,7 +35,7 @@ class Batch(Structure):
 
 
 class Value(Structure):
-    _fields_ = _fields(("set offset stride width", c_int64))
+    _fields_ = _fields(("set offset stride width bytes", c_int64))
 
 
 class Matrix(Structure):

@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from tokend.kernels.cpu.abi import RowSet, Value
 
-_ALIGNMENT = 64
+_CACHE_LINE = 64
+# A product passes down a column of rows. At a multiple of this distance, they would crowd a few sets of each cache.
+_CROWDING_STRIDE = 512
 
 
 def _padded(stride: int) -> int:
-    return -(-stride // _ALIGNMENT) * _ALIGNMENT
+    return -(-stride // _CACHE_LINE) * _CACHE_LINE
 
 
 class ArenaLayout:
@@ -17,14 +19,15 @@ class ArenaLayout:
         # Layers repeat the same few sizes, so exact matches are all the reuse that is needed.
         self._free: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
 
-    def allocate(self, rows: RowSet, width: int, stride: int | None = None) -> Value:
-        """Float32 unless a stride says otherwise."""
-        stride = 4 * width if stride is None else stride
+    def allocate(self, rows: RowSet, width: int, size: int | None = None, *, contiguous: bool = False) -> Value:
+        """`size` is a row's bytes, if it is not float32. Unless `contiguous`, there may be gaps between rows."""
+        size = 4 * width if size is None else size
+        stride = size if contiguous or size % _CROWDING_STRIDE else size + _CACHE_LINE
         if free := self._free[rows, _padded(stride)]:
-            return Value(rows, free.pop(), stride, width)
+            return Value(rows, free.pop(), stride, width, size)
         offset = self.row_bytes[rows]
         self.row_bytes[rows] += _padded(stride)
-        return Value(rows, offset, stride, width)
+        return Value(rows, offset, stride, width, size)
 
     def release(self, value: Value) -> None:
         self._free[value.set, _padded(value.stride)].append(value.offset)

@@ -32,4 +32,4 @@ class Frame:
     def view(self, value: abi.Value) -> Floats:
         count = self.counts[value.set]
         offset = self._starts[value.set] + value.offset * count
-        return np.ndarray((count, value.width), np.float32, self.arena.bytes, offset)
+        return np.ndarray((count, value.width), np.float32, self.arena.bytes, offset, (value.stride, 4))

@@ -174,7 +174,7 @@ class Plan:
         width = node.used * node.up.weight.rows
         inner = abi.Input(self._space(rows, width))
         if _is_quantized(node.down):
-            inner.quants = self._space(rows, width, _quants_stride(width))
+            inner.quants = self._space(rows, width, _quants_bytes(width))
         scales, how = self._vector(node.scales), node.routing
         groups = how.groups, how.groups_used, how.group_top
         routing = abi.Routing(how.sigmoid, *groups, how.normalized, how.scale, self._vector(how.bias))
@@ -229,9 +229,9 @@ class Plan:
         self._values[x], self._derived[x] = self.layout.allocate(rows, x.width), {}
         return self._values[x]
 
-    def _space(self, rows: RowSet, width: int, stride: int | None = None) -> Value:
-        """For the op being built alone."""
-        self._working.append(self.layout.allocate(rows, width, stride))
+    def _space(self, rows: RowSet, width: int, size: int | None = None) -> Value:
+        """For the op being built alone, which may use it as one flat array."""
+        self._working.append(self.layout.allocate(rows, width, size, contiguous=True))
         return self._working[-1]
 
     def _floats(self, x: Rows, rows: RowSet) -> Value:
@@ -246,7 +246,7 @@ class Plan:
     def _input(self, x: Rows, rows: RowSet, linears: Sequence[Linear]) -> abi.Input:
         floats = self._floats(x, rows)
         if any(map(_is_quantized, linears)) and (rows, True) not in self._derived[x]:
-            self._derived[x][rows, True] = self.layout.allocate(rows, x.width, _quants_stride(x.width))
+            self._derived[x][rows, True] = self.layout.allocate(rows, x.width, _quants_bytes(x.width))
             self._emit(abi.QuantizeOp(self._derived[x][rows, True], floats))
         return abi.Input(floats, self._derived[x].get((rows, True), Value()))
 
@@ -265,5 +265,5 @@ class Plan:
         self._ops.append(abi.Op(abi.OP_KINDS.index(type(arguments)), ctypes.addressof(arguments)))
 
 
-def _quants_stride(width: int) -> int:
+def _quants_bytes(width: int) -> int:
     return width // abi.SLICE_COLUMNS * abi.QUANTS_BYTES

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from op_cases import assert_close, assert_same_bits
 
 from tokend.kernels.backend import Interrupt, Lane
+from tokend.kernels.cpu import arena
 from tokend.kernels.devices import open_backend
 from tokend.kernels.encoder import MAX_ROWS, EncoderInput, open_encoder
 from tokend.kernels.split import messages
@@ -32,6 +33,12 @@ def expected():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_it_matches_the_reference(device):
     assert_close([[hidden_rows(device, CUTS)]], [[expected()]], TOLERANCE)
+
+
+def test_gaps_between_the_cpus_rows_change_no_bit(monkeypatch):
+    usual = hidden_rows("cpu")
+    monkeypatch.setattr(arena, "_CROWDING_STRIDE", 4)
+    assert_same_bits([[hidden_rows("cpu,cpu", CUTS, split=[2, 1])]], [[usual]])
 
 
 def test_bits_depend_on_no_chunk_thread_split_or_other_lane():

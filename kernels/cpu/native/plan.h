@@ -62,6 +62,7 @@ INLINE Extras extras_of(const Batch *batch, int64_t set, int64_t row) {
 typedef struct {
     int64_t set, offset, stride;
     int64_t width; /* in columns; 0 if the value is absent */
+    int64_t bytes; /* of a row, without the padding that `stride` may add */
 } Value;
 
 INLINE int64_t row_count(const Batch *batch, Value value) { return batch->counts[value.set]; }

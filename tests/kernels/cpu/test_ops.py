@@ -12,6 +12,7 @@ from op_cases import (
     tolerance,
 )
 
+from tokend.kernels.cpu import arena
 from tokend.kernels.cpu.backend import CpuShard
 
 pytestmark = pytest.mark.parametrize("name", CASES)
@@ -23,6 +24,12 @@ def run(name, threads, **options):
 
 def test_it_matches_the_reference(name):
     assert_close(run(name, 2), expected(name), tolerance(name))
+
+
+def test_gaps_between_rows_change_no_bit(name, monkeypatch):
+    usual = run(name, 2)
+    monkeypatch.setattr(arena, "_CROWDING_STRIDE", 4)
+    assert_same_bits(run(name, 2), usual)
 
 
 def test_its_bits_depend_on_no_chunk_lane_thread_or_instruction_set(name, instruction_set, monkeypatch):

@@ -41,8 +41,8 @@ static void save_histories(const void *context, int64_t lane_index) {
         for (int64_t i = 0; i < op->taps - 1; i++) {
             const float *input = past_input(batch, op, lane, save[0] - (op->taps - 2) + i);
             float *target = slot_floats(batch, save[1], op->offset) + i * op->x.width;
-            if (input) memcpy(target, input, op->x.stride);
-            else memset(target, 0, op->x.stride);
+            if (input) memcpy(target, input, op->x.bytes);
+            else memset(target, 0, op->x.bytes);
         }
 }
 

@@ -13,7 +13,7 @@ enum { READ_BYTES = 128 << 10 }; /* Linux may read no more than this for one pie
 /* One of `heads` equal parts of each row. */
 INLINE Strided head_columns(const Batch *batch, Value value, int64_t head, int64_t heads) {
     const Strided whole = strided(batch, value);
-    return (Strided){whole.first ? whole.first + head * (whole.stride / heads) : NULL, whole.stride};
+    return (Strided){whole.first ? whole.first + head * (value.bytes / heads) : NULL, whole.stride};
 }
 
 static void run_project_heads(const Batch *batch, const ProjectHeadsOp *op) {
@@ -51,7 +51,7 @@ static void combine_row(const Batch *batch, const void *arguments, int64_t row) 
     const ExpertsOp *op = arguments;
     const Route *routes = row_of(batch, op->routes, row);
     float *restrict out = row_of(batch, op->out, row);
-    memset(out, 0, op->out.stride);
+    memset(out, 0, op->out.bytes);
     for (int64_t i = 0; i < op->used; i++) {
         const float *result = row_at(slots(batch, op, op->results), routes[i].slot), share = routes[i].share;
         for (int64_t column = 0; column < op->out.width; column++) out[column] += share * result[column];

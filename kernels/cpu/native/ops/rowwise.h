@@ -29,15 +29,15 @@ static void given_row(const Batch *batch, const void *arguments, int64_t row) {
     const GivenOp *op = arguments;
     const float *embedding = extras_of(batch, op->out.set, row).embedding;
     void *out = row_of(batch, op->out, row);
-    if (embedding) memcpy(out, embedding + op->start, op->out.stride);
-    else if (op->otherwise.width) memcpy(out, row_of(batch, op->otherwise, row), op->out.stride);
-    else memset(out, 0, op->out.stride);
+    if (embedding) memcpy(out, embedding + op->start, op->out.bytes);
+    else if (op->otherwise.width) memcpy(out, row_of(batch, op->otherwise, row), op->out.bytes);
+    else memset(out, 0, op->out.bytes);
 }
 
 /* Into the next, smaller set of rows. */
 static void gather_row(const Batch *batch, const void *arguments, int64_t row) {
     const UnaryOp *op = arguments;
-    memcpy(row_of(batch, op->out, row), row_of(batch, op->x, batch->rows[op->out.set][row].source), op->out.stride);
+    memcpy(row_of(batch, op->out, row), row_of(batch, op->x, batch->rows[op->out.set][row].source), op->out.bytes);
 }
 
 static void quantize_op_row(const Batch *batch, const void *arguments, int64_t row) {
