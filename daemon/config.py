@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from tokend.kernels.device_names import is_auto
 from tokend.kernels.errors import BadRequest
 
 
@@ -32,7 +33,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def auto_device(self) -> bool:
-        return self.device.strip() == "auto"
+        return is_auto(self.device)
 
     def check(self) -> None:
         if self.idle_exit is not None and self.listen is None:

@@ -8,7 +8,7 @@ from typing import cast
 
 from tokend.kernels.backend import Backend, Shard
 from tokend.kernels.cpu.machine import available_memory
-from tokend.kernels.device_names import device_names
+from tokend.kernels.device_names import device_names, is_auto
 from tokend.kernels.errors import Unsupported
 from tokend.kernels.gpu.driver import count_gpus, obstacle
 from tokend.kernels.gpu.faults import GpuFailure, blaming
@@ -49,8 +49,7 @@ def open_backend(
 
 def parse_devices(spec: str) -> list[str]:
     """The devices that `--device` names. `auto` is the one to try first; placement.py goes on if that fails."""
-    names = device_names(spec)
-    return ["cuda" if auto_finds_gpu() else "cpu"] if names == ["auto"] else names
+    return ["cuda" if auto_finds_gpu() else "cpu"] if is_auto(spec) else device_names(spec)
 
 
 def open_shard(graph: Graph, layers: range, device: str, threads: int | None) -> Shard:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tokend.kernels.device_names import device_names
+from tokend.kernels.device_names import device_names, is_auto
 from tokend.kernels.devices import auto_finds_gpu, free_memory, gpu_index, interpreting, require_gpu
 from tokend.kernels.errors import OutOfMemory, Unsupported
 from tokend.kernels.gpu.budget import first_fitting_layer
@@ -36,9 +36,8 @@ def open_placed(
 
     `auto` leaves room on the GPU for `context` tokens. Without one it never splits the model.
     """
-    names = device_names(asked.device)
-    if names != ["auto"]:
-        for name in dict.fromkeys(names):
+    if not is_auto(asked.device):
+        for name in dict.fromkeys(device_names(asked.device)):
             _check(graph, name, threads)
         return load(asked)
     if not auto_finds_gpu():

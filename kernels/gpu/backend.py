@@ -13,7 +13,7 @@ from tokend.kernels.gpu.device import INTERPRETED, Device
 from tokend.kernels.gpu.launch import Buffer, Card
 from tokend.kernels.gpu.lowering import Lowering, Section
 from tokend.kernels.gpu.parameters import Parameters
-from tokend.kernels.gpu.plan import Placement, Plan
+from tokend.kernels.gpu.plan import BufferLayout, Plan
 from tokend.kernels.gpu.sampler import DeviceLogits, Sampler
 from tokend.kernels.gpu.store import CudaStore, Pools
 from tokend.kernels.graph import Graph
@@ -37,9 +37,9 @@ def sections(graph: Graph, layers: range) -> tuple[Section, Section]:
     return body, Section([graph.head], [graph.hidden], [graph.logits])
 
 
-def place(section: Section, shape: Shape, parameters: Parameters, pools: Pools, card: Card) -> Placement:
+def place(section: Section, shape: Shape, parameters: Parameters, pools: Pools, card: Card) -> BufferLayout:
     batch = Batch(shape, section.tile_tokens, section.embedding_width)
-    return Placement(Lowering(section, batch, parameters, pools, card).program())
+    return BufferLayout(Lowering(section, batch, parameters, pools, card).program())
 
 
 def _head_shape(rows: int) -> Shape:
@@ -151,7 +151,7 @@ class CudaShard:
         heads = usual_shapes(logit_rows) if any(self._head.layers) else []
         return [*((self._body, shape) for shape in usual_shapes()), *((self._head, _head_shape(s.rows)) for s in heads)]
 
-    def _place(self, section: Section, shape: Shape, parameters: Parameters) -> Placement:
+    def _place(self, section: Section, shape: Shape, parameters: Parameters) -> BufferLayout:
         return place(section, shape, parameters, self.state.pools, self._device.card)
 
     def _replan(self) -> None:
@@ -162,11 +162,11 @@ class CudaShard:
         if lacks_pools or not self._warm:
             return
         with self._device.working():
-            placements = {key: self._place(*key, self._parameters) for key in self._usual()}
-            if (needed := max(placement.nbytes for placement in placements.values())) > len(self._scratch):
+            layouts = {key: self._place(*key, self._parameters) for key in self._usual()}
+            if (needed := max(layout.nbytes for layout in layouts.values())) > len(self._scratch):
                 self._scratch = self._scratch.new_empty(0)  # freed first
                 self._scratch = self._allocate("working memory", needed)
-            plans = {key: Plan(placement, self._scratch, self._device) for key, placement in placements.items()}
+            plans = {key: Plan(layout, self._scratch, self._device) for key, layout in layouts.items()}
             self._capture(plans.values())
             if any(self._head.layers):
                 self._sampler.capture()
@@ -197,14 +197,14 @@ class CudaShard:
         return plan
 
     def _new_plan(self, section: Section, shape: Shape) -> Plan:
-        placement = self._place(section, shape, self._parameters)
-        if placement.nbytes <= len(self._scratch):
-            return Plan(placement, self._scratch, self._device)
-        if placement.nbytes > len(self._overflow):
+        layout = self._place(section, shape, self._parameters)
+        if layout.nbytes <= len(self._scratch):
+            return Plan(layout, self._scratch, self._device)
+        if layout.nbytes > len(self._overflow):
             self._plans = {key: plan for key, plan in self._plans.items() if plan.scratch is self._scratch}
             self._overflow = self._overflow.new_empty(0)  # freed first
-            self._overflow = self._allocate(f"a batch of {shape.rows} tokens", placement.nbytes)
-        return Plan(placement, self._overflow, self._device)
+            self._overflow = self._allocate(f"a batch of {shape.rows} tokens", layout.nbytes)
+        return Plan(layout, self._overflow, self._device)
 
     def _finish(self, plan: Plan, lanes: Sequence[Lane], tokens: int) -> Outcome:
         gives = [plan.rows(value, tokens) for value in plan.program.gives]

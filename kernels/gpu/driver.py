@@ -12,7 +12,7 @@ OLDEST_CAPABILITY = (8, 0)
 _CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
 
-class Card(NamedTuple):
+class CardIdentity(NamedTuple):
     name: str
     capability: tuple[int, int]
     cuda: tuple[int, int]  # the newest version that its driver runs
@@ -32,7 +32,7 @@ def count_gpus() -> int:
     return 0 if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def card(index: int) -> Card | None:
+def card(index: int) -> CardIdentity | None:
     driver, name = _started_driver(), ctypes.create_string_buffer(256)
     device, version, major, minor = (ctypes.c_int(0) for _ in range(4))
     if driver is None or driver.cuDeviceGet(ctypes.byref(device), index):
@@ -42,7 +42,7 @@ def card(index: int) -> Card | None:
     for part, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
     cuda = version.value // 1000, version.value % 1000 // 10
-    return Card(name.value.decode(errors="replace"), (major.value, minor.value), cuda)
+    return CardIdentity(name.value.decode(errors="replace"), (major.value, minor.value), cuda)
 
 
 def obstacle(index: int) -> str | None:

@@ -14,7 +14,7 @@ _ALIGNMENT = 256
 _MAX_UNBROKEN_ROWS = 64  # such a batch takes about as long as one token, so it runs as a single graph
 
 
-class Placement:
+class BufferLayout:
     """Offsets for a program's buffers. Two overlap only if no launch falls within the lives of both."""
 
     def __init__(self, program: Program) -> None:
@@ -59,12 +59,12 @@ def bind(call: Launch, tensors: Mapping[Buffer, Tensor]) -> Launch:
 class Plan:
     """Runs in segments, between which a step can be set aside."""
 
-    def __init__(self, placement: Placement, scratch: Tensor, device: Device) -> None:
-        self.program = placement.program
-        self._placement = placement
+    def __init__(self, layout: BufferLayout, scratch: Tensor, device: Device) -> None:
+        self.program = layout.program
+        self._layout = layout
         self._device = device
         self.scratch = scratch
-        self._tensors = placement.tensors(scratch)
+        self._tensors = layout.tensors(scratch)
         layers = [[bind(call, self._tensors) for call in layer] for layer in self.program.layers]
         self.segments = layers if self.program.batch.shape.rows > _MAX_UNBROKEN_ROWS else [list(chain(*layers))]
         self._runs: list[Callable[[], None]] = [partial(run_all, launches) for launches in self.segments]
@@ -88,7 +88,7 @@ class Plan:
     def save(self, segment: int) -> dict[Buffer, Tensor]:
         """A copy of all that `segment` and those after it need, for other plans will use the same memory."""
         cut = sum(map(len, self.segments[:segment]))
-        born, last_used = self._placement.born, self._placement.last_used
+        born, last_used = self._layout.born, self._layout.last_used
         return {
             buffer: data.clone() for buffer, data in self._tensors.items() if born[buffer] < cut <= last_used[buffer]
         }

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from tokend.kernels.backend import Backend
+from tokend.kernels.device_names import is_auto
 from tokend.kernels.devices import free_memory, memory_of, open_shard, parse_devices
 from tokend.kernels.errors import BadRequest, ModelMismatch, TokendError, Unsupported
 from tokend.kernels.gpu import faults
@@ -67,7 +68,7 @@ def _greeting(graph: Graph, fingerprint: str, spec: str, threads: int | None) ->
     device = devices[int(os.environ["RANK"]) % len(devices)]
     if device == "cuda":
         device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % max(1, count_gpus())}"
-    asked = Placement("auto" if spec.strip() == "auto" else device)
+    asked = Placement(spec if is_auto(spec) else device)
     device = open_placed(graph, asked, lambda placement: placement.device, threads, gpu=device)
     memory = f"{socket.gethostname()} {memory_of(device)}"
     return messages.Greeting(messages.VERSION, fingerprint, device, memory, free_memory(device))
