@@ -20,6 +20,7 @@ class Session:
         self.images = NO_IMAGES
         self.conversation: bytes | None = None  # JSON that the engine stores unread
         self.num_computed_tokens = 0  # leading tokens that have been through the model; a decode's last has not
+        self.disk_cache = True  # as its latest input said, which also holds for the decodes that follow
         self.priority = Priority.BACKGROUND  # the most urgent that has used it
         self.written = False  # until then it is only reserved, and ends with its request
         self.lock: BlockLock | None = None

@@ -28,12 +28,14 @@ def prefill(command: Prefill, request: Request, runtime: Runtime) -> Op[None]:
     sequence = _sequence(request, prompt, None)
     yield from _run_prompt(command, prompt, sequence, runtime)
     request.session.set(sequence.tokens, sequence.images, prompt.conversation, sequence.num_seen_tokens)
+    request.session.disk_cache = command.disk_cache
 
 
 def decode(command: Decode, request: Request, runtime: Runtime) -> Op[None]:
     _accept_sampling(command, request, runtime)
     yield Turn(session_of(command))
     require_tokens(request, "decode")
+    command = replace(command, disk_cache=command.disk_cache and request.session.disk_cache)
     prompt = Prompt(request.session.tokens, request.session.images, request.session.conversation)
     with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
         prompt = _with_lead(prompt, decoder, runtime)
@@ -60,6 +62,7 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
             sequence.num_cached_tokens = 0  # what it will find in the cache has just been computed
         yield from _run_prompt(command, prompt, sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)
+    request.session.disk_cache = command.disk_cache
 
 
 def _accept_sampling(command: SamplingCommand, request: Request, runtime: Runtime) -> None:

@@ -104,6 +104,7 @@ class SamplingCommand(BaseCommand, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_budget: Count | None = None
+    disk_cache: bool = True
 
 
 class Prefill(InputCommand, tag="prefill", kw_only=True):
@@ -130,7 +131,6 @@ class Generate(SamplingCommand, tag="generate", kw_only=True):
     infill: Infill | None = None
     append: bool = False
     progress: bool = False
-    disk_cache: bool = True
     announce: bool = False
     prompt_logprobs: Annotated[int, Meta(ge=0, le=limits.LOGPROBS)] | None = None
 

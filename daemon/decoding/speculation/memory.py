@@ -46,6 +46,8 @@ class Recall(Proposer):
     ) -> None:
         self._source, self._learner, self._costs, self._context = source, source.learner, costs, processor.context
         self._temperature, self._seed = command.temperature, command.seed or 0
+        # Not learnt even in memory, or it would reach the disk among the rejected drafts of other replies.
+        self._teaches = command.disk_cache
         self._rates = source.rates[self._temperature > 0]
         self._before: Floats | None = None  # columns of the hidden row that gave the newest token
         # The rows of a draft have not run. So for each candidate, the entry that voted most for it lends its own
@@ -96,7 +98,7 @@ class Recall(Proposer):
             self._before = None
             return
         columns = sketched_columns(rows.hidden)
-        if self._before is not None:
+        if self._before is not None and self._teaches:
             # A rejected row is as true as any other: it says what would follow the token that was guessed.
             tokens = [*self._tail(rows.position + 1), *rows.draft]
             self._learner.note(self._before, columns, tokens, rows.picks, greedy=not self._temperature)

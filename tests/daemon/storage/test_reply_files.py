@@ -112,6 +112,30 @@ def test_nothing_is_written_when_the_source_is_left_out(tiny_model, tmp_path):
     assert not saved(tmp_path)
 
 
+@pytest.mark.parametrize("marked", ["generate", "prefill", "decode", "an earlier generate"])
+def test_a_reply_that_is_kept_off_the_disk_is_neither_written_nor_drafted_from(tiny_model, tmp_path, marked):
+    prompt, drawing = noise(1, 9), {"max_tokens": 40, "temperature": 1.0, "seed": 3, "ignore_eos": True}
+
+    def reply(folder, disk_cache):
+        """What a second reply to the prompt took from the first, and whether either was written."""
+        with Daemon(tiny_model(), "--drafts", "memory", "--cache-dir", folder) as daemon:
+            if marked == "generate":
+                daemon.call("generate", tokens=prompt, disk_cache=disk_cache, **drawing)
+            else:
+                if marked == "an earlier generate":
+                    daemon.call("generate", session="default", tokens=prompt, max_tokens=0, disk_cache=disk_cache)
+                else:
+                    daemon.call("prefill", tokens=prompt, disk_cache=disk_cache or marked != "prefill")
+                daemon.call("decode", disk_cache=disk_cache or marked != "decode", **drawing)
+            again = daemon.call("generate", tokens=prompt, disk_cache=False, **drawing)
+            daemon.call("shutdown")
+            daemon.process.wait(60)
+        return bool(again["accepted"]), bool(saved(folder))
+
+    assert reply(tmp_path / "private", False) == (False, False)
+    assert reply(tmp_path / "usual", True) == (True, True)
+
+
 @pytest.mark.parametrize("ending", ["shutdown", "kill"])
 def test_a_later_daemon_drafts_from_an_earlier_ones_reply(tiny_model, tmp_path, ending):
     request = {"tokens": noise(1, 9), "max_tokens": 40, "temperature": 1.0, "seed": 3, "ignore_eos": True}
