@@ -89,7 +89,8 @@ def packed_weights(model_path: str | None = None) -> list[Entry]:
     try:
         entries = WeightCache(weights_folder()).entries()
     except OSError as error:
-        raise IOFailure(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+        path = error.filename or weights_folder()
+        raise IOFailure(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     if model_path is None:
         return entries
     files = [os.path.realpath(path) for path in _files_of(model_path)]

@@ -105,6 +105,8 @@ class WeightCache:
         for name in filter(_NAME.fullmatch, os.listdir(self.folder) if os.path.isdir(self.folder) else ()):
             with contextlib.suppress(FileNotFoundError):
                 status, source = os.lstat(path := os.path.join(self.folder, name)), None
+                if stat.S_ISDIR(status.st_mode):  # no daemon made it, so it is neither read nor evicted
+                    continue
                 with contextlib.suppress(*_UNREADABLE), _opened(path) as descriptor:
                     source = _source(descriptor)
                 found.append(Entry(path, status.st_size, status.st_ctime_ns, source))

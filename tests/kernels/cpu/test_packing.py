@@ -150,6 +150,11 @@ def test_a_damaged_entry_is_written_again(cache, writes, model, damage):
     assert is_mapped(assert_right(*pack(model))) and len(writes) == 2 and sources(cache) == ["m.gguf"]
 
 
+def test_a_folder_with_an_entrys_name_is_left_alone(cache, model):
+    os.makedirs(stray := os.path.join(cache.folder, f"{0:032}-{0:032}-{0:016}"))
+    assert is_mapped(assert_right(*pack(model))) and sources(cache) == ["m.gguf"] and os.path.isdir(stray)
+
+
 @pytest.mark.parametrize("in_place", [True, False])
 def test_a_changed_model_never_gets_the_old_ones_weights(cache, model, tiny_model, in_place):
     pack(model)
