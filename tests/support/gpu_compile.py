@@ -163,9 +163,9 @@ def one_layer(width, kind, layer):
 
 def plan_launches(graph, shape, card):
     body, _ = sections(graph, range(len(graph.layers)))
-    placement = place(body, shape, Parameters(META), Pools(graph.state, dict.fromkeys(Pool, 1), META), card)
-    tensors = placement.tensors(torch.empty(placement.nbytes, dtype=torch.uint8, device=META))
-    return [bind(call, tensors) for layer in placement.program.layers for call in layer]
+    layout = place(body, shape, Parameters(META), Pools(graph.state, dict.fromkeys(Pool, 1), META), card)
+    tensors = layout.tensors(torch.empty(layout.nbytes, dtype=torch.uint8, device=META))
+    return [bind(call, tensors) for layer in layout.program.layers for call in layer]
 
 
 def launches_of(names, card):

@@ -48,12 +48,12 @@ static Unpacker *const UNPACKERS[] = {WEIGHT_TYPES(X)};
 /* Whether tiles read the type's blocks as they lie, or as Slices. */
 INLINE int is_read_in_place(WeightType type) { return !is_quantized(type) || (type == Q8_0 && WIDE_ZERO == Q8_0_ZERO); }
 
-/* So many stay in the first-level cache while every token passes. */
+/* As many columns as stay in the first-level cache while every token passes. Unpacked Slices need room there too. */
 INLINE int chunk_columns(WeightType type) { return is_read_in_place(type) ? MAX_CHUNK_COLUMNS : MAX_CHUNK_COLUMNS / 2; }
 
 typedef struct {
     const uint8_t *blocks;
-    Slice *unpacked; /* of a quantized type that is read in place, only the factors */
+    Slice *unpacked; /* where Q8_0 is read in place, these hold only its scales, as floats */
     int64_t start, columns;
 } Chunk;
 

@@ -74,7 +74,7 @@ static int multiply_parts(const Product *product, const Part *parts, int count, 
 
 static void scale_and_bias(const Product *product, Part part, int tokens, PanelSums sums[]) {
     for (int t = 0; part.matrix->scale && t < tokens; t++)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] *= part.matrix->scale[product->expert];
+        FOR_PANEL(v) sums[t][v] *= part.matrix->scale[product->expert];
     for (int v = 0; part.matrix->bias && v < PANEL_VECTORS; v++) {
         const int64_t rows = part.matrix->rows, row = part.panel * PANEL_ROWS + v * LANES;
         const Floats bias = load_some(part.matrix->bias + product->expert * rows + row, rows - row);
@@ -90,13 +90,13 @@ static void apply_gate(Activation activation, int tokens, PanelSums gates[], con
     for (; i < count; i++) sums[i] = gate(activation, sums[i], up[i]);
 }
 
-/* Rows lie too far apart for the hardware to foresee them, and another core may have read them last. */
+/* Tokens' results lie too far apart for the hardware to foresee them, and another core may have read them last. */
 INLINE void fetch_result(Strided residual, Strided out, int64_t panel, int64_t token) {
     if (residual.first) __builtin_prefetch((float *)row_at(residual, token) + panel * PANEL_ROWS);
     __builtin_prefetch((float *)row_at(out, token) + panel * PANEL_ROWS, 1);
 }
 
-/* `rows` is how many of the panel's rows the matrix has. */
+/* `rows` counts the panel's rows of weights, which the matrix's last panel may have fewer of. */
 INLINE void store_rows(Strided residual, Strided out, int64_t panel, int64_t rows, int64_t first, int tokens,
                        const PanelSums sums[]) {
     for (int t = 0; t < tokens; t++) {

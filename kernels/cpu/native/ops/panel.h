@@ -23,18 +23,18 @@ INLINE void quantized_tile(WeightType type, int tokens, Chunk chunk, const void 
 INLINE void float_tile(WeightType type, int tokens, Chunk chunk, const void *const x[], PanelSums out[],
                        Lookahead *lookahead) {
     PanelSums sums[TILE_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = out[t][v];
+    UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[t][v] = out[t][v];
     Lookahead ahead = *lookahead;
     for (int64_t first = 0; first < chunk.columns; first += SLICE_COLUMNS) {
         look_ahead(&ahead);
         for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, chunk.columns); column++)
-            UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) {
                 Floats value = splat(((const float *)x[t])[chunk.start + column]);
                 sums[t][v] = fused(load_column(type, chunk.blocks, column, v * LANES), value, sums[t][v]);
             }
     }
     *lookahead = ahead;
-    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[t][v] = sums[t][v];
+    UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) out[t][v] = sums[t][v];
 }
 
 #define TILE(body, kind, tokens)                                                                    \

@@ -1,7 +1,8 @@
-/* Two tokens' products with 8-bit weights on AVX2, as a software pipeline. The arithmetic is that of slice.h.
+/* Two tokens' products with weights of the wide form on AVX2, as a software pipeline. The arithmetic is slice.h's.
 
-   There, each product of bytes heads a chain of additions. While they wait for it they fill the core's scheduler, and
-   Zen 2 then gives some of them the one port that multiplies. Here, an instruction comes when its inputs are ready. */
+   In slice.h, each multiplication is followed at once by the additions that need its result. Waiting additions fill the
+   core's scheduler, and Zen 2 then sends some to the only port that multiplies. So here each addition is put a few
+   multiplications later, when its inputs are ready. */
 #pragma once
 #include "chunk.h"
 

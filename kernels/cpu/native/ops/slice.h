@@ -31,7 +31,7 @@ INLINE int goes_by_pairs(WeightType type) {
 }
 
 INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
-    return form_of(type) == WIDE && WIDE_ZERO ? (Ints)splat_word(x->wide_starts + quad / 2) : (Ints){0};
+    return form_of(type) == WIDE && WIDE_ZERO != 0 ? (Ints)splat_word(x->wide_starts + quad / 2) : (Ints){0};
 }
 
 /* dots[t] += one quad of the slice . x[t], or a pair of them. */
@@ -67,7 +67,7 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
 INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const rows[], int64_t index,
                       PanelSums sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
-    /* Where byte products keep the multiplier busy, these go between them, on ports that would stand idle. */
+    /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
     const int offsets_early = PARTIAL_BITS == 16 && !paired && !slice.in_place;
     const Quants *x[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = (const Quants *)rows[t] + index;

@@ -52,24 +52,24 @@ INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, con
     Lookups lookups;
     prepare_lookups(type, codebook, block, &lookups);
     PanelSums sums;
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
+    FOR_PANEL(v) sums[v] = out[v];
     ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
         prefetch_slice(type, block, s);
         add_slice(type, 1, (Source){1, block, s, &lookups}, &x, index + s, &sums);
     }
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
+    FOR_PANEL(v) out[v] = sums[v];
 }
 
 INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x, int64_t first, int64_t end,
                           PanelSums out) {
     PanelSums sums;
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[v] = out[v];
+    FOR_PANEL(v) sums[v] = out[v];
     for (int64_t column = first; column < end; column++) {
         __builtin_prefetch(panel + panel_bytes(type, column) + STREAM_AHEAD);
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+        FOR_PANEL(v)
             sums[v] = fused(load_column(type, panel, column, v * LANES), splat(x[column]), sums[v]);
     }
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
+    FOR_PANEL(v) out[v] = sums[v];
 }
 
 INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,

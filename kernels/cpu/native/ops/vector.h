@@ -117,7 +117,8 @@ INLINE Floats exponential(Floats x) {
     return x;
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE Floats chance_from(Floats odds_against) { return 1.0f / (1.0f + odds_against); }
+INLINE Floats sigmoid(Floats x) { return chance_from(exponential(-x)); }
 
 INLINE float softplus(float x) { return x > 20 ? x : own_log1p(own_exp(x)); }
 
@@ -152,7 +153,7 @@ INLINE void silu_gates(Floats x[], const Floats up[]) {
     Floats powers[MAX_ABREAST];
     UNROLL for (int v = 0; v < MAX_ABREAST; v++) powers[v] = -x[v];
     exponentials(powers, MAX_ABREAST);
-    UNROLL for (int v = 0; v < MAX_ABREAST; v++) x[v] = x[v] * (1.0f / (1.0f + powers[v])) * up[v];
+    UNROLL for (int v = 0; v < MAX_ABREAST; v++) x[v] = x[v] * chance_from(powers[v]) * up[v];
 }
 
 /* The sum of (x - mean)^2. Its rows are long, so twice the usual running sums keep the pipelines full. */
