@@ -80,6 +80,7 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
 
 #ifdef DOT_BYTES
 #define PARTIAL_BITS 32
+#define STREAMS 1
 INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
     return (Ints)DOT_BYTES((Register)partial, (Register)codes, (Register)quad);
 }

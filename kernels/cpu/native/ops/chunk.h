@@ -49,7 +49,9 @@ static Unpacker *const UNPACKERS[] = {WEIGHT_TYPES(X)};
 INLINE int is_read_in_place(WeightType type) { return !is_quantized(type) || (type == Q8_0 && WIDE_ZERO == Q8_0_ZERO); }
 
 /* As many columns as stay in the first-level cache while every token passes. Unpacked Slices need room there too. */
-INLINE int chunk_columns(WeightType type) { return is_read_in_place(type) ? MAX_CHUNK_COLUMNS : MAX_CHUNK_COLUMNS / 2; }
+INLINE int chunk_columns(WeightType type) {
+    return is_read_in_place(type) && TILE_PANELS == 1 ? MAX_CHUNK_COLUMNS : MAX_CHUNK_COLUMNS / 2;
+}
 
 typedef struct {
     const uint8_t *blocks;

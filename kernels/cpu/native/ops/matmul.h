@@ -26,7 +26,9 @@ INLINE Strided strided(const Batch *batch, Value value) {
 INLINE void *row_at(Strided rows, int64_t row) { return rows.first + row * rows.stride; }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
-/* A task multiplies one panel, or for a few tokens several that lie far apart. A gate's is followed by its `up`. */
+/* A task multiplies the panels of one tile or of one set of streams, which lie far apart. A gate's are followed by the
+   same panels of its `up`. */
+enum { MAX_PARTS = MAX(STREAMS, 2 * TILE_PANELS) };
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
 /* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */
@@ -51,8 +53,8 @@ INLINE const void *input_of(const Product *product, Part part, int64_t token) {
 /* Returns the distance between two parts' sums. */
 static int stream_parts(const Product *product, const Part *parts, int count, PanelSums sums[]) {
     const int passes = stream_passes(product), size = CEIL_DIV(product->tokens, passes), padded = passes * size;
-    const uint8_t *panels[MAX_PASSES * STREAMS];
-    const void *x[MAX_PASSES * STREAMS * TILE_TOKENS];
+    const uint8_t *panels[MAX_PASSES * MAX_PARTS];
+    const void *x[MAX_PASSES * MAX_PARTS * STREAM_TOKENS];
     for (int i = 0; i < count; i++) {
         for (int pass = 0; pass < passes; pass++) panels[i * passes + pass] = weights_of(product, parts[i]);
         for (int t = 0; t < padded; t++) x[i * padded + t] = input_of(product, parts[i], MIN(t, product->tokens - 1));
@@ -65,9 +67,12 @@ static int multiply_parts(const Product *product, const Part *parts, int count, 
                           PanelSums sums[]) {
     if (stream_passes(product)) return stream_parts(product, parts, count, sums);
     const void *x[BLOCK_TOKENS];
-    for (int i = 0; i < count; i++) {
+    /* A matrix's odd panel is taken twice, and the spare sums are overwritten or ignored. */
+    for (int i = 0, each = product->up ? count / 2 : count; i < count; i += each) {
+        const uint8_t *panels[TILE_PANELS];
+        FOR_TILE(p) panels[p] = weights_of(product, parts[i + MIN(p, each - 1)]);
         for (int t = 0; t < tokens; t++) x[t] = input_of(product, parts[i], first + t);
-        multiply_panel(parts[i].matrix, weights_of(product, parts[i]), x, tokens, sums + i * tokens);
+        multiply_panels(parts[i].matrix, panels, x, tokens, sums + i * tokens);
     }
     return tokens;
 }
@@ -123,21 +128,22 @@ static void product_task(const void *context, int64_t task) {
     task -= product->first_task;
     const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
-    Part parts[STREAMS] = {0};
-    int count = 0;
+    Part parts[MAX_PARTS] = {0};
+    int panels = 0;
     for (int64_t next = panel; next < panel_count(product->matrix); next += product->tasks_per_block) {
-        parts[count++] = (Part){product->matrix, next};
-        if (product->up) parts[count++] = (Part){product->up, next};
+        parts[panels++] = (Part){product->matrix, next};
         for (int t = 0; t < MIN(tokens, STORES_AHEAD); t++)
             fetch_result(product->residual, product->out, next, first + t);
     }
+    int count = panels;
+    for (int i = 0; product->up && i < panels; i++) parts[count++] = (Part){product->up, parts[i].panel};
 
-    PanelSums sums[2 * BLOCK_TOKENS];
+    PanelSums sums[2 * TILE_PANELS * BLOCK_TOKENS];
     const int distance = multiply_parts(product, parts, count, first, tokens, sums);
     for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * distance);
-    for (int i = 0; i < count; i += product->up ? 2 : 1) {
+    for (int i = 0; i < panels; i++) {
         PanelSums *own = sums + i * distance;
-        if (product->up) apply_gate(product->activation, tokens, own, own + distance);
+        if (product->up) apply_gate(product->activation, tokens, own, own + panels * distance);
         store_results(product, parts[i].panel, first, tokens, own);
     }
 }
@@ -147,7 +153,8 @@ static void run_products(const Batch *batch, Product *products, int count) {
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
     const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
-        const int64_t per_task = stream_passes(product) ? MIN(most, product->up ? STREAMS / 2 : STREAMS) : 1;
+        const int streams = product->up ? CEIL_DIV(STREAMS, 2) : STREAMS;
+        const int64_t per_task = stream_passes(product) ? MIN(most, streams) : TILE_PANELS;
         product->first_task = tasks;
         product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);
         tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);

@@ -1,60 +1,71 @@
-/* One panel of weights times many tokens' activations. */
+/* A panel of weights, or two at once, times many tokens' activations. */
 #pragma once
 #include "pipeline.h"
 #include "stream.h"
 
-/* sums[t] += the chunk . x[t], for a few tokens. */
-typedef void Tile(const Chunk *chunk, const void *const x[], PanelSums sums[], Lookahead *ahead);
+#define FOR_TILE(p) UNROLL for (int p = 0; p < TILE_PANELS; p++)
+
+/* sums[p * distance + t] += chunks[p] . x[t], for a few tokens. */
+typedef void Tile(const Chunk chunks[TILE_PANELS], const void *const x[], PanelSums sums[], int distance,
+                  Lookahead ahead[TILE_PANELS]);
+
+/* The sums of a tile, token by token. */
+typedef PanelSums TileSums[TILE_TOKENS * TILE_PANELS];
 
 /* Serves every type that is read as `type` is. */
-INLINE void quantized_tile(WeightType type, int tokens, Chunk chunk, const void *const x[], PanelSums sums[],
-                           Lookahead *lookahead) {
+INLINE void quantized_tile(WeightType type, int tokens, const Chunk chunks[], const void *const x[], TileSums sums,
+                           Lookahead ahead[]) {
     const void *rows[TILE_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunk.start / SLICE_COLUMNS;
-    Lookahead ahead = *lookahead;
-    if (is_pipelined(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, chunk, rows, sums, &ahead);
-    else for (int64_t index = 0; index < chunk.columns / SLICE_COLUMNS; index++) {
-        look_ahead(&ahead);
-        add_slice(type, tokens, chunk_slice(type, chunk, index), rows, index, sums);
+    UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunks->start / SLICE_COLUMNS;
+    if (is_pipelined(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, *chunks, rows, sums, ahead);
+    else for (int64_t index = 0; index < chunks->columns / SLICE_COLUMNS; index++) {
+        Sources slices = {TILE_PANELS};
+        FOR_TILE(p) look_ahead(&ahead[p]), slices.of[p] = chunk_slice(type, chunks[p], index);
+        add_slices(type, tokens, slices, rows, index, sums);
     }
-    *lookahead = ahead;
 }
 
-INLINE void float_tile(WeightType type, int tokens, Chunk chunk, const void *const x[], PanelSums out[],
-                       Lookahead *lookahead) {
-    PanelSums sums[TILE_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[t][v] = out[t][v];
-    Lookahead ahead = *lookahead;
-    for (int64_t first = 0; first < chunk.columns; first += SLICE_COLUMNS) {
-        look_ahead(&ahead);
-        for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, chunk.columns); column++)
-            UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) {
-                Floats value = splat(((const float *)x[t])[chunk.start + column]);
-                sums[t][v] = fused(load_column(type, chunk.blocks, column, v * LANES), value, sums[t][v]);
+INLINE void float_tile(WeightType type, int tokens, const Chunk chunks[], const void *const x[], TileSums sums,
+                       Lookahead ahead[]) {
+    for (int64_t first = 0; first < chunks->columns; first += SLICE_COLUMNS) {
+        FOR_TILE(p) look_ahead(&ahead[p]);
+        for (int64_t column = first; column < MIN(first + SLICE_COLUMNS, chunks->columns); column++)
+            UNROLL for (int t = 0; t < tokens; t++) FOR_TILE(p) FOR_PANEL(v) {
+                const Floats value = splat(((const float *)x[t])[chunks->start + column]);
+                Floats *sum = &sums[t * TILE_PANELS + p][v];
+                *sum = fused(load_column(type, chunks[p].blocks, column, v * LANES), value, *sum);
             }
     }
-    *lookahead = ahead;
-    UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) out[t][v] = sums[t][v];
 }
 
-#define TILE(body, kind, tokens)                                                                    \
-    static void tile_##kind##_##tokens(const Chunk *chunk, const void *const x[], PanelSums sums[], \
-                                       Lookahead *ahead) {                                          \
-        body(kind, tokens, *chunk, x, sums, ahead);                                                 \
+/* Works on copies, which can stay in registers. There is no room for a quantized tile's sums among only 16. */
+INLINE void run_tile(WeightType type, int tokens, const Chunk from[], const void *const x[], PanelSums out[],
+                     int distance, Lookahead lookahead[]) {
+    const int copies_sums = !is_quantized(type) || TILE_PANELS > 1;
+    Chunk chunks[TILE_PANELS];
+    Lookahead ahead[TILE_PANELS];
+    TileSums sums;
+    FOR_TILE(p) chunks[p] = from[p], ahead[p] = lookahead[p];
+    UNROLL for (int t = 0; t < tokens; t++) FOR_TILE(p) FOR_PANEL(v)
+        if (copies_sums) sums[t * TILE_PANELS + p][v] = out[p * distance + t][v];
+    if (is_quantized(type)) quantized_tile(type, tokens, chunks, x, copies_sums ? sums : out, ahead);
+    else float_tile(type, tokens, chunks, x, sums, ahead);
+    UNROLL for (int t = 0; t < tokens; t++) FOR_TILE(p) FOR_PANEL(v)
+        if (copies_sums) out[p * distance + t][v] = sums[t * TILE_PANELS + p][v];
+    FOR_TILE(p) lookahead[p] = ahead[p];
+}
+
+#define TILE(kind, tokens)                                                                                          \
+    static void tile_##kind##_##tokens(const Chunk chunks[], const void *const x[], PanelSums sums[], int distance, \
+                                       Lookahead ahead[]) {                                                         \
+        run_tile(kind, tokens, chunks, x, sums, distance, ahead);                                                   \
     }
 /* By their count of tokens. A lone token is always streamed. */
-#define TILES(body, kind)                                                           \
-    TILE(body, kind, 2) TILE(body, kind, 3) TILE(body, kind, 4) TILE(body, kind, 5) \
-    static Tile *const kind##_TILES[TILE_TOKENS + 1] = {                            \
+#define TILES(kind)                                         \
+    TILE(kind, 2) TILE(kind, 3) TILE(kind, 4) TILE(kind, 5) \
+    static Tile *const kind##_TILES[TILE_TOKENS + 1] = {    \
         [2] = tile_##kind##_2, tile_##kind##_3, tile_##kind##_4, tile_##kind##_5};
-TILES(quantized_tile, Q8_0)
-TILES(quantized_tile, IQ4_NL)
-TILES(quantized_tile, Q4_0)
-TILES(quantized_tile, Q6_K)
-TILES(quantized_tile, IQ2_S)
-TILES(float_tile, F32)
-TILES(float_tile, F16)
-TILES(float_tile, BF16)
+TILES(Q8_0) TILES(IQ4_NL) TILES(Q4_0) TILES(Q6_K) TILES(IQ2_S) TILES(F32) TILES(F16) TILES(BF16)
 
 static Tile *const *tiles_for(WeightType type) {
     if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
@@ -64,13 +75,13 @@ static Tile *const *tiles_for(WeightType type) {
     return BY_FORM[form_of(type)];
 }
 
-/* sums[t] = panel . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
-static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const void *const x[], int tokens,
-                           PanelSums sums[]) {
+/* sums[p * tokens + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
+static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TILE_PANELS], const void *const x[],
+                            int tokens, PanelSums sums[]) {
     const WeightType type = matrix->type;
     const int64_t columns = matrix->columns, most = chunk_columns(type);
     if (tokens <= streamed_tokens(type)) {
-        STREAM_KERNELS[type][tokens - 1](matrix, &panel, 1, x, sums);
+        FOR_TILE(p) STREAM_KERNELS[type][tokens - 1](matrix, panels + p, 1, x, sums + p * tokens);
         return;
     }
     Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
@@ -79,16 +90,21 @@ static void multiply_panel(const Matrix *matrix, const uint8_t *panel, const voi
     const int passes = tile_count + !is_read_in_place(type);
     const int64_t chunk_bytes = panel_bytes(type, MIN(most, columns));
     const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
-    memset(sums, 0, tokens * sizeof(PanelSums));
+    memset(sums, 0, TILE_PANELS * tokens * sizeof(PanelSums));
     for (int64_t start = 0; start < columns; start += most) {
-        const Chunk chunk = {panel + panel_bytes(type, start), unpacked, start, MIN(most, columns - start)};
-        const uint8_t *enough = chunk.blocks + chunk_bytes + panel_bytes(type, chunk.columns);
-        Lookahead ahead = {chunk.blocks + chunk_bytes, lines_per_slice};
-        prepare_chunk(matrix, chunk, &ahead);
+        Chunk chunks[TILE_PANELS];
+        Lookahead ahead[TILE_PANELS];
+        FOR_TILE(p) {
+            Slice *own = unpacked + p * most / SLICE_COLUMNS;
+            chunks[p] = (Chunk){panels[p] + panel_bytes(type, start), own, start, MIN(most, columns - start)};
+            ahead[p] = (Lookahead){chunks[p].blocks + chunk_bytes, lines_per_slice};
+            prepare_chunk(matrix, chunks[p], &ahead[p]);
+        }
+        const uint8_t *enough = chunks->blocks + chunk_bytes + panel_bytes(type, chunks->columns);
         for (int t = 0, left = tile_count, size; left; t += size, left--) {
             size = (tokens - t) / left; /* as even as can be, since a very small tile is slow */
-            if (ahead.next >= enough) ahead.lines_per_slice = 0;
-            tiles[size](&chunk, x + t, sums + t, &ahead);
+            if (ahead->next >= enough) FOR_TILE(p) ahead[p].lines_per_slice = 0;
+            tiles[size](chunks, x + t, sums + t, tokens, ahead);
         }
     }
 }

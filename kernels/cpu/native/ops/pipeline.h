@@ -24,7 +24,7 @@ INLINE int is_pipelined(WeightType type) {
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS], bytes;
     Ints terms[SLICE_TERMS]; /* each as its latest stage left it */
-    PanelDots dots[PIPELINE_TOKENS];
+    TileDots dots[PIPELINE_TOKENS];
 } Pipeline;
 
 INLINE Ints in_order(Ints x) {

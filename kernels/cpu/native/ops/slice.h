@@ -7,11 +7,14 @@
 
 enum {
     TILE_TOKENS = 5, /* their sums fill the registers */
+    TILE_PANELS = PANEL_VECTORS == 1 ? 2 : 1, /* loading an activation is worth it only for two vectors of rows */
+    TILE_VECTORS = TILE_PANELS * PANEL_VECTORS,
+    STREAM_TOKENS = 8, /* the most that any instruction set streams in one pass */
     LINE = 64,
 };
 
 typedef Floats PanelSums[PANEL_VECTORS];
-typedef Ints PanelDots[PANEL_VECTORS];
+typedef Ints TileDots[TILE_VECTORS];
 
 /* The compiler moves no load, store or prefetch across this. It would otherwise hold sums in registers that it then
    spills, and gather prefetches into bursts that stall the core. */
@@ -34,23 +37,32 @@ INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
     return form_of(type) == WIDE && WIDE_ZERO != 0 ? (Ints)splat_word(x->wide_starts + quad / 2) : (Ints){0};
 }
 
-/* dots[t] += one quad of the slice . x[t], or a pair of them. */
-INLINE void add_quads(WeightType type, int tokens, Source slice, int quad, const Quants *const x[], PanelDots dots[]) {
+/* The same slice of each of `count` panels, whose vectors of rows are numbered through. */
+typedef struct { int count; Source of[TILE_PANELS]; } Sources;
+
+#define FOR_VECTORS(v, slices) UNROLL for (int v = 0; v < slices.count * PANEL_VECTORS; v++)
+
+INLINE Factors factors_in(WeightType type, Sources slices, int group, int v) {
+    return factors_of(type, slices.of[v / PANEL_VECTORS], group, v % PANEL_VECTORS);
+}
+
+/* dots[t] += one quad of the slices . x[t], or a pair of them. */
+INLINE void add_quads(WeightType type, int tokens, Sources slices, int quad, const Quants *const x[], TileDots dots[]) {
     const int paired = goes_by_pairs(type), count = 1 + paired;
-    Words codes[2][PANEL_VECTORS];
-    UNROLL for (int i = 0; i < count; i++) FOR_PANEL(v) {
-        codes[i][v] = codes_of(type, slice, quad + i, v);
+    Words codes[2][TILE_VECTORS];
+    UNROLL for (int i = 0; i < count; i++) FOR_VECTORS(v, slices) {
+        codes[i][v] = codes_of(type, slices.of[v / PANEL_VECTORS], quad + i, v % PANEL_VECTORS);
         if (tokens > 1) keep(codes[i][v]);
     }
     UNROLL for (int t = 0; t < tokens; t++) {
-        PanelDots partial;
-        FOR_PANEL(v) partial[v] = paired ? empty_partial(type, x[t], quad) : dots[t][v];
-        UNROLL for (int i = 0; i < count; i++) FOR_PANEL(v) {
+        TileDots partial;
+        FOR_VECTORS(v, slices) partial[v] = paired ? empty_partial(type, x[t], quad) : dots[t][v];
+        UNROLL for (int i = 0; i < count; i++) FOR_VECTORS(v, slices) {
             Ints sum = dot_bytes(partial[v], codes[i][v], splat_word(x[t]->bytes + 4 * (quad + i)));
             keep(sum);
             partial[v] = sum;
         }
-        FOR_PANEL(v) {
+        FOR_VECTORS(v, slices) {
             Ints sum = paired ? dots[t][v] + widen(partial[v]) : partial[v];
             if (paired) keep(sum);
             dots[t][v] = sum;
@@ -63,43 +75,45 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
     return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
 }
 
-/* sums[t] += the slice . rows[t][index], for `tokens` tokens. */
-INLINE void add_slice(WeightType type, int tokens, Source slice, const void *const rows[], int64_t index,
-                      PanelSums sums[]) {
+/* sums[t * slices.count + i] += slice i . rows[t][index], for `tokens` tokens. */
+INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *const rows[], int64_t index,
+                       PanelSums panel_sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
     /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
-    const int offsets_early = PARTIAL_BITS == 16 && !paired && !slice.in_place;
-    const Quants *x[TILE_TOKENS];
-    UNROLL for (int t = 0; t < tokens; t++) x[t] = (const Quants *)rows[t] + index;
+    const int offsets_early = PARTIAL_BITS == 16 && !paired && !slices.of->in_place;
+    const Quants *x[STREAM_TOKENS];
+    Floats *sums[STREAM_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++)
+        x[t] = (const Quants *)rows[t] + index, sums[t] = (Floats *)(panel_sums + t * slices.count);
     UNROLL for (int group = 0; group < groups; group++) {
-        PanelDots dots[TILE_TOKENS];
-        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v)
+        TileDots dots[STREAM_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices)
             dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], 0);
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
-            add_quads(type, tokens, slice, group * quads + quad, x, dots);
+            add_quads(type, tokens, slices, group * quads + quad, x, dots);
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
                 IN_ORDER();
                 const Floats total = total_of(type, x[t], group);
-                FOR_PANEL(v) sums[t][v] = fused(factors_of(type, slice, group, v).offset, total, sums[t][v]);
+                FOR_VECTORS(v, slices) sums[t][v] = fused(factors_in(type, slices, group, v).offset, total, sums[t][v]);
                 IN_ORDER();
             }
         }
-        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) if (!paired) {
+        UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices) if (!paired) {
             Ints dot = widen(dots[t][v]);
             if (offsets_early) keep_in_order(dot);
             dots[t][v] = dot;
         }
 
-        Factors factors[PANEL_VECTORS];
-        FOR_PANEL(v) factors[v] = factors_of(type, slice, group, v);
+        Factors factors[TILE_VECTORS];
+        FOR_VECTORS(v, slices) factors[v] = factors_in(type, slices, group, v);
         UNROLL for (int t = 0; t < tokens; t++) {
             const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
-            FOR_PANEL(v) {
+            FOR_VECTORS(v, slices) {
                 const int has_offset = form_of(type) != WIDE && !offsets_early;
                 const Floats sum = has_offset ? fused(factors[v].offset, total, sums[t][v]) : sums[t][v];
                 sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
             }
         }
-        if (tokens > 1) IN_ORDER();
+        if (tokens > 1 && PANEL_VECTORS > 1) IN_ORDER();
     }
 }

@@ -3,10 +3,14 @@
 #pragma once
 #include "slice.h"
 
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+
 enum {
-    STREAMS = 4,
-    STREAM_AHEAD = 512, /* bytes */
-    MAX_PASSES = 2,     /* for more tokens than a tile holds, a panel is listed again with the others' activations */
+    STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes */
+    /* For more tokens than a tile holds, a panel is streamed beside itself with the others' activations. */
+    MAX_PASSES = STREAMS == 1 ? 1 : 2,
 };
 
 /* sums[i * tokens + t] = panels[i] . x[i * tokens + t] */
@@ -15,7 +19,8 @@ typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int cou
 
 /* Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
 INLINE int streamed_tokens(WeightType type) {
-    return type == Q8_0 || type == Q4_0 || type == Q4_K ? TILE_TOKENS : type == Q6_K ? 3 : 1;
+    if (type != Q8_0 && type != Q4_0 && type != Q4_K && type != Q6_K) return 1;
+    return PANEL_VECTORS == 1 ? STREAM_TOKENS : type == Q6_K ? 3 : TILE_TOKENS; /* as the registers allow */
 }
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
@@ -41,7 +46,7 @@ INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const pane
     UNROLL for (int s = 0; s < slices; s++) ROLLED for (int i = 0; i < count; i++) {
         const Source slice = {1, panels[i] + at, s, .factors = &factors[i][s], .has_factors = has_factors};
         prefetch_slice(type, slice.data, s);
-        add_slice(type, tokens, slice, x + i * tokens, index + s, sums + i * tokens);
+        add_slices(type, tokens, (Sources){1, {slice}}, x + i * tokens, index + s, sums + i * tokens);
         IN_ORDER();
     }
 }
@@ -55,7 +60,7 @@ INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, con
     FOR_PANEL(v) sums[v] = out[v];
     ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
         prefetch_slice(type, block, s);
-        add_slice(type, 1, (Source){1, block, s, &lookups}, &x, index + s, &sums);
+        add_slices(type, 1, (Sources){1, {{1, block, s, &lookups}}}, &x, index + s, &sums);
     }
     FOR_PANEL(v) out[v] = sums[v];
 }
@@ -72,8 +77,8 @@ INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x,
     FOR_PANEL(v) out[v] = sums[v];
 }
 
-INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
-                          const void *const x[], PanelSums sums[]) {
+INLINE void stream_abreast(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
+                           const void *const x[], PanelSums sums[]) {
     const int64_t columns = matrix->columns;
     const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 4;
     memset(sums, 0, count * tokens * sizeof(PanelSums));
@@ -87,17 +92,33 @@ INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, con
     }
 }
 
+INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
+                          const void *const x[], PanelSums sums[]) {
+    if (STREAMS > 1) stream_abreast(type, tokens, matrix, panels, count, x, sums);
+    else for (int i = 0; i < count; i++) {
+        /* Copies, which can stay in registers. */
+        const uint8_t *const panel = panels[i];
+        const void *rows[STREAM_TOKENS];
+        PanelSums own[STREAM_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++) rows[t] = x[i * tokens + t];
+        stream_abreast(type, tokens, matrix, &panel, 1, rows, own);
+        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[i * tokens + t][v] = own[t][v];
+    }
+}
+
 #define STREAM(name, tokens)                                                                                \
     static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count,    \
                                          const void *const x[], PanelSums sums[]) {                         \
         if (tokens <= streamed_tokens(name)) stream_panels(name, tokens, matrix, panels, count, x, sums);   \
     }
-#define X(name, ...) STREAM(name, 1) STREAM(name, 2) STREAM(name, 3) STREAM(name, 4) STREAM(name, 5)
+#define EACH_COUNT(f, name) f(name, 1) f(name, 2) f(name, 3) f(name, 4) f(name, 5) f(name, 6) f(name, 7) f(name, 8)
+#define X(name, ...) EACH_COUNT(STREAM, name)
 WEIGHT_TYPES(X)
 #undef X
 #undef STREAM
 
-#define X(name, ...) \
-    [name] = {stream_##name##_1, stream_##name##_2, stream_##name##_3, stream_##name##_4, stream_##name##_5},
-static Stream *const STREAM_KERNELS[][TILE_TOKENS] = {WEIGHT_TYPES(X)};
+#define STREAM(name, tokens) stream_##name##_##tokens,
+#define X(name, ...) [name] = {EACH_COUNT(STREAM, name)},
+static Stream *const STREAM_KERNELS[][STREAM_TOKENS] = {WEIGHT_TYPES(X)};
 #undef X
+#undef STREAM
