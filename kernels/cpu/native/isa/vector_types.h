@@ -27,6 +27,11 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
+/* How many distant panels a core reads side by side, in a product with few tokens. */
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+
 #define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")

@@ -1,6 +1,9 @@
 /* The primitives of the x86-64 instruction sets. The including file has the intrinsics, and defines LANES (8 or 16)
    and, if it has VNNI, DOT_BYTES: its spelling of vpdpbusd. */
 #define WIDE_ZERO 128 /* byte products take one side unsigned */
+#ifdef DOT_BYTES
+#define STREAMS 1 /* on Zen 5, two or four streams cost a tenth to a third of the bandwidth */
+#endif
 #include "vector_types.h"
 
 #if LANES == 16
@@ -80,7 +83,6 @@ INLINE Words look_up(const uint8_t table[16], Words indexes) {
 
 #ifdef DOT_BYTES
 #define PARTIAL_BITS 32
-#define STREAMS 1
 INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
     return (Ints)DOT_BYTES((Register)partial, (Register)codes, (Register)quad);
 }

@@ -3,10 +3,6 @@
 #include "panel.h"
 
 enum { BLOCK_TOKENS = 128 }; /* their activations stay in the second-level cache while the panels pass */
-enum { STORES_AHEAD = 8 };   /* tokens */
-
-/* Rows at a fixed distance. */
-typedef struct { char *first; int64_t stride; } Strided;
 
 typedef struct {
     const Matrix *matrix, *up; /* `up` may be NULL */
@@ -23,12 +19,11 @@ INLINE Strided strided(const Batch *batch, Value value) {
     return (Strided){value.width ? row_of(batch, value, 0) : NULL, value.stride};
 }
 
-INLINE void *row_at(Strided rows, int64_t row) { return rows.first + row * rows.stride; }
+INLINE int matrix_count(const Product *product) { return product->up ? 2 : 1; }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
-/* A task multiplies the panels of one tile or of one set of streams, which lie far apart. A gate's are followed by the
-   same panels of its `up`. */
-enum { MAX_PARTS = MAX(STREAMS, 2 * TILE_PANELS) };
+/* A task multiplies the panels of one tile or of one set of streams, which lie far apart. Each panel of a gate is
+   followed by the same one of its `up`. */
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
 /* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */
@@ -63,16 +58,34 @@ static int stream_parts(const Product *product, const Part *parts, int count, Pa
     return padded;
 }
 
+INLINE Results results_of(const Product *product, const Part *parts, int count, int64_t first) {
+    Results results;
+    results.count = 0;
+    const Strided places[] = {product->out, product->residual};
+    for (const Strided *place = places; place < places + 2 && place->first; place++)
+        for (int i = 0; i < count; i += matrix_count(product)) {
+            float *line = (float *)row_at(*place, first) + parts[i].panel * PANEL_ROWS;
+            results.lines[results.count++] = (Strided){(char *)line, place->stride};
+        }
+    return results;
+}
+
 static int multiply_parts(const Product *product, const Part *parts, int count, int64_t first, int tokens,
                           PanelSums sums[]) {
-    if (stream_passes(product)) return stream_parts(product, parts, count, sums);
+    static const Results NONE;
+    const Results results = results_of(product, parts, count, first);
+    if (stream_passes(product)) {
+        fetch_results(&results, 0, tokens);
+        return stream_parts(product, parts, count, sums);
+    }
     const void *x[BLOCK_TOKENS];
-    /* A matrix's odd panel is taken twice, and the spare sums are overwritten or ignored. */
-    for (int i = 0, each = product->up ? count / 2 : count; i < count; i += each) {
+    for (int i = 0, matrices = matrix_count(product); i < matrices; i++) {
+        /* A panel with no partner is taken twice, and its spare sums are ignored. */
         const uint8_t *panels[TILE_PANELS];
-        FOR_TILE(p) panels[p] = weights_of(product, parts[i + MIN(p, each - 1)]);
+        FOR_TILE(p) panels[p] = weights_of(product, parts[i + MIN(p * matrices, count - matrices)]);
         for (int t = 0; t < tokens; t++) x[t] = input_of(product, parts[i], first + t);
-        multiply_panels(parts[i].matrix, panels, x, tokens, sums + i * tokens);
+        multiply_panels(parts[i].matrix, panels, x, tokens, sums + i * tokens, matrices * tokens,
+                        i + 1 < matrices ? &NONE : &results);
     }
     return tokens;
 }
@@ -95,23 +108,14 @@ static void apply_gate(Activation activation, int tokens, PanelSums gates[], con
     for (; i < count; i++) sums[i] = gate(activation, sums[i], up[i]);
 }
 
-/* Tokens' results lie too far apart for the hardware to foresee them, and another core may have read them last. */
-INLINE void fetch_result(Strided residual, Strided out, int64_t panel, int64_t token) {
-    if (residual.first) __builtin_prefetch((float *)row_at(residual, token) + panel * PANEL_ROWS);
-    __builtin_prefetch((float *)row_at(out, token) + panel * PANEL_ROWS, 1);
-}
-
 /* `rows` counts the panel's rows of weights, which the matrix's last panel may have fewer of. */
 INLINE void store_rows(Strided residual, Strided out, int64_t panel, int64_t rows, int64_t first, int tokens,
                        const PanelSums sums[]) {
-    for (int t = 0; t < tokens; t++) {
-        if (t + STORES_AHEAD < tokens) fetch_result(residual, out, panel, first + t + STORES_AHEAD);
-        FOR_PANEL(v) {
-            const int64_t row = panel * PANEL_ROWS + v * LANES, left = rows - v * LANES;
-            Floats result = sums[t][v];
-            if (residual.first) result += load_some((float *)row_at(residual, first + t) + row, left);
-            store_some((float *)row_at(out, first + t) + row, result, left);
-        }
+    for (int t = 0; t < tokens; t++) FOR_PANEL(v) {
+        const int64_t row = panel * PANEL_ROWS + v * LANES, left = rows - v * LANES;
+        Floats result = sums[t][v];
+        if (residual.first) result += load_some((float *)row_at(residual, first + t) + row, left);
+        store_some((float *)row_at(out, first + t) + row, result, left);
     }
 }
 
@@ -129,21 +133,18 @@ static void product_task(const void *context, int64_t task) {
     const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
     Part parts[MAX_PARTS] = {0};
-    int panels = 0;
+    int count = 0;
     for (int64_t next = panel; next < panel_count(product->matrix); next += product->tasks_per_block) {
-        parts[panels++] = (Part){product->matrix, next};
-        for (int t = 0; t < MIN(tokens, STORES_AHEAD); t++)
-            fetch_result(product->residual, product->out, next, first + t);
+        parts[count++] = (Part){product->matrix, next};
+        if (product->up) parts[count++] = (Part){product->up, next};
     }
-    int count = panels;
-    for (int i = 0; product->up && i < panels; i++) parts[count++] = (Part){product->up, parts[i].panel};
 
     PanelSums sums[2 * TILE_PANELS * BLOCK_TOKENS];
     const int distance = multiply_parts(product, parts, count, first, tokens, sums);
     for (int i = 0; i < count; i++) scale_and_bias(product, parts[i], tokens, sums + i * distance);
-    for (int i = 0; i < panels; i++) {
+    for (int i = 0; i < count; i += matrix_count(product)) {
         PanelSums *own = sums + i * distance;
-        if (product->up) apply_gate(product->activation, tokens, own, own + panels * distance);
+        if (product->up) apply_gate(product->activation, tokens, own, own + distance);
         store_results(product, parts[i].panel, first, tokens, own);
     }
 }
@@ -153,7 +154,7 @@ static void run_products(const Batch *batch, Product *products, int count) {
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
     const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
-        const int streams = product->up ? CEIL_DIV(STREAMS, 2) : STREAMS;
+        const int streams = CEIL_DIV(STREAMS, matrix_count(product));
         const int64_t per_task = stream_passes(product) ? MIN(most, streams) : TILE_PANELS;
         product->first_task = tasks;
         product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);

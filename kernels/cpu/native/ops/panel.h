@@ -3,6 +3,9 @@
 #include "pipeline.h"
 #include "stream.h"
 
+/* The most panels in a task: one set of streams, or one tile of a gate and one of its `up`. */
+enum { MAX_PARTS = MAX(STREAMS, 2 * TILE_PANELS) };
+
 #define FOR_TILE(p) UNROLL for (int p = 0; p < TILE_PANELS; p++)
 
 /* sums[p * distance + t] += chunks[p] . x[t], for a few tokens. */
@@ -75,13 +78,28 @@ static Tile *const *tiles_for(WeightType type) {
     return BY_FORM[form_of(type)];
 }
 
-/* sums[p * tokens + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs. */
+/* Rows at a fixed distance. */
+typedef struct { char *first; int64_t stride; } Strided;
+
+INLINE void *row_at(Strided rows, int64_t row) { return rows.first + row * rows.stride; }
+
+/* Where each token's results will go, and what is added to them. Those lines lie too far apart for the hardware to
+   foresee them, and another core may have had them last. */
+typedef struct { int count; Strided lines[2 * MAX_PARTS]; } Results;
+
+INLINE void fetch_results(const Results *results, int first, int tokens) {
+    for (int i = 0; i < results->count; i++)
+        for (int t = first; t < first + tokens; t++) __builtin_prefetch(row_at(results->lines[i], t), 1);
+}
+
+/* sums[p * distance + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs.
+   The results' lines are fetched during the last chunk. */
 static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TILE_PANELS], const void *const x[],
-                            int tokens, PanelSums sums[]) {
+                            int tokens, PanelSums sums[], int distance, const Results *results) {
     const WeightType type = matrix->type;
     const int64_t columns = matrix->columns, most = chunk_columns(type);
     if (tokens <= streamed_tokens(type)) {
-        FOR_TILE(p) STREAM_KERNELS[type][tokens - 1](matrix, panels + p, 1, x, sums + p * tokens);
+        FOR_TILE(p) STREAM_KERNELS[type][tokens - 1](matrix, panels + p, 1, x, sums + p * distance);
         return;
     }
     Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
@@ -90,7 +108,7 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
     const int passes = tile_count + !is_read_in_place(type);
     const int64_t chunk_bytes = panel_bytes(type, MIN(most, columns));
     const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
-    memset(sums, 0, TILE_PANELS * tokens * sizeof(PanelSums));
+    FOR_TILE(p) memset(sums + p * distance, 0, tokens * sizeof(PanelSums));
     for (int64_t start = 0; start < columns; start += most) {
         Chunk chunks[TILE_PANELS];
         Lookahead ahead[TILE_PANELS];
@@ -104,7 +122,8 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
         for (int t = 0, left = tile_count, size; left; t += size, left--) {
             size = (tokens - t) / left; /* as even as can be, since a very small tile is slow */
             if (ahead->next >= enough) FOR_TILE(p) ahead[p].lines_per_slice = 0;
-            tiles[size](chunks, x + t, sums + t, tokens, ahead);
+            if (start + most >= columns) fetch_results(results, t, size);
+            tiles[size](chunks, x + t, sums + t, distance, ahead);
         }
     }
 }

@@ -1,14 +1,10 @@
 /* Products for so few tokens that memory sets the pace: weights are unpacked into registers as they arrive.
-   A core reads several distant panels side by side faster than it reads one. */
+   Older cores read several distant panels side by side faster than they read one. */
 #pragma once
 #include "slice.h"
 
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-
 enum {
-    STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes */
+    STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes; a lone stream must cover memory's whole latency */
     /* For more tokens than a tile holds, a panel is streamed beside itself with the others' activations. */
     MAX_PASSES = STREAMS == 1 ? 1 : 2,
 };
