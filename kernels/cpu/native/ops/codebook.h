@@ -27,29 +27,29 @@ INLINE int is_iq2(WeightType type) { return type == IQ2_XXS || type == IQ2_XS ||
 INLINE int is_iq3(WeightType type) { return type == IQ3_XXS || type == IQ3_S; }
 INLINE int has_codebook(WeightType type) { return is_iq1(type) || is_iq2(type) || is_iq3(type); }
 
-enum { SHORTS_BYTES = MIN(sizeof(Words), 2 * PANEL_ROWS) };
-
 /* A 16-bit field of twice as many rows as `word` reads, if a panel has that many. */
-INLINE Words shorts(Fields f, int at) {
-    Words x = {0};
-    memcpy(&x, field(f, at, 2), SHORTS_BYTES);
+typedef uint32_t ShortPairs __attribute__((vector_size(MIN(4 * LANES, 2 * PANEL_ROWS))));
+
+INLINE ShortPairs shorts(Fields f, int at) {
+    ShortPairs x;
+    memcpy(&x, field(f, at, 2), sizeof x);
     return x;
 }
 
-INLINE void store_shorts(uint16_t *to, Words x) { memcpy(to, &x, SHORTS_BYTES); }
+INLINE void store_shorts(uint16_t *to, ShortPairs x) { memcpy(to, &x, sizeof x); }
 
 /* In each 16 bits: `count` bits from bit `from`, moved to bit `to`. */
-INLINE Words short_bits(Words x, int from, int count, int to) {
+INLINE ShortPairs short_bits(ShortPairs x, int from, int count, int to) {
     return (from >= to ? x >> (from - to) : x << (to - from)) & ((1u << count) - 1) * 0x00010001u << to;
 }
 
 /* Index i of slice s. */
-INLINE Words unpack_index(WeightType type, Fields f, int s, int i) {
+INLINE ShortPairs unpack_index(WeightType type, Fields f, int s, int i) {
     const int at = (type == IQ1_M ? 0 : 2) + s * (is_iq3(type) ? 8 : 4) + i / 2 * 2;
-    const Words low = short_bits(shorts(f, at), i % 2 * 8, 8, 0);
+    const ShortPairs low = short_bits(shorts(f, at), i % 2 * 8, 8, 0);
     switch (type) {
     case IQ1_S: {
-        const Words high = shorts(f, 34 + 2 * s);
+        const ShortPairs high = shorts(f, 34 + 2 * s);
         return low | short_bits(high, 3 * i, 3, 8) | short_bits(high, 15, 1, 11);
     }
     case IQ1_M: return low | short_bits(shorts(f, 32 + 2 * s), 4 * i, 4, 8);
@@ -68,7 +68,7 @@ INLINE void prepare_lookups(WeightType type, const Codebook *codebook, const uin
         ROLLED for (int s = 0; s < BLOCK_SLICES; s++) UNROLL for (int i = 0; i < indexes; i++)
             store_shorts(&out->indexes[s][i][row], unpack_index(type, f, s, i));
         if (type != IQ1_M) continue;
-        Words scale = {0};
+        ShortPairs scale = {0};
         UNROLL for (int i = 0; i < 4; i++) scale |= short_bits(shorts(f, 48 + 2 * i), 12, 4, 4 * i);
         store_shorts(&out->scale[row], scale);
     }
