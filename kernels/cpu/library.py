@@ -14,7 +14,7 @@ from tokend.kernels.errors import BadRequest, OutOfMemory, Unsupported
 log = logging.getLogger(__name__)
 
 MAX_THREADS = 1024
-NEEDS_TRIAL = ("avx512_vnni", "avx_vnni")  # the tests only emulate these, so each daemon checks them on its own CPU
+NEEDS_TRIAL = ("avx512_vnni", "avx_vnni")  # few CPUs have run these, so each daemon checks them on its own
 
 _failed_trial: set[str] = set()
 

@@ -29,7 +29,7 @@ from tokend.kernels.weights import Floats, Weight, WeightType
 
 _VOCAB, _WIDTH, _ROWS = 16, 256, 40  # every type's blocks divide that width; the rows are not whole panels
 # The steps' ends. They take tiles and streams of every size, and cross a segment of attention.
-_POSITIONS = (243, 257, 268, 273, 277, 280, 282, 283)
+_POSITIONS = (222, 228, 235, 243, 257, 268, 273, 277, 280, 282, 283)
 _PAGES = range(9)
 
 

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's libasan")
 def test_the_kernel_tests_pass_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     gcc, kernels = require("gcc"), tmp_path / "kernels.so"
-    # AVX-VNNI touches memory just as AVX2 does. The tests build AVX-512's kernels themselves, emulated.
+    # AVX-VNNI has AVX2's tiles and AVX-512's streams. The tests build AVX-512's kernels themselves, emulated.
     sources = [path for path in NATIVE.rglob("*.c") if "vnni" not in path.name]
     subprocess.run([gcc, *SANITIZE, *FLAGS, "-shared", "-fPIC", *sources, "-lm", "-o", kernels], check=True)
     # libstdc++ must be there when the sanitizer starts, or the first C++ exception in any library aborts.

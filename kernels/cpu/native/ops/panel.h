@@ -41,7 +41,7 @@ INLINE void float_tile(WeightType type, int tokens, const Chunk chunks[], const 
     }
 }
 
-/* Works on copies, which can stay in registers. There is no room for a quantized tile's sums among only 16. */
+/* Works on copies, which can stay in registers. Only AVX-512 has enough of them for a quantized tile's sums. */
 INLINE void run_tile(WeightType type, int tokens, const Chunk from[], const void *const x[], PanelSums out[],
                      int distance, Lookahead lookahead[]) {
     const int copies_sums = !is_quantized(type) || TILE_PANELS > 1;

@@ -114,6 +114,6 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
                 sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
             }
         }
-        if (tokens > 1 && PANEL_VECTORS > 1) IN_ORDER();
+        if (tokens > 1 && PANEL_VECTORS > 1) IN_ORDER(); /* with one vector to a panel, the sums do fit */
     }
 }
