@@ -20,7 +20,7 @@ class Session:
         self.images = NO_IMAGES
         self.conversation: bytes | None = None  # JSON that the engine stores unread
         self.num_computed_tokens = 0  # leading tokens that have been through the model; a decode's last has not
-        self.disk_cache = True  # as its latest input said, which also holds for the decodes that follow
+        self.disk_cache = True  # false while it holds tokens that a command kept off the disk
         self.priority = Priority.BACKGROUND  # the most urgent that has used it
         self.written = False  # until then it is only reserved, and ends with its request
         self.lock: BlockLock | None = None
@@ -30,10 +30,17 @@ class Session:
         return xxhash.xxh3_128_hexdigest(self.tokens)
 
     def set(
-        self, tokens: Tokens, images: PromptImages, conversation: bytes | None, num_computed_tokens: int | None = None
+        self,
+        tokens: Tokens,
+        images: PromptImages,
+        conversation: bytes | None,
+        num_computed_tokens: int | None = None,
+        *,
+        disk_cache: bool,
     ) -> None:
         self.unlock()
         self.tokens, self.images, self.conversation, self.written = tokens, images, conversation, True
+        self.disk_cache = disk_cache
         self.num_computed_tokens = len(tokens) if num_computed_tokens is None else min(num_computed_tokens, len(tokens))
 
     def unlock(self) -> None:
@@ -46,6 +53,7 @@ class NamedSnapshot(Struct, frozen=True):
     tokens: Tokens
     images: PromptImages
     conversation: bytes | None
+    disk_cache: bool
     lock: BlockLock
     bytes: int
     expires: float | None
@@ -83,7 +91,7 @@ class Registry:
     def drop_session(self, name: str | None) -> None:
         if name not in self.sessions:
             raise NotFound(f"there is no session {name!r} to drop; `stats` lists them")
-        self.sessions.pop(name).set(array("i"), NO_IMAGES, None)
+        self.sessions.pop(name).set(array("i"), NO_IMAGES, None, disk_cache=True)
 
     def snapshot(self, name: str) -> NamedSnapshot:
         if name not in self.snapshots:
@@ -101,7 +109,7 @@ class Registry:
         if expires is not None and (self.next_expiry is None or expires < self.next_expiry):
             self.next_expiry = expires
         self.snapshots[name] = NamedSnapshot(
-            session.tokens, session.images, session.conversation, lock, lock.bytes, expires
+            session.tokens, session.images, session.conversation, session.disk_cache, lock, lock.bytes, expires
         )
         return self.snapshots[name]
 

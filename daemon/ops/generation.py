@@ -27,16 +27,16 @@ def prefill(command: Prefill, request: Request, runtime: Runtime) -> Op[None]:
     prompt = yield from _read_prompt(command, request, runtime)
     sequence = _sequence(request, prompt, None)
     yield from _run_prompt(command, prompt, sequence, runtime)
-    request.session.set(sequence.tokens, sequence.images, prompt.conversation, sequence.num_seen_tokens)
-    request.session.disk_cache = command.disk_cache
+    _keep(sequence, prompt, prompt.conversation)
 
 
 def decode(command: Decode, request: Request, runtime: Runtime) -> Op[None]:
     _accept_sampling(command, request, runtime)
     yield Turn(session_of(command))
     require_tokens(request, "decode")
-    command = replace(command, disk_cache=command.disk_cache and request.session.disk_cache)
-    prompt = Prompt(request.session.tokens, request.session.images, request.session.conversation)
+    session = request.session
+    disk_cache = command.disk_cache and session.disk_cache
+    prompt = Prompt(session.tokens, session.images, session.conversation, disk_cache=disk_cache)
     with closing((yield from _open_decoder(command, request, prompt, runtime))) as decoder:
         prompt = _with_lead(prompt, decoder, runtime)
         sequence = _sequence(request, prompt, decoder)
@@ -62,7 +62,6 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
             sequence.num_cached_tokens = 0  # what it will find in the cache has just been computed
         yield from _run_prompt(command, prompt, sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)
-    request.session.disk_cache = command.disk_cache
 
 
 def _accept_sampling(command: SamplingCommand, request: Request, runtime: Runtime) -> None:
@@ -81,11 +80,12 @@ def _read_prompt(command: Prefill | Generate, request: Request, runtime: Runtime
     if isinstance(command, Generate) and not prompt.tokens:
         raise BadRequest("the input is empty, so there is nothing to continue; give at least one token")
     runtime.engine.registry.reserve(request.turn.session, request.session)
-    return prompt
+    return replace(prompt, disk_cache=command.disk_cache and (request.session.disk_cache or not command.append))
 
 
 def _open_decoder(command: SamplingCommand, request: Request, prompt: Prompt, runtime: Runtime) -> Op[Decoder]:
-    seeded, resumable = replace(command, seed=request.done.seed), request.turn.session is not None
+    seeded = replace(command, seed=request.done.seed, disk_cache=prompt.disk_cache)
+    resumable = request.turn.session is not None
 
     def open_decoder() -> Decoder:
         setting = runtime.conversations.setting(command, prompt.conversation, resumable)
@@ -133,7 +133,7 @@ def _run_prompt(command: Prefill | Generate, prompt: Prompt, sequence: Sequence,
     """Runs a sequence that begins with a new prompt, and counts how much of that was cached."""
     request, kept, end = sequence.request, prompt.num_kept_tokens, len(prompt.tokens)
     sequence.progress_total = end - kept if command.progress else None
-    sequence.disk = runtime.engine.disk if command.disk_cache else None
+    sequence.disk = runtime.engine.disk if prompt.disk_cache else None
     sequence.forks.update(prompt.forks)
     try:
         yield from _run(sequence, runtime)
@@ -172,4 +172,9 @@ def _keep_reply(sequence: Sequence, decoder: Decoder, prompt: Prompt, runtime: R
     if conversation is not None and request.turn.session is not None:
         record = partial(runtime.conversations.record_reply, conversation, prompt.tokens, decoder.lead, request.done)
         conversation = yield from off_thread(record, cancellable=False)  # the client has the tokens already
-    request.session.set(sequence.tokens, sequence.images, conversation, sequence.num_seen_tokens)
+    _keep(sequence, prompt, conversation)
+
+
+def _keep(sequence: Sequence, prompt: Prompt, conversation: bytes | None) -> None:
+    session = sequence.request.session
+    session.set(sequence.tokens, sequence.images, conversation, sequence.num_seen_tokens, disk_cache=prompt.disk_cache)

@@ -26,6 +26,7 @@ class Prompt(Struct, frozen=True):
     num_kept_tokens: int = 0  # leading ones that an append left in place, which count as neither cached nor computed
     omitted: list[str] = []  # what of the conversation its template does not show
     forks: tuple[int, ...] = ()  # positions at which the next prompt is likely to part from this one
+    disk_cache: bool = True  # whether it, and the reply to it, may be written there
 
 
 def accept_input(command: WithInput, request: Request, runtime: Runtime) -> None:

@@ -45,7 +45,7 @@ def restore(command: Restore, request: Request, runtime: Runtime) -> Op[None]:
     engine.registry.reserve(request.turn.session, session)
     if command.name is not None:
         named = engine.registry.snapshot(command.name)
-        session.set(named.tokens, named.images, named.conversation)
+        session.set(named.tokens, named.images, named.conversation, disk_cache=named.disk_cache)
         return
     from tokend.daemon.storage.snapshots import open_snapshot
 
@@ -66,7 +66,7 @@ def restore(command: Restore, request: Request, runtime: Runtime) -> Op[None]:
             if target := loading.target():
                 yield from off_thread(partial(file.fill, *target))
                 loading.filled(file.hidden)
-        session.set(tokens, images, file.context.conversation)
+        session.set(tokens, images, file.context.conversation, disk_cache=True)
 
 
 def rewind(command: Rewind, request: Request, runtime: Runtime) -> Op[None]:
@@ -75,7 +75,7 @@ def rewind(command: Rewind, request: Request, runtime: Runtime) -> Op[None]:
     if command.position > len(session.tokens):
         raise BadRequest(f"`position` is {command.position}, but the session holds {len(session.tokens)} tokens")
     tokens = session.tokens[: command.position]
-    session.set(tokens, session.images.cut(tokens), None, session.num_computed_tokens)
+    session.set(tokens, session.images.cut(tokens), None, session.num_computed_tokens, disk_cache=session.disk_cache)
 
 
 def drop(command: Drop, request: Request, runtime: Runtime) -> Op[None]:

@@ -136,6 +136,36 @@ def test_a_reply_that_is_kept_off_the_disk_is_neither_written_nor_drafted_from(t
     assert reply(tmp_path / "usual", True) == (True, True)
 
 
+PRIVATE = "prefill", {"tokens": noise(1, 9), "disk_cache": False}
+USUAL = "prefill", {"tokens": noise(2, 9)}
+SNAPSHOT, RESTORE = ("snapshot", {"name": "s"}), ("restore", {"name": "s"})
+PRIVATE_DECODE = "decode", {"max_tokens": 9, "ignore_eos": True, "disk_cache": False}
+
+
+@pytest.mark.parametrize(
+    ("commands", "written"),
+    [
+        ([PRIVATE, SNAPSHOT, ("drop", {"session": "default"}), RESTORE], False),
+        ([PRIVATE, ("prefill", {"tokens": noise(3, 70), "append": True})], False),
+        ([PRIVATE, ("generate", {"tokens": noise(3, 70), "append": True, "max_tokens": 9, "ignore_eos": True})], False),
+        ([PRIVATE, ("rewind", {"position": 5})], False),
+        ([USUAL, PRIVATE_DECODE], False),
+        ([PRIVATE, USUAL], True),
+        ([USUAL, SNAPSHOT, PRIVATE, RESTORE], True),
+    ],
+)
+def test_a_context_stays_off_the_disk_until_it_is_replaced(tiny_model, tmp_path, commands, written):
+    with Daemon(tiny_model(), "--drafts", "memory", "--cache-dir", tmp_path) as daemon:
+        for op, fields in commands:
+            daemon.call(op, **fields)
+        daemon.call("decode", max_tokens=40, temperature=1.0, seed=3, ignore_eos=True)
+        daemon.call("shutdown")
+        daemon.process.wait(60)
+    assert bool(saved(tmp_path)) == written
+    if USUAL not in commands:
+        assert not [path for path in tmp_path.rglob("*.*") if path.suffix in (".full", ".end")]
+
+
 @pytest.mark.parametrize("ending", ["shutdown", "kill"])
 def test_a_later_daemon_drafts_from_an_earlier_ones_reply(tiny_model, tmp_path, ending):
     request = {"tokens": noise(1, 9), "max_tokens": 40, "temperature": 1.0, "seed": 3, "ignore_eos": True}
