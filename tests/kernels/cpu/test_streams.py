@@ -8,23 +8,36 @@ from tokend.kernels.graph import Activation
 from tokend.kernels.weights import WeightType
 
 COUNTS = range(1, 13)
+BLOCK_TOKENS = 128  # as in native/ops/matmul.h
 ROWS = 34 * 16 + 5  # the last panel is partial, and one has no partner in a tile of two
 SHAPES = [(kind, 256) for kind in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q5_K", "IQ3_S", "IQ4_XS", "F16")]
 SHAPES += [("Q8_0", 32), ("Q8_0", 1024 + 32), ("IQ4_NL", 512 + 32)]  # the last chunk is one slice: nothing overlaps
 
 
-@pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize(("kind", "columns"), SHAPES)
-def test_every_small_count_of_tokens_gives_the_bits_of_a_large_one(kind, columns):
+def products(kind, columns):
     make = Maker()
     plain, gate, up = (make.linear(ROWS, columns, WeightType[kind], bias=True) for _ in range(3))
     table = make.linear(VOCAB, columns).weight
-    graph = make.ops.record(
+    return make.ops.record(
         lambda ops: ops.embed(table),
         lambda ops, x, _: ops.concat(ops.linear(x, plain)[0], ops.gated(ops.scale(x, 2.0), gate, up, Activation.SILU)),
         lambda ops, x: ops.columns(x, 0, VOCAB),
         1,
     )
-    context = [position % VOCAB for position in range(sum(COUNTS))]
-    few, many = (run_contexts(CpuShard(graph, range(1), 1), [context], chunks) for chunks in (COUNTS, [len(context)]))
-    assert_same_bits(few, many)
+
+
+def assert_chunks_agree(graph, chunks, other_chunks):
+    context = [position % VOCAB for position in range(sum(chunks))]
+    assert_same_bits(*(run_contexts(CpuShard(graph, range(1), 1), [context], each) for each in (chunks, other_chunks)))
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize(("kind", "columns"), SHAPES)
+def test_every_small_count_of_tokens_gives_the_bits_of_a_large_one(kind, columns):
+    assert_chunks_agree(products(kind, columns), COUNTS, [sum(COUNTS)])
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("rest", [1, 2, 6, 8, 9])
+def test_a_few_tokens_may_follow_a_full_block(rest):
+    assert_chunks_agree(products("Q4_K", 256), [BLOCK_TOKENS + rest], [50])

@@ -6,6 +6,9 @@
 /* The most panels in a task: one set of streams, or one tile of a gate and one of its `up`. */
 enum { MAX_PARTS = MAX(STREAMS, 2 * TILE_PANELS) };
 
+_Static_assert(TILE_PANELS <= 2, "the unpacked Slices have room for two half chunks");
+_Static_assert(TILE_PANELS == 1 || PARTIAL_BITS == 32, "pipeline.h takes one panel");
+
 #define FOR_TILE(p) UNROLL for (int p = 0; p < TILE_PANELS; p++)
 
 /* sums[p * distance + t] += chunks[p] . x[t], for a few tokens. */
@@ -89,7 +92,7 @@ typedef struct { int count; Strided lines[2 * MAX_PARTS]; } Results;
 
 INLINE void fetch_results(const Results *results, int first, int tokens) {
     for (int i = 0; i < results->count; i++)
-        for (int t = first; t < first + tokens; t++) __builtin_prefetch(row_at(results->lines[i], t), 1);
+        for (int t = first; t < first + tokens; t++) __builtin_prefetch(row_at(results->lines[i], t));
 }
 
 /* sums[p * distance + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs.

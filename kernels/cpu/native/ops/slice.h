@@ -37,7 +37,7 @@ INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
     return form_of(type) == WIDE && WIDE_ZERO != 0 ? (Ints)splat_word(x->wide_starts + quad / 2) : (Ints){0};
 }
 
-/* The same slice of each of `count` panels, whose vectors of rows are numbered through. */
+/* The same slice of each of `count` panels, whose vectors of rows are numbered consecutively. */
 typedef struct { int count; Source of[TILE_PANELS]; } Sources;
 
 #define FOR_VECTORS(v, slices) UNROLL for (int v = 0; v < slices.count * PANEL_VECTORS; v++)

@@ -40,7 +40,8 @@ INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const pane
     if (has_factors)
         ROLLED for (int i = 0; i < count; i++) unpack_block_factors(type, panels[i] + at, factors[i]);
     UNROLL for (int s = 0; s < slices; s++) ROLLED for (int i = 0; i < count; i++) {
-        const Source slice = {1, panels[i] + at, s, .factors = &factors[i][s], .has_factors = has_factors};
+        const Source slice = {1, panels[i] + at, s, .has_factors = has_factors,
+                              .factors = has_factors ? &factors[i][s] : NULL};
         prefetch_slice(type, slice.data, s);
         add_slices(type, tokens, (Sources){1, {slice}}, x + i * tokens, index + s, sums + i * tokens);
         IN_ORDER();
