@@ -31,7 +31,7 @@ def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path, tiny
     subprocess.run([sys.executable, "-I", "-c", build], cwd=source, check=True, capture_output=True)
     [sdist] = tmp_path.glob("*.tar.gz")
     pip = [sys.executable, "-I", "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-compile"]
-    quick = {**os.environ, "CC": """sh -c 'exec cc "$@" -O0' sh"""}  # the last -O wins
+    quick = {**os.environ, "CC": """sh -c 'exec cc "$@" -O1 -DUNROLL=' sh"""}  # the last -O wins
     subprocess.run([*pip, "--no-cache-dir", "--target", site, sdist], env=quick, check=True)
 
     def modules(folder):

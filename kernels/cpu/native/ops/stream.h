@@ -13,10 +13,20 @@ enum {
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
 
-/* Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
+/* Each count of tokens is a long function of its own, so only the types that most files are made of have several.
+   They go as far as the registers allow. */
+#if LANES == 16
+enum { Q6_K_TOKENS = 8, LONG_TOKENS = 8 };
+#define LONG_STREAMS(t) STREAM(t, 2) STREAM(t, 3) STREAM(t, 4) STREAM(t, 5) STREAM(t, 6) STREAM(t, 7) STREAM(t, 8)
+#define Q6_K_STREAMS LONG_STREAMS(Q6_K)
+#else
+enum { Q6_K_TOKENS = 3, LONG_TOKENS = 5 };
+#define LONG_STREAMS(t) STREAM(t, 2) STREAM(t, 3) STREAM(t, 4) STREAM(t, 5)
+#define Q6_K_STREAMS STREAM(Q6_K, 2) STREAM(Q6_K, 3)
+#endif
+
 INLINE int streamed_tokens(WeightType type) {
-    if (type != Q8_0 && type != Q4_0 && type != Q4_K && type != Q6_K) return 1;
-    return PANEL_VECTORS == 1 ? STREAM_TOKENS : type == Q6_K ? 3 : TILE_TOKENS; /* as the registers allow */
+    return type == Q8_0 || type == Q4_0 || type == Q4_K ? LONG_TOKENS : type == Q6_K ? Q6_K_TOKENS : 1;
 }
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
@@ -103,19 +113,18 @@ INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, con
     }
 }
 
-#define STREAM(name, tokens)                                                                                \
-    static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count,    \
-                                         const void *const x[], PanelSums sums[]) {                         \
-        if (tokens <= streamed_tokens(name)) stream_panels(name, tokens, matrix, panels, count, x, sums);   \
+#define X(name, ...) STREAM(name, 1)
+#define EACH_STREAM WEIGHT_TYPES(X) LONG_STREAMS(Q8_0) LONG_STREAMS(Q4_0) LONG_STREAMS(Q4_K) Q6_K_STREAMS
+
+#define STREAM(name, tokens)                                                                             \
+    static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count, \
+                                         const void *const x[], PanelSums sums[]) {                      \
+        stream_panels(name, tokens, matrix, panels, count, x, sums);                                     \
     }
-#define EACH_COUNT(f, name) f(name, 1) f(name, 2) f(name, 3) f(name, 4) f(name, 5) f(name, 6) f(name, 7) f(name, 8)
-#define X(name, ...) EACH_COUNT(STREAM, name)
-WEIGHT_TYPES(X)
-#undef X
+EACH_STREAM
 #undef STREAM
 
-#define STREAM(name, tokens) stream_##name##_##tokens,
-#define X(name, ...) [name] = {EACH_COUNT(STREAM, name)},
-static Stream *const STREAM_KERNELS[][STREAM_TOKENS] = {WEIGHT_TYPES(X)};
-#undef X
+#define STREAM(name, tokens) [name][tokens - 1] = stream_##name##_##tokens,
+static Stream *const STREAM_KERNELS[][STREAM_TOKENS] = {EACH_STREAM};
 #undef STREAM
+#undef X
