@@ -12,9 +12,11 @@
 
 enum {
     SPINS_BEFORE_YIELDING = 400,
-    NANOSECONDS_BEFORE_SLEEPING = 1000000, /* outlasts Python's work between two steps */
+    NANOSECONDS_BEFORE_SLEEPING = 3000000, /* outlasts Python's work between two steps */
     STACK_BYTES = 1 << 20,
     OWN_LINE = 128,
+    LINE = 64,
+    SHARES = 3, /* a claim takes at most one of so many parts of a queue, so that the threads end together */
 };
 
 typedef struct {
@@ -28,9 +30,13 @@ struct ThreadPool {
     pthread_cond_t wake;
     _Alignas(OWN_LINE) atomic_uint job;
     atomic_int sleepers;
-    Task *task;
+    _Atomic uint64_t most; /* tasks in a claim. It is read before the claim, and a stale value does no harm */
+    TaskRange *range;
     const void *context;
     _Alignas(OWN_LINE) _Atomic int64_t unfinished;
+    /* A worker that reads a span while it is replaced only fetches the wrong lines. */
+    _Alignas(OWN_LINE) atomic_int spans_left;
+    struct { atomic_uintptr_t first, end; } spans[MAX_SPANS]; /* the last is fetched first */
     Queue queues[];
 };
 
@@ -52,28 +58,43 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
+typedef struct { int64_t first, count; } Claim;
+
 /* The owner takes from the front and others from the back, which leaves the owner's stream unbroken. */
-static int64_t claim(Queue *queue, int owner) {
+static Claim claim(ThreadPool *pool, Queue *queue, int owner) {
     uint64_t tasks = atomic_load_explicit(&queue->tasks, memory_order_relaxed);
-    while ((uint32_t)tasks < tasks >> 32) {
-        uint64_t rest = owner ? tasks + 1 : tasks - (1ull << 32);
-        if (atomic_compare_exchange_weak(&queue->tasks, &tasks, rest)) return owner ? (uint32_t)tasks : rest >> 32;
+    for (uint64_t left; (left = (tasks >> 32) - (uint32_t)tasks);) {
+        const uint64_t share = (left + SHARES - 1) / SHARES, most = atomic_load(&pool->most);
+        const uint64_t count = share < most ? share : most, rest = owner ? tasks + count : tasks - (count << 32);
+        if (atomic_compare_exchange_weak(&queue->tasks, &tasks, rest))
+            return (Claim){owner ? (uint32_t)tasks : rest >> 32, count};
     }
-    return -1;
+    return (Claim){0};
 }
 
-/* The job is read after a claim: it cannot be replaced until that task is counted as finished. */
+/* The job is read after a claim: it cannot be replaced until those tasks are counted as finished. */
 static void work(ThreadPool *pool, int self) {
-    int64_t finished = 0, index;
-    for (int i = 0; i < pool->count; i++)
-        for (; (index = claim(&pool->queues[(self + i) % pool->count], i == 0)) >= 0; finished++)
-            pool->task(pool->context, index);
+    int64_t finished = 0;
+    for (int i = 0; i < pool->count; i++) {
+        Queue *queue = &pool->queues[(self + i) % pool->count];
+        for (Claim own; (own = claim(pool, queue, i == 0)).count; finished += own.count)
+            pool->range(pool->context, own.first, own.first + own.count);
+    }
     if (finished) atomic_fetch_sub(&pool->unfinished, finished);
+}
+
+static void prefetch_a_span(ThreadPool *pool, unsigned seen) {
+    int left = atomic_load(&pool->spans_left);
+    if (!left || !atomic_compare_exchange_weak(&pool->spans_left, &left, left - 1)) return;
+    const Span span = {atomic_load(&pool->spans[left - 1].first), atomic_load(&pool->spans[left - 1].end)};
+    for (uintptr_t at = span.first; at < span.end && atomic_load(&pool->job) == seen; at += LINE)
+        __builtin_prefetch((const void *)at, 0, 2);
 }
 
 static void await_job(ThreadPool *pool, unsigned seen) {
     int64_t deadline = 0;
     for (int spins = 0; atomic_load(&pool->job) == seen; spins++) {
+        prefetch_a_span(pool, seen);
         wait_a_little(spins);
         if (spins == SPINS_BEFORE_YIELDING) deadline = nanoseconds() + NANOSECONDS_BEFORE_SLEEPING;
         if (deadline && nanoseconds() > deadline) {
@@ -123,13 +144,15 @@ ThreadPool *tk_threads_start(int count) {
 
 int thread_count(const ThreadPool *pool) { return pool->count; }
 
-void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context) {
+void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context) {
     if (count <= 1 || pool->count == 1) {
-        for (int64_t index = 0; index < count; index++) task(context, index);
+        range(context, 0, count);
         return;
     }
     pthread_mutex_lock(&pool->callers);
-    pool->task = task;
+    if (atomic_load(&pool->spans_left)) atomic_store(&pool->spans_left, 0);
+    atomic_store_explicit(&pool->most, most, memory_order_relaxed);
+    pool->range = range;
     pool->context = context;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     for (int i = 0; i < pool->count; i++) {
@@ -145,4 +168,23 @@ void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *conte
     work(pool, 0);
     for (int spins = 0; atomic_load(&pool->unfinished); spins += spins < SPINS_BEFORE_YIELDING) wait_a_little(spins);
     pthread_mutex_unlock(&pool->callers);
+}
+
+typedef struct { Task *task; const void *context; } Tasks;
+
+static void each_task(const void *context, int64_t first, int64_t end) {
+    const Tasks *tasks = context;
+    for (int64_t index = first; index < end; index++) tasks->task(tasks->context, index);
+}
+
+void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context) {
+    parallel_ranges(pool, count, 1, each_task, &(Tasks){task, context});
+}
+
+void prefetch_while_idle(ThreadPool *pool, const Span spans[], int count) {
+    for (int i = 0; i < count; i++) {
+        atomic_store_explicit(&pool->spans[count - 1 - i].first, spans[i].first, memory_order_relaxed);
+        atomic_store_explicit(&pool->spans[count - 1 - i].end, spans[i].end, memory_order_relaxed);
+    }
+    atomic_store(&pool->spans_left, count);
 }

@@ -6,6 +6,7 @@ enum { TASKS_PER_THREAD = 8 }; /* with fewer, threads end a job at visibly diffe
 
 typedef struct ThreadPool ThreadPool;
 typedef void Task(const void *context, int64_t index);
+typedef void TaskRange(const void *context, int64_t first, int64_t end);
 
 /* `count` includes the caller's thread. NULL if the system refuses them. */
 ThreadPool *tk_threads_start(int count);
@@ -14,3 +15,13 @@ int thread_count(const ThreadPool *pool);
 
 /* Runs task(context, 0) to task(context, count - 1), on any threads, and returns when all have ended. */
 void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context);
+
+/* The same for tasks that are quicker in a row. A call gets up to `most` of them, and fewer towards the job's end. */
+void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context);
+
+enum { MAX_SPANS = 32 };
+
+typedef struct { uintptr_t first, end; } Span;
+
+/* The workers prefetch this memory until the next job comes. They never read it, so it may be freed meanwhile. */
+void prefetch_while_idle(ThreadPool *pool, const Span spans[], int count);

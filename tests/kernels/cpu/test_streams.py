@@ -14,9 +14,10 @@ SHAPES = [(kind, 256) for kind in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q5_K", "IQ3_
 SHAPES += [("Q8_0", 32), ("Q8_0", 1024 + 32), ("IQ4_NL", 512 + 32)]  # the last chunk is one slice: nothing overlaps
 
 
-def products(kind, columns):
+def products(kind, columns, up_kind=None):
     make = Maker()
-    plain, gate, up = (make.linear(ROWS, columns, WeightType[kind], bias=True) for _ in range(3))
+    kinds = kind, kind, up_kind or kind
+    plain, gate, up = (make.linear(ROWS, columns, WeightType[each], bias=True) for each in kinds)
     table = make.linear(VOCAB, columns).weight
     return make.ops.record(
         lambda ops: ops.embed(table),
@@ -41,3 +42,9 @@ def test_every_small_count_of_tokens_gives_the_bits_of_a_large_one(kind, columns
 @pytest.mark.parametrize("rest", [1, 2, 6, 8, 9])
 def test_a_few_tokens_may_follow_a_full_block(rest):
     assert_chunks_agree(products("Q4_K", 256), [BLOCK_TOKENS + rest], [50])
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("up_kind", ["Q6_K", "Q5_K", "F16"])
+def test_a_gate_and_its_up_may_differ_in_type(up_kind):
+    assert_chunks_agree(products("Q4_K", 256, up_kind), COUNTS, [sum(COUNTS)])

@@ -2,7 +2,10 @@
 #pragma once
 #include "panel.h"
 
-enum { BLOCK_TOKENS = 128 }; /* their activations stay in the second-level cache while the panels pass */
+enum {
+    BLOCK_TOKENS = 128, /* their activations stay in the second-level cache while the panels pass */
+    RUN_PANELS = 32,    /* the most neighbours that a lone stream reads without a pause */
+};
 
 typedef struct {
     const Matrix *matrix, *up; /* `up` may be NULL */
@@ -80,12 +83,17 @@ static int multiply_parts(const Product *product, const Part *parts, int count, 
     }
     const void *x[BLOCK_TOKENS];
     for (int i = 0, matrices = matrix_count(product); i < matrices; i++) {
-        /* A panel with no partner is taken twice, and its spare sums are ignored. */
+        const Matrix *matrix = parts[i].matrix;
+        /* A tile takes a panel with no partner twice, and its spare sums are ignored. */
         const uint8_t *panels[TILE_PANELS];
         FOR_TILE(p) panels[p] = weights_of(product, parts[i + MIN(p * matrices, count - matrices)]);
         for (int t = 0; t < tokens; t++) x[t] = input_of(product, parts[i], first + t);
-        multiply_panels(parts[i].matrix, panels, x, tokens, sums + i * tokens, matrices * tokens,
-                        i + 1 < matrices ? &NONE : &results);
+        if (tokens > streamed_tokens(matrix->type))
+            multiply_panels(matrix, panels, x, tokens, sums + i * tokens, matrices * tokens,
+                            i + 1 < matrices ? &NONE : &results);
+        else /* a short last block, or a gate and an `up` of two types */
+            for (int p = 0, part = i; part < count; p++, part += matrices)
+                STREAM_KERNELS[matrix->type][tokens - 1](matrix, panels + p, 1, x, sums + part * tokens);
     }
     return tokens;
 }
@@ -125,11 +133,34 @@ static void store_results(const Product *product, int64_t panel, int64_t first, 
     else store_rows(product->residual, product->out, panel, rows, first, tokens, sums);
 }
 
-static void product_task(const void *context, int64_t task) {
-    const Products *all = context;
-    const Product *product = all->products;
-    while (product + 1 < all->products + all->count && product[1].first_task <= task) product++;
-    task -= product->first_task;
+/* For a lone stream, which is fastest when it seldom jumps: a run of the gate's panels, and then the same of `up`. */
+static void stream_run(const Product *product, int64_t first_panel, int count) {
+    const int tokens = product->tokens;
+    PanelSums sums[2][RUN_PANELS * STREAM_TOKENS];
+    const uint8_t *panels[RUN_PANELS];
+    const void *x[RUN_PANELS * STREAM_TOKENS];
+    for (int t = 0; t < tokens; t++) x[t] = input_of(product, (Part){product->matrix}, t);
+    for (int i = tokens; i < count * tokens; i++) x[i] = x[i - tokens];
+    for (int m = 0; m < matrix_count(product); m++) {
+        const Matrix *matrix = m ? product->up : product->matrix;
+        for (int p = 0; p < count; p++) {
+            const Part part = {matrix, first_panel + p};
+            panels[p] = weights_of(product, part);
+            if (m) continue;
+            const Results results = results_of(product, &part, 1, 0);
+            fetch_results(&results, 0, tokens);
+        }
+        STREAM_KERNELS[matrix->type][tokens - 1](matrix, panels, count, x, sums[m]);
+        for (int p = 0; p < count; p++)
+            scale_and_bias(product, (Part){matrix, first_panel + p}, tokens, sums[m] + p * tokens);
+    }
+    if (product->up) apply_gate(product->activation, count * tokens, sums[0], sums[1]);
+    for (int p = 0; p < count; p++) store_results(product, first_panel + p, 0, tokens, sums[0] + p * tokens);
+}
+
+INLINE int goes_by_runs(const Product *product) { return STREAMS == 1 && stream_passes(product); }
+
+static void product_task(const Product *product, int64_t task) {
     const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
     const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
     Part parts[MAX_PARTS] = {0};
@@ -149,18 +180,31 @@ static void product_task(const void *context, int64_t task) {
     }
 }
 
+static void product_tasks(const void *context, int64_t task, int64_t end) {
+    const Products *all = context;
+    const Product *product = all->products;
+    for (int64_t count; task < end; task += count) {
+        while (product + 1 < all->products + all->count && product[1].first_task <= task) product++;
+        const int64_t own = task - product->first_task;
+        count = goes_by_runs(product) ? MIN(MIN(end - task, RUN_PANELS), product->tasks_per_block - own) : 1;
+        if (goes_by_runs(product)) stream_run(product, own, count);
+        else product_task(product, own);
+    }
+}
+
 static void run_products(const Batch *batch, Product *products, int count) {
-    int64_t panels = 0, tasks = 0;
+    int64_t panels = 0, tasks = 0, in_a_row = 1;
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
     const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
         const int streams = CEIL_DIV(STREAMS, matrix_count(product));
         const int64_t per_task = stream_passes(product) ? MIN(most, streams) : TILE_PANELS;
+        if (goes_by_runs(product)) in_a_row = RUN_PANELS;
         product->first_task = tasks;
         product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);
         tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);
     }
-    parallel_for(batch->threads, tasks, product_task, &(Products){products, count});
+    parallel_ranges(batch->threads, tasks, in_a_row, product_tasks, &(Products){products, count});
 }
 
 static void run_project(const Batch *batch, const ProjectOp *op) {

@@ -96,15 +96,11 @@ INLINE void fetch_results(const Results *results, int first, int tokens) {
 }
 
 /* sums[p * distance + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs.
-   The results' lines are fetched during the last chunk. */
+   There are more tokens than a stream takes. The results' lines are fetched during the last chunk. */
 static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TILE_PANELS], const void *const x[],
                             int tokens, PanelSums sums[], int distance, const Results *results) {
     const WeightType type = matrix->type;
     const int64_t columns = matrix->columns, most = chunk_columns(type);
-    if (tokens <= streamed_tokens(type)) {
-        FOR_TILE(p) STREAM_KERNELS[type][tokens - 1](matrix, panels + p, 1, x, sums + p * distance);
-        return;
-    }
     Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
     Tile *const *tiles = tiles_for(type);
     const int tile_count = is_pipelined(type) ? tokens / PIPELINE_TOKENS : CEIL_DIV(tokens, TILE_TOKENS);

@@ -16,18 +16,14 @@ typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int cou
 /* Each count of tokens is a long function of its own, so only the types that most files are made of have several.
    They go as far as the registers allow. */
 #if LANES == 16
-enum { Q6_K_TOKENS = 8, LONG_TOKENS = 8 };
-#define LONG_STREAMS(t) STREAM(t, 2) STREAM(t, 3) STREAM(t, 4) STREAM(t, 5) STREAM(t, 6) STREAM(t, 7) STREAM(t, 8)
-#define Q6_K_STREAMS LONG_STREAMS(Q6_K)
+#define MOST_TOKENS(X) X(Q8_0, 8) X(Q4_0, 8) X(Q4_K, 8) X(Q6_K, 8)
 #else
-enum { Q6_K_TOKENS = 3, LONG_TOKENS = 5 };
-#define LONG_STREAMS(t) STREAM(t, 2) STREAM(t, 3) STREAM(t, 4) STREAM(t, 5)
-#define Q6_K_STREAMS STREAM(Q6_K, 2) STREAM(Q6_K, 3)
+#define MOST_TOKENS(X) X(Q8_0, 5) X(Q4_0, 5) X(Q4_K, 5) X(Q6_K, 3)
 #endif
 
-INLINE int streamed_tokens(WeightType type) {
-    return type == Q8_0 || type == Q4_0 || type == Q4_K ? LONG_TOKENS : type == Q6_K ? Q6_K_TOKENS : 1;
-}
+#define X(name, most) type == name ? most :
+INLINE int streamed_tokens(WeightType type) { return MOST_TOKENS(X) 1; }
+#undef X
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
    factors unpacked first. */
@@ -41,15 +37,21 @@ INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
     UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
 }
 
+/* A lone stream has no loop, which would keep its sums out of the registers. */
+#if STREAMS == 1
+#define FOR_STREAMS(i, count) UNROLL for (int i = 0; i < 1; i++)
+#else
+#define FOR_STREAMS(i, count) ROLLED for (int i = 0; i < count; i++)
+#endif
+
 /* The blocks at byte `at` of each panel, whose first slice is number `index`. */
 INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const panels[], int count, int64_t at,
                           const void *const x[], int64_t index, PanelSums sums[]) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
     const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type);
     SliceFactors factors[MAX_PASSES * STREAMS][BLOCK_SLICES];
-    if (has_factors)
-        ROLLED for (int i = 0; i < count; i++) unpack_block_factors(type, panels[i] + at, factors[i]);
-    UNROLL for (int s = 0; s < slices; s++) ROLLED for (int i = 0; i < count; i++) {
+    if (has_factors) FOR_STREAMS(i, count) unpack_block_factors(type, panels[i] + at, factors[i]);
+    UNROLL for (int s = 0; s < slices; s++) FOR_STREAMS(i, count) {
         const Source slice = {1, panels[i] + at, s, .has_factors = has_factors,
                               .factors = has_factors ? &factors[i][s] : NULL};
         prefetch_slice(type, slice.data, s);
@@ -88,11 +90,11 @@ INLINE void stream_abreast(WeightType type, int tokens, const Matrix *matrix, co
                            const void *const x[], PanelSums sums[]) {
     const int64_t columns = matrix->columns;
     const int step = is_quantized(type) ? BLOCK_SHAPES[type].weights : SLICE_COLUMNS / 4;
-    memset(sums, 0, count * tokens * sizeof(PanelSums));
+    FOR_STREAMS(i, count) UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[i * tokens + t][v] = splat(0);
     for (int64_t first = 0, at = 0, index = 0; first < columns;
          first += step, at += panel_bytes(type, step), index += step / SLICE_COLUMNS) {
         if (is_quantized(type) && !has_codebook(type)) stream_blocks(type, tokens, panels, count, at, x, index, sums);
-        else ROLLED for (int i = 0; i < count; i++) {
+        else FOR_STREAMS(i, count) {
             if (is_quantized(type)) stream_codebook_block(type, matrix->codebook, panels[i] + at, x[i], index, sums[i]);
             else stream_floats(type, panels[i], x[i], first, MIN(first + step, columns), sums[i]);
         }
@@ -113,8 +115,12 @@ INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, con
     }
 }
 
-#define X(name, ...) STREAM(name, 1)
-#define EACH_STREAM WEIGHT_TYPES(X) LONG_STREAMS(Q8_0) LONG_STREAMS(Q4_0) LONG_STREAMS(Q4_K) Q6_K_STREAMS
+#define UP_TO_3(name) STREAM(name, 2) STREAM(name, 3)
+#define UP_TO_5(name) UP_TO_3(name) STREAM(name, 4) STREAM(name, 5)
+#define UP_TO_8(name) UP_TO_5(name) STREAM(name, 6) STREAM(name, 7) STREAM(name, 8)
+#define ONE_TOKEN(name, ...) STREAM(name, 1)
+#define MORE_TOKENS(name, most) UP_TO_##most(name)
+#define EACH_STREAM WEIGHT_TYPES(ONE_TOKEN) MOST_TOKENS(MORE_TOKENS)
 
 #define STREAM(name, tokens)                                                                             \
     static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count, \
@@ -127,4 +133,3 @@ EACH_STREAM
 #define STREAM(name, tokens) [name][tokens - 1] = stream_##name##_##tokens,
 static Stream *const STREAM_KERNELS[][STREAM_TOKENS] = {EACH_STREAM};
 #undef STREAM
-#undef X

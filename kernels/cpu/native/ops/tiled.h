@@ -169,6 +169,11 @@ INLINE void attend_tiles(int tile, int tiles, const Pages *pages, const Query *q
     const int32_t first_page = seen[0].from & -PAGE_TOKENS, end = seen[count - 1].to;
     if (seen[0].from >= end) return;
 
+    /* The pages lie far apart, and their addresses are translated sooner together than one by one. */
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
+        __builtin_prefetch(keys_at(pages, start + page));
+        __builtin_prefetch(values_at(pages, start + page));
+    }
     _Alignas(64) Scores scores[is_copy ? BLOCK_QUERIES : TILE_QUERIES];
     _Alignas(64) float copy[is_copy ? PAGE_TOKENS * MAX(size, value_size) + LANES : 1];
     const PerRow vectors = {queries->vector, sizeof(QueryVector) / sizeof(float)};
