@@ -97,6 +97,9 @@ class StateStore(Protocol):
 
     def copy(self, pool: Pool, source: int, target: int) -> None: ...
 
+    def touch(self, pool: Pool, unit: int) -> None:
+        """Have the system provide this free unit's memory now, where a step that first wrote it would have to wait."""
+
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         """Give these free units' memory back to the system, where that is possible. Using them again is slower."""
 

@@ -1,5 +1,6 @@
 """Pages and slots in host memory, laid out as native/plan.h describes."""
 
+import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -49,6 +50,10 @@ class HostStore:
     def copy(self, pool: Pool, source: int, target: int) -> None:
         size = self.layout.unit_bytes(pool)
         self._bytes(pool, target, 0, size)[:] = self._bytes(pool, source, 0, size)
+
+    def touch(self, pool: Pool, unit: int) -> None:
+        page = self._bytes(pool, unit, 0, self.layout.unit_bytes(pool))
+        ctypes.memset(page.ctypes.data, 0, page.size)  # which does not hold the GIL
 
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         for unit in units:

@@ -79,6 +79,9 @@ class CudaStore:
         with self._device.working():
             self.pools.whole[pool][target] = self.pools.whole[pool][source]
 
+    def touch(self, pool: Pool, unit: int) -> None:
+        """The pools were allocated whole."""
+
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         """A part of a GPU's allocation cannot be given back."""
 

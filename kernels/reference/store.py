@@ -43,6 +43,9 @@ class ReferenceStore:
             for block in self._slots:
                 self.write_recurrent(block, target, *self.read_recurrent(block, source))
 
+    def touch(self, pool: Pool, unit: int) -> None:
+        """Speed is no concern here."""
+
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         for unit in units:
             for cache, pages in self._pages.items():

@@ -171,6 +171,9 @@ class _RemoteStore:
     def copy(self, pool: Pool, source: int, target: int) -> None:
         self._peer.tell(messages.Copy(pool, source, target))
 
+    def touch(self, pool: Pool, unit: int) -> None:
+        """Left to the step: the engine cannot tell when the other host is done, and so would not give way."""
+
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         self._peer.tell(messages.Discard(pool, list(units)))
 

@@ -43,6 +43,10 @@ class SplitStore:
         for store in self._users[pool]:
             store.copy(pool, source, target)
 
+    def touch(self, pool: Pool, unit: int) -> None:
+        for store in self._users[pool]:
+            store.touch(pool, unit)
+
     def discard(self, pool: Pool, units: Sequence[int]) -> None:
         for store in self._users[pool]:
             store.discard(pool, units)

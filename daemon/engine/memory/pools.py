@@ -12,6 +12,12 @@ from tokend.kernels.state import PAGE_TOKENS, Pool, StateLayout
 Units = Sequence[int]  # a count for each pool
 NOTHING: Units = (0, 0, 0)
 
+# The first write to a page's memory is slow, above all in a virtual machine. So a few free pages are kept resident:
+# in each pool, the fewest that these three limits allow.
+READY_PAGES = 32
+READY_BYTES = 64 << 20
+READY_SHARE = 1 / 16  # of the budget
+
 
 def total(*amounts: Units) -> Units:
     full = window = slots = 0
@@ -72,21 +78,38 @@ class Pools:
         return bisect_left(range(1, limit + 1), True, key=lambda length: bool(self.lacking(self.footprint(length))))
 
     def take(self, pool: Pool) -> int:
+        unit = self._warm[pool].pop() if self._warm[pool] else self._make_resident(pool)
         self.used[pool] += 1
-        if self._warm[pool]:
-            return self._warm[pool].pop()
-        self._resident += self.sizes[pool]
-        if self._resident > self.budget:
-            self._cool()
-        return self._cold[pool].pop() if self._cold[pool] else self.used[pool] - 1
+        return unit
 
     def give(self, pool: Pool, unit: int) -> None:
         self.used[pool] -= 1
         self._warm[pool].append(unit)
 
+    def warm_a_page(self) -> bool:
+        """For idle moments. Returns False once enough free pages are resident, in the pools that are in use."""
+        for pool in Pool.FULL, Pool.WINDOW:
+            size, warm = self.sizes[pool], self._warm[pool]
+            if not (size and self.used[pool]):
+                continue
+            wanted = min(READY_PAGES * size, READY_BYTES, READY_SHARE * self.budget)
+            fits = self._resident + size <= self.budget and self.used[pool] + len(warm) < self.capacity[pool]
+            if fits and (len(warm) + 1) * size <= wanted:
+                warm.insert(0, self._make_resident(pool))
+                self.store.touch(pool, warm[0])
+                return True
+        return False
+
     def copy(self, pool: Pool, source: int, target: int) -> None:
         if self.sizes[pool]:
             self.store.copy(pool, source, target)
+
+    def _make_resident(self, pool: Pool) -> int:
+        """Counts in a unit that was given back to the system, or else the first that was never used."""
+        self._resident += self.sizes[pool]
+        if self._resident > self.budget:
+            self._cool()
+        return self._cold[pool].pop() if self._cold[pool] else self.used[pool] + len(self._warm[pool])
 
     def _cool(self) -> None:
         """One pool's free units must not stay resident while another grows into their share of the budget."""

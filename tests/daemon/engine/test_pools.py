@@ -1,3 +1,5 @@
+import random
+
 from tokend.daemon.engine.memory.checkpoints import on_schedule
 from tokend.daemon.engine.memory.pools import Pools
 from tokend.kernels.cpu.store import HostStore
@@ -45,3 +47,42 @@ def test_checkpoints_are_dense_near_the_end_and_few_before_it():
         kept = [position for position in range(1, end + 1) if on_schedule(position, end)]
         assert all(any(0 <= edit - position < 256 for position in kept) for edit in range(end - 1024, end))
         assert len(kept) <= 20
+
+
+def warm_all(pools):
+    while pools.warm_a_page():
+        pass
+
+
+def test_idle_moments_make_the_next_pages_of_a_pool_in_use_resident():
+    store, touched = HostStore(LAYOUT), []
+    store.touch = lambda pool, unit: touched.append((pool, unit))
+    pools = Pools(store, 64 * PAGE)
+    assert not pools.warm_a_page()
+    pools.take(Pool.FULL)
+    warm_all(pools)
+    assert touched == [(Pool.FULL, unit) for unit in range(1, 5)]
+    assert [pools.take(Pool.FULL) for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_warming_touches_only_free_pages_and_keeps_within_the_budget():
+    store, rng, taken, resident = HostStore(LAYOUT), random.Random(1), set(), set()
+    pools = Pools(store, 48 * PAGE)
+
+    def touch(pool, unit):
+        assert (pool, unit) not in taken and unit < store.capacity[pool]
+        resident.add((pool, unit))
+
+    store.touch = touch
+    store.discard = lambda pool, units: resident.difference_update((pool, unit) for unit in units)
+    for _ in range(200):
+        pool = rng.choice([Pool.FULL, Pool.WINDOW])
+        for _ in range(rng.randint(0, 48 - len(taken))):
+            assert (unit := (pool, pools.take(pool))) not in taken
+            taken.add(unit)
+        resident |= taken
+        warm_all(pools)
+        assert len(resident) <= 48
+        for unit in rng.sample(sorted(taken), rng.randint(0, len(taken))):
+            taken.remove(unit)
+            pools.give(*unit)
