@@ -7,7 +7,7 @@ from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.graph import Activation
 from tokend.kernels.weights import WeightType
 
-COUNTS = range(1, 13)
+COUNTS = range(1, 18)
 BLOCK_TOKENS = 128  # as in native/ops/matmul.h
 ROWS = 34 * 16 + 5  # the last panel is partial, and one has no partner in a tile of two
 SHAPES = [(kind, 256) for kind in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q5_K", "IQ3_S", "IQ4_XS", "F16")]

@@ -29,12 +29,17 @@ INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows,
    followed by the same one of its `up`. */
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
+/* It must be cheaper to unpack the type twice than to prepare it for its tiles. */
+INLINE int second_pass_pays(WeightType type) {
+    if (STREAMS == 1) return type == Q4_0 || (LANES == 16 && (type == Q4_K || type == Q6_K));
+    return (type == Q8_0 || type == Q4_0) && !is_pipelined(type);
+}
+
 /* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */
 INLINE int stream_passes(const Product *product) {
     const WeightType type = product->matrix->type;
     const int64_t passes = CEIL_DIV(product->tokens, streamed_tokens(type));
-    /* A second pass pays only for types that are cheap to unpack, and that have no faster tile. */
-    const int most = (type == Q8_0 || type == Q4_0) && !is_pipelined(type) ? MAX_PASSES : 1;
+    const int most = second_pass_pays(type) ? MAX_PASSES : 1;
     return passes <= most && (!product->up || product->up->type == type) ? passes : 0;
 }
 
@@ -77,7 +82,7 @@ static int multiply_parts(const Product *product, const Part *parts, int count, 
                           PanelSums sums[]) {
     static const Results NONE;
     const Results results = results_of(product, parts, count, first);
-    if (stream_passes(product)) {
+    if (STREAMS > 1 && stream_passes(product)) {
         fetch_results(&results, 0, tokens);
         return stream_parts(product, parts, count, sums);
     }
@@ -135,25 +140,24 @@ static void store_results(const Product *product, int64_t panel, int64_t first, 
 
 /* For a lone stream, which is fastest when it seldom jumps: a run of the gate's panels, and then the same of `up`. */
 static void stream_run(const Product *product, int64_t first_panel, int count) {
-    const int tokens = product->tokens;
-    PanelSums sums[2][RUN_PANELS * STREAM_TOKENS];
-    const uint8_t *panels[RUN_PANELS];
-    const void *x[RUN_PANELS * STREAM_TOKENS];
+    const int tokens = product->tokens, per_pass = CEIL_DIV(tokens, stream_passes(product));
+    Stream *const *streams = STREAM_KERNELS[product->matrix->type];
+    PanelSums sums[2][RUN_PANELS * MAX_PASSES * STREAM_TOKENS];
+    const void *x[MAX_PASSES * STREAM_TOKENS];
     for (int t = 0; t < tokens; t++) x[t] = input_of(product, (Part){product->matrix}, t);
-    for (int i = tokens; i < count * tokens; i++) x[i] = x[i - tokens];
-    for (int m = 0; m < matrix_count(product); m++) {
-        const Matrix *matrix = m ? product->up : product->matrix;
+    for (int m = 0; m < matrix_count(product); m++)
         for (int p = 0; p < count; p++) {
-            const Part part = {matrix, first_panel + p};
-            panels[p] = weights_of(product, part);
-            if (m) continue;
-            const Results results = results_of(product, &part, 1, 0);
-            fetch_results(&results, 0, tokens);
+            const Part part = {m ? product->up : product->matrix, first_panel + p};
+            const uint8_t *panel = weights_of(product, part);
+            PanelSums *own = sums[m] + p * tokens;
+            if (m == 0) {
+                const Results results = results_of(product, &part, 1, 0);
+                fetch_results(&results, 0, tokens);
+            }
+            for (int t = 0; t < tokens; t += per_pass)
+                streams[MIN(per_pass, tokens - t) - 1](part.matrix, &panel, 1, x + t, own + t);
+            scale_and_bias(product, part, tokens, own);
         }
-        STREAM_KERNELS[matrix->type][tokens - 1](matrix, panels, count, x, sums[m]);
-        for (int p = 0; p < count; p++)
-            scale_and_bias(product, (Part){matrix, first_panel + p}, tokens, sums[m] + p * tokens);
-    }
     if (product->up) apply_gate(product->activation, count * tokens, sums[0], sums[1]);
     for (int p = 0; p < count; p++) store_results(product, first_panel + p, 0, tokens, sums[0] + p * tokens);
 }

@@ -5,8 +5,7 @@
 
 enum {
     STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes; a lone stream must cover memory's whole latency */
-    /* For more tokens than a tile holds, a panel is streamed beside itself with the others' activations. */
-    MAX_PASSES = STREAMS == 1 ? 1 : 2,
+    MAX_PASSES = 2, /* for more tokens than the registers hold, a panel is streamed again with the others */
 };
 
 /* sums[i * tokens + t] = panels[i] . x[i * tokens + t] */
