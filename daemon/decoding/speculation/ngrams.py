@@ -69,6 +69,8 @@ _LONG = len(_CLASS_OF_LENGTH) - 1
 _PRIORS = (0.0, 0.15, 0.38, 0.57, 0.7, 0.82, 0.94, 0.98)
 _PRIORS_RESUMED = (0.3, 0.35, 0.6, 0.75, 0.82, 0.88, 0.95, 0.985)
 _STEADINESS = (1, 1, 1, 1, 1.5, 2, 3, 3)  # one break in a long copy says little about the rest of it
+# After a new token, which matches nowhere: the chance that it only replaced one of a copy, as in a list or a table.
+_PRIORS_REPLACED = (0.1, 0.07, 0.18, 0.3)  # by the tokens that matched before it: 0, 1, 2, and more
 
 _ESTABLISHED = 6  # a copy this long is worth returning to after a difference
 _SKIP = 24  # how far past the difference it may resume
@@ -80,6 +82,7 @@ class Place(Struct, frozen=True):
     position: int  # of the token that is guessed next
     length: int  # tokens before it that match
     resumed: bool  # whether it carries on an established copy, or the prediction
+    length_before: int | None = None  # if the newest token replaced one of a copy: how many matched before that
 
 
 class CopyFinder:
@@ -93,6 +96,7 @@ class CopyFinder:
         self._limit = math.inf if copies else len(prediction)
         self._index = SuffixIndex(self._tokens)
         self._rates = [list(map(AcceptanceRate, priors, _STEADINESS)) for priors in (_PRIORS, _PRIORS_RESUMED)]
+        self._replaced_rates = list(map(AcceptanceRate, _PRIORS_REPLACED))
         self._left: tuple[int, int] | None = None  # where the last established copy broke off, and the length then
         self._place = Place(0, _ESTABLISHED, True) if prediction else self._search(None)
 
@@ -102,13 +106,13 @@ class CopyFinder:
             return None
         period = len(self._tokens) - place.position  # a copy that reaches the end goes on to copy itself
         token = self._tokens[place.position + ahead % period]
-        return None if token == _BOUNDARY else Guess(token, self._rate_of(place.length + ahead, place.resumed).chance)
+        return None if token == _BOUNDARY else Guess(token, self._rate_of(place, ahead).chance)
 
     def take(self, token: int) -> None:
         place, continued = self._place, None
         if place is not None:
             right = self._tokens[place.position] == token
-            self._rate_of(place.length, place.resumed).record(right)
+            self._rate_of(place).record(right)
             if right:
                 continued = Place(place.position + 1, place.length + 1, place.resumed)
             elif place.length >= (2 if place.resumed else _ESTABLISHED):
@@ -116,9 +120,16 @@ class CopyFinder:
         self._tokens.append(token)
         is_long = continued is not None and continued.length >= _LONG and self._tokens[continued.position] != _BOUNDARY
         self._place = continued if is_long else self._search(continued)
+        if self._place is None and place and not continued and self._is_usable(place.position + 1):
+            self._place = Place(place.position + 1, 0, False, place.length)
 
-    def _rate_of(self, length: int, resumed: bool) -> AcceptanceRate:
-        return self._rates[resumed][_CLASS_OF_LENGTH[min(length, _LONG)]]
+    def _rate_of(self, place: Place, ahead: int = 0) -> AcceptanceRate:
+        if place.length_before is not None and not ahead:
+            return self._replaced_rates[min(place.length_before, len(_PRIORS_REPLACED) - 1)]
+        return self._rates[place.resumed][_CLASS_OF_LENGTH[min(place.length + ahead, _LONG)]]
+
+    def _is_usable(self, position: int) -> bool:
+        return self._tokens[position] != _BOUNDARY and position < self._limit
 
     def _search(self, continued: Place | None) -> Place | None:
         """The likeliest place. Among equals: the present one, one that resumes, the longest match, the latest."""
@@ -130,10 +141,7 @@ class CopyFinder:
         length, position = max(matches, default=(0, 0))
         if length:
             places.append(Place(position, length, False))
-        usable = [
-            place for place in places if self._tokens[place.position] != _BOUNDARY and place.position < self._limit
-        ]
-        return max(usable, key=self._merit, default=None)
+        return max((place for place in places if self._is_usable(place.position)), key=self._merit, default=None)
 
     def _merit(self, place: Place) -> float:
         return (_PRIORS_RESUMED if place.resumed else _PRIORS)[_CLASS_OF_LENGTH[min(place.length, _LONG)]]

@@ -100,6 +100,12 @@ def test_a_copy_finds_its_place_again_after_a_difference(decoders, removed, adde
     assert len(run.ticks) <= added + 26
 
 
+def test_what_the_entries_of_a_list_share_is_drafted_after_each_new_token(decoders):
+    answer = [token for name in range(100, 140) for token in (name, 5, 6)]
+    run = recite(decoders, [62], answer)
+    assert run.finish().tokens == answer and len(run.ticks) <= 50
+
+
 def test_a_prediction_is_tried_even_if_it_starts_wrong_and_rows_are_dear(decoders):
     run = recite(decoders, [62], noise(60), prediction=noise(60, seed=1))
     decoded = run.finish(beside=60)
