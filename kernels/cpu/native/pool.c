@@ -15,7 +15,6 @@ enum {
     NANOSECONDS_BEFORE_SLEEPING = 3000000, /* outlasts Python's work between two steps */
     STACK_BYTES = 1 << 20,
     OWN_LINE = 128,
-    LINE = 64,
     SHARES = 3, /* a claim takes at most one of so many parts of a queue, so that the threads end together */
 };
 
@@ -34,9 +33,6 @@ struct ThreadPool {
     TaskRange *range;
     const void *context;
     _Alignas(OWN_LINE) _Atomic int64_t unfinished;
-    /* A worker that reads a span while it is replaced only fetches the wrong lines. */
-    _Alignas(OWN_LINE) atomic_int spans_left;
-    struct { atomic_uintptr_t first, end; } spans[MAX_SPANS]; /* the last is fetched first */
     Queue queues[];
 };
 
@@ -83,18 +79,9 @@ static void work(ThreadPool *pool, int self) {
     if (finished) atomic_fetch_sub(&pool->unfinished, finished);
 }
 
-static void prefetch_a_span(ThreadPool *pool, unsigned seen) {
-    int left = atomic_load(&pool->spans_left);
-    if (!left || !atomic_compare_exchange_weak(&pool->spans_left, &left, left - 1)) return;
-    const Span span = {atomic_load(&pool->spans[left - 1].first), atomic_load(&pool->spans[left - 1].end)};
-    for (uintptr_t at = span.first; at < span.end && atomic_load(&pool->job) == seen; at += LINE)
-        __builtin_prefetch((const void *)at, 0, 2);
-}
-
 static void await_job(ThreadPool *pool, unsigned seen) {
     int64_t deadline = 0;
     for (int spins = 0; atomic_load(&pool->job) == seen; spins++) {
-        prefetch_a_span(pool, seen);
         wait_a_little(spins);
         if (spins == SPINS_BEFORE_YIELDING) deadline = nanoseconds() + NANOSECONDS_BEFORE_SLEEPING;
         if (deadline && nanoseconds() > deadline) {
@@ -150,7 +137,6 @@ void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *r
         return;
     }
     pthread_mutex_lock(&pool->callers);
-    if (atomic_load(&pool->spans_left)) atomic_store(&pool->spans_left, 0);
     atomic_store_explicit(&pool->most, most, memory_order_relaxed);
     pool->range = range;
     pool->context = context;
@@ -179,12 +165,4 @@ static void each_task(const void *context, int64_t first, int64_t end) {
 
 void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context) {
     parallel_ranges(pool, count, 1, each_task, &(Tasks){task, context});
-}
-
-void prefetch_while_idle(ThreadPool *pool, const Span spans[], int count) {
-    for (int i = 0; i < count; i++) {
-        atomic_store_explicit(&pool->spans[count - 1 - i].first, spans[i].first, memory_order_relaxed);
-        atomic_store_explicit(&pool->spans[count - 1 - i].end, spans[i].end, memory_order_relaxed);
-    }
-    atomic_store(&pool->spans_left, count);
 }

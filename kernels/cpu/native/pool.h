@@ -18,10 +18,3 @@ void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *conte
 
 /* The same for tasks that are quicker in a row. A call gets up to `most` of them, and fewer towards the job's end. */
 void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context);
-
-enum { MAX_SPANS = 32 };
-
-typedef struct { uintptr_t first, end; } Span;
-
-/* The workers prefetch this memory until the next job comes. They never read it, so it may be freed meanwhile. */
-void prefetch_while_idle(ThreadPool *pool, const Span spans[], int count);

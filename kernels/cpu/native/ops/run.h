@@ -33,24 +33,6 @@ static void run_op(const Batch *batch, const Op *op) {
     }
 }
 
-/* Memory would idle while Python runs between two steps, so the workers fetch what the next step reads first. */
-static void prefetch_first_weights(ThreadPool *threads, const Op *ops, int64_t end) {
-    Span spans[MAX_SPANS] = {0};
-    int count = 0;
-    int64_t left = 8 << 20; /* more did not stay in the third-level cache */
-    for (const Op *op = ops; op < ops + end && left; op++) {
-        const ProjectOp *project = op->arguments;
-        for (int i = 0; op->kind == OP_PROJECT && i < 2 * project->count && left && count < MAX_SPANS; i++) {
-            const Matrix *matrix = i % 2 ? &project->projections[i / 2].up : &project->projections[i / 2].matrix;
-            if (!matrix->data) continue;
-            const int64_t bytes = MIN(left, panel_count(matrix) * panel_bytes(matrix->type, matrix->columns));
-            spans[count++] = (Span){(uintptr_t)matrix->data, (uintptr_t)matrix->data + bytes};
-            left -= bytes;
-        }
-    }
-    prefetch_while_idle(threads, spans, count);
-}
-
 RunPlan RUN_PLAN;
 
 int64_t RUN_PLAN(const Op *ops, int64_t next, int64_t end, const Batch *batch, const int32_t *interrupt) {
@@ -60,6 +42,5 @@ int64_t RUN_PLAN(const Op *ops, int64_t next, int64_t end, const Batch *batch, c
         /* Attention follows its store at once: in an encoder, another step would overwrite the same pages. */
         if (op->kind != OP_STORE && interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) break;
     }
-    if (next == end) prefetch_first_weights(batch->threads, ops, end);
     return next;
 }
