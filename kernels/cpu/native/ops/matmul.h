@@ -145,19 +145,16 @@ static void stream_run(const Product *product, int64_t first_panel, int count) {
     PanelSums sums[2][RUN_PANELS * MAX_PASSES * STREAM_TOKENS];
     const void *x[MAX_PASSES * STREAM_TOKENS];
     for (int t = 0; t < tokens; t++) x[t] = input_of(product, (Part){product->matrix}, t);
-    for (int m = 0; m < matrix_count(product); m++)
-        for (int p = 0; p < count; p++) {
-            const Part part = {m ? product->up : product->matrix, first_panel + p};
-            const uint8_t *panel = weights_of(product, part);
-            PanelSums *own = sums[m] + p * tokens;
-            if (m == 0) {
-                const Results results = results_of(product, &part, 1, 0);
-                fetch_results(&results, 0, tokens);
-            }
+    for (int m = 0; m < matrix_count(product); m++) {
+        const Matrix *matrix = m ? product->up : product->matrix;
+        const uint8_t *panel = weights_of(product, (Part){matrix, first_panel});
+        const int64_t bytes = panel_bytes(matrix->type, matrix->columns);
+        for (int p = 0; p < count; p++, panel += bytes)
             for (int t = 0; t < tokens; t += per_pass)
-                streams[MIN(per_pass, tokens - t) - 1](part.matrix, &panel, 1, x + t, own + t);
-            scale_and_bias(product, part, tokens, own);
-        }
+                streams[MIN(per_pass, tokens - t) - 1](matrix, &panel, 1, x + t, sums[m] + p * tokens + t);
+        for (int p = 0; (matrix->scale || matrix->bias) && p < count; p++)
+            scale_and_bias(product, (Part){matrix, first_panel + p}, tokens, sums[m] + p * tokens);
+    }
     if (product->up) apply_gate(product->activation, count * tokens, sums[0], sums[1]);
     for (int p = 0; p < count; p++) store_results(product, first_panel + p, 0, tokens, sums[0] + p * tokens);
 }

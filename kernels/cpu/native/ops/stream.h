@@ -8,7 +8,7 @@ enum {
     MAX_PASSES = 2, /* for more tokens than the registers hold, a panel is streamed again with the others */
 };
 
-/* sums[i * tokens + t] = panels[i] . x[i * tokens + t] */
+/* sums[i * tokens + t] = panels[i] . x[i * tokens + t]. Where STREAMS is 1, so is `count`. */
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
 
@@ -103,14 +103,13 @@ INLINE void stream_abreast(WeightType type, int tokens, const Matrix *matrix, co
 INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
                           const void *const x[], PanelSums sums[]) {
     if (STREAMS > 1) stream_abreast(type, tokens, matrix, panels, count, x, sums);
-    else for (int i = 0; i < count; i++) {
-        /* Copies, which can stay in registers. */
-        const uint8_t *const panel = panels[i];
+    else { /* on copies, which can stay in registers */
+        const uint8_t *const panel = *panels;
         const void *rows[STREAM_TOKENS];
         PanelSums own[STREAM_TOKENS];
-        UNROLL for (int t = 0; t < tokens; t++) rows[t] = x[i * tokens + t];
+        UNROLL for (int t = 0; t < tokens; t++) rows[t] = x[t];
         stream_abreast(type, tokens, matrix, &panel, 1, rows, own);
-        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[i * tokens + t][v] = own[t][v];
+        UNROLL for (int t = 0; t < tokens; t++) FOR_PANEL(v) sums[t][v] = own[t][v];
     }
 }
 
