@@ -10,7 +10,8 @@ from tokend.kernels.weights import WeightType
 COUNTS = range(1, 18)
 BLOCK_TOKENS = 128  # as in native/ops/matmul.h
 ROWS = 34 * 16 + 5  # the last panel is partial, and one has no partner in a tile of two
-SHAPES = [(kind, 256) for kind in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q5_K", "IQ3_S", "IQ4_XS", "F16")]
+LONG_STREAMS = ("Q8_0", "Q4_0", "Q5_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4")
+SHAPES = [(kind, 256) for kind in (*LONG_STREAMS, "IQ3_S", "F16")]
 SHAPES += [("Q8_0", 32), ("Q8_0", 1024 + 32), ("IQ4_NL", 512 + 32)]  # the last chunk is one slice: nothing overlaps
 
 

@@ -29,18 +29,11 @@ INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows,
    followed by the same one of its `up`. */
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
-/* It must be cheaper to unpack the type twice than to prepare it for its tiles. */
-INLINE int second_pass_pays(WeightType type) {
-    if (STREAMS == 1) return type == Q4_0 || (LANES == 16 && (type == Q4_K || type == Q6_K));
-    return (type == Q8_0 || type == Q4_0) && !is_pipelined(type);
-}
-
 /* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */
 INLINE int stream_passes(const Product *product) {
     const WeightType type = product->matrix->type;
     const int64_t passes = CEIL_DIV(product->tokens, streamed_tokens(type));
-    const int most = second_pass_pays(type) ? MAX_PASSES : 1;
-    return passes <= most && (!product->up || product->up->type == type) ? passes : 0;
+    return passes <= most_passes(type) && (!product->up || product->up->type == type) ? passes : 0;
 }
 
 INLINE const uint8_t *weights_of(const Product *product, Part part) {

@@ -12,17 +12,24 @@ enum {
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
 
-/* Each count of tokens is a long function of its own, so only the types that most files are made of have several.
-   They go as far as the registers allow. */
+/* X(type, tokens, passes): the most of each that beat the type's tiles. Any other type streams one token, once.
+   Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
 #if LANES == 16
-#define MOST_TOKENS(X) X(Q8_0, 8) X(Q4_0, 8) X(Q4_K, 8) X(Q6_K, 8)
+#define LONG_STREAMS(X)                                                                                     \
+    X(Q8_0, 8, 1) X(Q4_0, 8, 2) X(Q4_K, 8, 2) X(Q6_K, 8, 2) X(IQ4_XS, 4, 2) X(IQ4_NL, 4, 2) X(MXFP4, 4, 2) \
+    X(Q5_K, 4, 1) X(Q5_0, 4, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
+#elif LANES == 8
+#define LONG_STREAMS(X)                                                                                     \
+    X(Q8_0, 5, 1) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) \
+    X(Q5_K, 3, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
 #else
-#define MOST_TOKENS(X) X(Q8_0, 5) X(Q4_0, 5) X(Q4_K, 5) X(Q6_K, 3)
+#define LONG_STREAMS(X) X(Q8_0, 5, 2) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1)
 #endif
 
-#define X(name, most) type == name ? most :
-INLINE int streamed_tokens(WeightType type) { return MOST_TOKENS(X) 1; }
-#undef X
+#define TOKENS_OF(name, tokens, passes) type == name ? tokens :
+#define PASSES_OF(name, tokens, passes) type == name ? passes :
+INLINE int streamed_tokens(WeightType type) { return LONG_STREAMS(TOKENS_OF) 1; }
+INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
    factors unpacked first. */
@@ -114,11 +121,12 @@ INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, con
 }
 
 #define UP_TO_3(name) STREAM(name, 2) STREAM(name, 3)
-#define UP_TO_5(name) UP_TO_3(name) STREAM(name, 4) STREAM(name, 5)
+#define UP_TO_4(name) UP_TO_3(name) STREAM(name, 4)
+#define UP_TO_5(name) UP_TO_4(name) STREAM(name, 5)
 #define UP_TO_8(name) UP_TO_5(name) STREAM(name, 6) STREAM(name, 7) STREAM(name, 8)
 #define ONE_TOKEN(name, ...) STREAM(name, 1)
-#define MORE_TOKENS(name, most) UP_TO_##most(name)
-#define EACH_STREAM WEIGHT_TYPES(ONE_TOKEN) MOST_TOKENS(MORE_TOKENS)
+#define MORE_TOKENS(name, tokens, passes) UP_TO_##tokens(name)
+#define EACH_STREAM WEIGHT_TYPES(ONE_TOKEN) LONG_STREAMS(MORE_TOKENS)
 
 #define STREAM(name, tokens)                                                                             \
     static void stream_##name##_##tokens(const Matrix *matrix, const uint8_t *const panels[], int count, \
