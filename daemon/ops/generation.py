@@ -58,7 +58,8 @@ def generate(command: Generate, request: Request, runtime: Runtime) -> Op[None]:
         if command.announce:
             _announce(prompt, sequence)
         if command.prompt_logprobs is not None:
-            yield from score_prompt(prompt.tokens, prompt.images, command.prompt_logprobs, request, runtime)
+            num_seen = sequence.num_seen_tokens
+            yield from score_prompt(prompt.tokens, prompt.images, num_seen, command.prompt_logprobs, request, runtime)
             sequence.num_cached_tokens = 0  # what it will find in the cache has just been computed
         yield from _run_prompt(command, prompt, sequence, runtime)
     yield from _keep_reply(sequence, decoder, prompt, runtime)

@@ -87,10 +87,11 @@ def require_few_scores(prompt: Tokens, num_alternatives: int) -> None:
 
 
 def score_prompt(
-    prompt: Tokens, images: PromptImages, num_alternatives: int, request: Request, runtime: Runtime
+    prompt: Tokens, images: PromptImages, num_seen: int, num_alternatives: int, request: Request, runtime: Runtime
 ) -> Op[None]:
-    """The cache holds no logits, so this runs the whole prompt."""
+    """The cache holds no logits, so this runs the whole prompt. Tokens that the session has run count as replayed."""
     sequence = PromptScoreSequence(request, prompt, images, num_alternatives)
+    sequence.num_seen_tokens = num_seen
     if len(prompt) > 1:
         yield from runtime.go_on(sequence)
     request.done.prompt_logprobs = yield from off_thread(partial(_describe, prompt, sequence, runtime.tokenizer))

@@ -39,6 +39,13 @@ def test_a_prompts_scores_are_those_that_decoding_it_gave_and_change_no_token(da
     assert daemon.refusal("generate", tokens=[9] * 600, prompt_logprobs=1000)["code"] == "too_large"
 
 
+def test_scoring_a_prompt_replays_what_the_session_held(daemon):
+    held = list(range(10, 60))
+    daemon.call("prefill", session="scored", tokens=held)
+    done = daemon.call("generate", session="scored", tokens=[*held, 7, 8, 9], max_tokens=1, prompt_logprobs=0)
+    assert (done["cached"], done["computed"], done["replayed"]) == (50, 3, 50)
+
+
 def test_tokens_with_scores_have_their_own_bytes(daemon):
     done = daemon.call("generate", text="é☃", choices=["☃☃"], logprobs=300, prompt_logprobs=0)
     events = daemon.sent_for("token", done["id"])
