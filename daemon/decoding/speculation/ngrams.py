@@ -137,7 +137,7 @@ class CopyFinder:
         places = [] if continued is None else [continued]
         places += [Place(position, self._match_length(position), True) for position in self._resumptions()]
         found = self._index.candidates(near=end if self._left is None else self._left[0])
-        matches = [(self._match_length(position), position) for position in found]
+        matches = [(self._match_length(position), position) for position in found if self._is_usable(position)]
         length, position = max(matches, default=(0, 0))
         if length:
             places.append(Place(position, length, False))

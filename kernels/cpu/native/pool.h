@@ -16,5 +16,6 @@ int thread_count(const ThreadPool *pool);
 /* Runs task(context, 0) to task(context, count - 1), on any threads, and returns when all have ended. */
 void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *context);
 
-/* The same for tasks that are quicker in a row. A call gets up to `most` of them, and fewer towards the job's end. */
+/* The same for tasks that are quicker in a row. Threads that share a job take about `most` of them at a time, and fewer
+   towards its end. A call may get any number. */
 void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context);

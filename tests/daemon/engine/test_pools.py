@@ -78,7 +78,8 @@ def test_warming_touches_only_free_pages_and_keeps_within_the_budget():
     for _ in range(200):
         pool = rng.choice([Pool.FULL, Pool.WINDOW])
         for _ in range(rng.randint(0, 48 - len(taken))):
-            assert (unit := (pool, pools.take(pool))) not in taken
+            unit = pool, pools.take(pool)
+            assert unit not in taken
             taken.add(unit)
         resident |= taken
         warm_all(pools)

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 import weakref
+from array import array
 
 import numpy as np
 import pytest
@@ -342,6 +343,25 @@ def test_an_idle_engine_sleeps_until_it_has_work(rig):
     rig.engine.drain()
     thread.join(PATIENCE)
     assert not thread.is_alive()
+
+
+def test_an_idle_engine_writes_ahead_the_pages_that_the_next_prompt_takes(tiny_model):
+    rig, touched, enough = Rig(tiny_model()), [], threading.Event()
+    rig.call(prefill(noise(0, 40)))
+
+    def touch(pool, unit):
+        touched.append(unit)
+        if len(touched) == 3:
+            enough.set()
+
+    rig.engine.backend.state.touch = touch
+    thread = threading.Thread(target=rig.engine.run)
+    thread.start()
+    assert enough.wait(PATIENCE)
+    rig.engine.drain()
+    thread.join(PATIENCE)
+    rig.call(prefill(tokens := noise(1, 96)))
+    assert [page.unit for page in rig.engine.cache.tree.find(array("i", tokens)).pages] == touched[:3]
 
 
 def test_the_trace_shows_each_tick_and_request(tiny_model, tmp_path):

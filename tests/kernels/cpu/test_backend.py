@@ -93,12 +93,13 @@ def test_a_lane_that_points_outside_its_memory_never_reaches_c(open_shard, famil
         open_shard(family).start([replace(Lane(TOKENS, 0, PAGES, [89]), **change)])
 
 
-def test_a_discarded_page_leaves_its_neighbours_whole(open_shard):
+@pytest.mark.parametrize("method, units", [("discard", [1]), ("touch", 1)])
+def test_a_discarded_or_touched_page_leaves_its_neighbours_whole(open_shard, method, units):
     shard = open_shard("llama")
     shard.start([Lane(TOKENS, 0, PAGES)]).run()
     caches = shard.state.layout.caches
     before = [shard.state.read_kv(cache, PAGES, 0, 64) for cache in caches]
-    shard.state.discard(Pool.FULL, [1])
+    getattr(shard.state, method)(Pool.FULL, units)
     np.testing.assert_array_equal([shard.state.read_kv(cache, PAGES, 0, 64) for cache in caches], before)
 
 

@@ -30,7 +30,10 @@ def products(kind, columns, up_kind=None):
 
 def assert_chunks_agree(graph, chunks, other_chunks):
     context = [position % VOCAB for position in range(sum(chunks))]
-    assert_same_bits(*(run_contexts(CpuShard(graph, range(1), 1), [context], each) for each in (chunks, other_chunks)))
+    runs = (1, chunks), (3, chunks), (1, other_chunks)  # threads cut a stream's runs short
+    first, *others = (run_contexts(CpuShard(graph, range(1), threads), [context], each) for threads, each in runs)
+    for other in others:
+        assert_same_bits(first, other)
 
 
 @pytest.mark.usefixtures("instruction_set")

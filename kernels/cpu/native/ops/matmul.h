@@ -26,7 +26,7 @@ INLINE int matrix_count(const Product *product) { return product->up ? 2 : 1; }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
 /* A task multiplies the panels of one tile or of one set of streams, which lie far apart. Each panel of a gate is
-   followed by the same one of its `up`. */
+   followed by the same one of its `up`. A lone stream joins neighbouring tasks: see `stream_run`. */
 typedef struct { const Matrix *matrix; int64_t panel; } Part;
 
 /* How many times a stream must pass over each slice, or 0 if the product is not for a stream. */

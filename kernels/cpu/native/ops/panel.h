@@ -96,7 +96,7 @@ INLINE void fetch_results(const Results *results, int first, int tokens) {
 }
 
 /* sums[p * distance + t] = panels[p] . x[t], where x[t] is a row of Quants or of floats, as the type needs.
-   There are more tokens than a stream takes. The results' lines are fetched during the last chunk. */
+   `tokens` must exceed `streamed_tokens`. The results' lines are fetched during the last chunk. */
 static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TILE_PANELS], const void *const x[],
                             int tokens, PanelSums sums[], int distance, const Results *results) {
     const WeightType type = matrix->type;

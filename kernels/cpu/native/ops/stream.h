@@ -5,7 +5,7 @@
 
 enum {
     STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes; a lone stream must cover memory's whole latency */
-    MAX_PASSES = 2, /* for more tokens than the registers hold, a panel is streamed again with the others */
+    MAX_PASSES = 2, /* over a panel, each for half of the tokens, where the registers cannot hold them all */
 };
 
 /* sums[i * tokens + t] = panels[i] . x[i * tokens + t]. Where STREAMS is 1, so is `count`. */
