@@ -62,6 +62,10 @@ class Inbox:
             self._interrupt_if_urgent()
             self._posted.notify()
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news)
+
     def take(self) -> Sequence[Request | None]:
         if not self._news:
             return ()

@@ -111,8 +111,8 @@ class EngineLoop:
                 draining = self._driver.drained_from < sys.maxsize
                 if draining and not (self.disk and self.disk.busy) and self._inbox.close_if_empty():
                     return
-                if not draining and self.cache.pools.warm_a_page():
-                    continue
+                while not (draining or self._inbox.has_news) and self.cache.pools.warm_a_page():
+                    pass
                 moments = self.registry.next_expiry, self._queues.next_retry()
                 self._inbox.wait(min(filter(None, moments), default=None))
         finally:

@@ -358,9 +358,10 @@ def test_an_idle_engine_writes_ahead_the_pages_that_the_next_prompt_takes(tiny_m
     thread = threading.Thread(target=rig.engine.run)
     thread.start()
     assert enough.wait(PATIENCE)
+    call = rig.send(prefill(tokens := noise(1, 96)))
     rig.engine.drain()
     thread.join(PATIENCE)
-    rig.call(prefill(tokens := noise(1, 96)))
+    assert call.done
     assert [page.unit for page in rig.engine.cache.tree.find(array("i", tokens)).pages] == touched[:3]
 
 
