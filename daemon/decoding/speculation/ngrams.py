@@ -118,7 +118,7 @@ class CopyFinder:
             elif place.length >= (2 if place.resumed else _ESTABLISHED):
                 self._left = place.position, len(self._tokens)
         self._tokens.append(token)
-        is_long = continued is not None and continued.length >= _LONG and self._tokens[continued.position] != _BOUNDARY
+        is_long = continued is not None and continued.length >= _LONG and self._is_usable(continued.position)
         self._place = continued if is_long else self._search(continued)
         if self._place is None and place and not continued and self._is_usable(place.position + 1):
             self._place = Place(place.position + 1, 0, False, place.length)

@@ -12,7 +12,7 @@ enum {
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
 
-/* X(type, tokens, passes): the most of each that beat the type's tiles. Any other type streams one token, once.
+/* X(type, tokens, passes): the most of each, as timed on x86 alone. Any other type streams one token, once.
    Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
 #if LANES == 16
 #define LONG_STREAMS(X)                                                                                     \
