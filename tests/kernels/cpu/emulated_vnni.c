@@ -15,6 +15,8 @@ int tk_supports_avx_vnni(void) { return 1; }
 #define EXACT_DOT simde_mm256_dpbusd_epi32
 #else
 int tk_supports_avx512_vnni(void) { return 1; }
+int tk_avx512_folds = 1;
+#define FOLDING_PAYS tk_avx512_folds
 #define RUN_PLAN tk_run_avx512_vnni
 #define EXACT_DOT simde_mm512_dpbusd_epi32
 

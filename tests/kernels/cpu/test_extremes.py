@@ -74,6 +74,19 @@ def test_rounded_activations_never_overflow_a_partial_sum():
     np.testing.assert_allclose(result, rounded(rows) @ codes.T.astype(np.float64), atol=0.005)
 
 
+@pytest.mark.parametrize("kind", [WeightType.Q4_0, WeightType.Q4_1], ids=lambda kind: kind.name)
+def test_rounded_activations_leave_room_for_a_code_of_four_bits(kind):
+    """Each slice has two large values of opposite sign, in any columns. Products may add a code to each of them."""
+    random = np.random.default_rng(0)
+    rows = np.zeros((500, 32))
+    rows[:, :2] = random.uniform(0.8, 1, (500, 2)) * [1, -1]
+    rows = random.permuted(rows, axis=1)
+    weight = random_weight(random, kind, 16, 32)
+    weight.data[:, -16:] = 0xFF
+    exact = rounded(rows) @ weight.floats().T.astype(np.float64)
+    np.testing.assert_allclose(products(weight, rows, 100), exact, atol=1e-4 * np.abs(weight.floats()).max())
+
+
 @pytest.mark.parametrize(("freedom", "most"), [(3, 1.03), (1000, 1.22)], ids=["outliers", "normal"])
 def test_rounding_errs_about_as_little_as_one_with_no_bounds(freedom, most):
     rows = np.random.default_rng(0).standard_t(freedom, (100, 11 * 32))

@@ -1,5 +1,6 @@
 """When the VNNI kernels are built, chosen and trusted. The `instruction_set` fixture tests their results."""
 
+import ctypes
 import os
 import platform
 import shlex
@@ -12,7 +13,7 @@ import wire
 from digests import MODELS
 from emulated_vnni import LANES
 from native_build import NATIVE
-from op_cases import case_graph
+from op_cases import VOCAB, assert_same_bits, case_graph, run_contexts
 from programs import require
 
 from tokend.kernels.cpu import library, trial
@@ -61,6 +62,27 @@ def test_the_least_fault_in_any_weight_type_fails_the_trial(faults, kind):
     graph = case_graph(f"product-{kind}")
     faults["avx_vnni"].value = 1
     assert trial.matches_avx2("avx512_vnni", graph) and not trial.matches_avx2("avx_vnni", graph)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_avx512_gives_the_same_bits_whether_or_not_it_folds(emulate, emulation, kind):
+    """A CPU takes only one of the two ways, by its maker."""
+    kernels = library.library()
+    if "avx512_vnni" not in library.instruction_sets():
+        emulate("avx512_vnni")
+        kernels = ctypes.CDLL(emulation("avx512_vnni"))
+    folds = ctypes.c_int.in_dll(kernels, "tk_avx512_folds")
+    graph, context = case_graph(f"product-{kind}"), [position % VOCAB for position in range(40)]
+
+    def run(name):
+        return run_contexts(CpuShard(graph, range(1), 2, instruction_set=name), [context], [17, 23])
+
+    own = folds.value
+    try:
+        for folds.value in (0, 1):
+            assert_same_bits(run("avx512_vnni"), run("avx2"))
+    finally:
+        folds.value = own
 
 
 def test_the_fastest_that_passes_is_used(faults, monkeypatch):

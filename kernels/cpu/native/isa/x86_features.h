@@ -24,6 +24,12 @@ static inline Features read_features(void) {
     return f;
 }
 
+static inline int is_amd(void) {
+    uint32_t vendor = 0, unused;
+    __get_cpuid(0, &unused, &vendor, &unused, &unused);
+    return vendor == signature_AMD_ebx;
+}
+
 static inline int has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
 static inline int runs_avx2(Features f) {

@@ -1,6 +1,6 @@
 /* A run of a panel's columns, made ready once for many tokens. */
 #pragma once
-#include "slice.h"
+#include "winograd.h"
 
 enum { MAX_CHUNK_COLUMNS = 1024 };
 
@@ -11,8 +11,8 @@ INLINE void look_ahead(Lookahead *ahead) {
     for (int i = 0; i < ahead->lines_per_slice; i++, ahead->next += LINE) __builtin_prefetch(ahead->next, 0, 2);
 }
 
-INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out,
-                          Lookahead *lookahead) {
+INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *blocks, int64_t count, int folded,
+                          Slice *out, Lookahead *lookahead) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
     Lookahead ahead = *lookahead;
     for (int64_t index = 0; index < count; index += slices, blocks += PANEL_ROWS * BLOCK_SHAPES[type].bytes) {
@@ -26,20 +26,22 @@ INLINE void unpack_blocks(WeightType type, const Matrix *matrix, const uint8_t *
         } else UNROLL for (int s = 0; s < slices; s++) {
             look_ahead(&ahead);
             unpack(type, (Source){1, blocks, s}, &out[index + s]);
+            if (FOLDING_PAYS && can_fold(type) && folded) fold(&out[index + s]);
         }
     }
     *lookahead = ahead;
 }
 
 #define X(name, ...)                                                                                  \
-    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, \
-                              Lookahead *ahead) {                                                     \
-        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, out, ahead);               \
+    static void unpack_##name(const Matrix *matrix, const uint8_t *blocks, int64_t count, int folded, \
+                              Slice *out, Lookahead *ahead) {                                         \
+        if (is_quantized(name)) unpack_blocks(name, matrix, blocks, count, folded, out, ahead);       \
     }
 WEIGHT_TYPES(X)
 #undef X
 
-typedef void Unpacker(const Matrix *matrix, const uint8_t *blocks, int64_t count, Slice *out, Lookahead *ahead);
+typedef void Unpacker(const Matrix *matrix, const uint8_t *blocks, int64_t count, int folded, Slice *out,
+                      Lookahead *ahead);
 
 #define X(name, ...) [name] = unpack_##name,
 static Unpacker *const UNPACKERS[] = {WEIGHT_TYPES(X)};
@@ -65,9 +67,10 @@ INLINE Source chunk_slice(WeightType type, Chunk chunk, int64_t index) {
                     .factors = &chunk.unpacked[index].factors};
 }
 
-INLINE void prepare_chunk(const Matrix *matrix, Chunk chunk, Lookahead *ahead) {
+INLINE void prepare_chunk(const Matrix *matrix, Chunk chunk, int folded, Lookahead *ahead) {
     const int64_t slices = chunk.columns / SLICE_COLUMNS;
-    if (!is_read_in_place(matrix->type)) UNPACKERS[matrix->type](matrix, chunk.blocks, slices, chunk.unpacked, ahead);
+    if (!is_read_in_place(matrix->type))
+        UNPACKERS[matrix->type](matrix, chunk.blocks, slices, folded, chunk.unpacked, ahead);
     else for (int64_t index = 0; matrix->type == Q8_0 && index < slices; index++) {
         const Source slice = {1, chunk.blocks + index * panel_bytes(Q8_0, SLICE_COLUMNS)};
         FOR_PANEL(v) chunk.unpacked[index].factors[0][v].scale = factors_of(Q8_0, slice, 0, v).scale;

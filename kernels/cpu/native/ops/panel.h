@@ -19,15 +19,16 @@ typedef void Tile(const Chunk chunks[TILE_PANELS], const void *const x[], PanelS
 typedef PanelSums TileSums[TILE_TOKENS * TILE_PANELS];
 
 /* Serves every type that is read as `type` is. */
-INLINE void quantized_tile(WeightType type, int tokens, const Chunk chunks[], const void *const x[], TileSums sums,
-                           Lookahead ahead[]) {
+INLINE void quantized_tile(WeightType type, int folded, int tokens, const Chunk chunks[], const void *const x[],
+                           TileSums sums, Lookahead ahead[]) {
     const void *rows[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunks->start / SLICE_COLUMNS;
     if (is_pipelined(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, *chunks, rows, sums, ahead);
     else for (int64_t index = 0; index < chunks->columns / SLICE_COLUMNS; index++) {
         Sources slices = {TILE_PANELS};
         FOR_TILE(p) look_ahead(&ahead[p]), slices.of[p] = chunk_slice(type, chunks[p], index);
-        add_slices(type, tokens, slices, rows, index, sums);
+        if (folded) add_folded_slices(type, tokens, slices, rows, index, sums);
+        else add_slices(type, tokens, slices, rows, index, sums);
     }
 }
 
@@ -45,8 +46,8 @@ INLINE void float_tile(WeightType type, int tokens, const Chunk chunks[], const 
 }
 
 /* Works on copies, which can stay in registers. Only AVX-512 has enough of them for a quantized tile's sums. */
-INLINE void run_tile(WeightType type, int tokens, const Chunk from[], const void *const x[], PanelSums out[],
-                     int distance, Lookahead lookahead[]) {
+INLINE void run_tile(WeightType type, int folded, int tokens, const Chunk from[], const void *const x[],
+                     PanelSums out[], int distance, Lookahead lookahead[]) {
     const int copies_sums = !is_quantized(type) || TILE_PANELS > 1;
     Chunk chunks[TILE_PANELS];
     Lookahead ahead[TILE_PANELS];
@@ -54,31 +55,38 @@ INLINE void run_tile(WeightType type, int tokens, const Chunk from[], const void
     FOR_TILE(p) chunks[p] = from[p], ahead[p] = lookahead[p];
     UNROLL for (int t = 0; t < tokens; t++) FOR_TILE(p) FOR_PANEL(v)
         if (copies_sums) sums[t * TILE_PANELS + p][v] = out[p * distance + t][v];
-    if (is_quantized(type)) quantized_tile(type, tokens, chunks, x, copies_sums ? sums : out, ahead);
+    if (is_quantized(type)) quantized_tile(type, folded, tokens, chunks, x, copies_sums ? sums : out, ahead);
     else float_tile(type, tokens, chunks, x, sums, ahead);
     UNROLL for (int t = 0; t < tokens; t++) FOR_TILE(p) FOR_PANEL(v)
         if (copies_sums) out[p * distance + t][v] = sums[t * TILE_PANELS + p][v];
     FOR_TILE(p) lookahead[p] = ahead[p];
 }
 
-#define TILE(kind, tokens)                                                                                          \
-    static void tile_##kind##_##tokens(const Chunk chunks[], const void *const x[], PanelSums sums[], int distance, \
+#define TILE(name, kind, folded, tokens)                                                                            \
+    static void tile_##name##_##tokens(const Chunk chunks[], const void *const x[], PanelSums sums[], int distance, \
                                        Lookahead ahead[]) {                                                         \
-        run_tile(kind, tokens, chunks, x, sums, distance, ahead);                                                   \
+        run_tile(kind, folded, tokens, chunks, x, sums, distance, ahead);                                           \
     }
 /* By their count of tokens. A lone token is always streamed. */
-#define TILES(kind)                                         \
-    TILE(kind, 2) TILE(kind, 3) TILE(kind, 4) TILE(kind, 5) \
-    static Tile *const kind##_TILES[TILE_TOKENS + 1] = {    \
-        [2] = tile_##kind##_2, tile_##kind##_3, tile_##kind##_4, tile_##kind##_5};
-TILES(Q8_0) TILES(IQ4_NL) TILES(Q4_0) TILES(Q6_K) TILES(IQ2_S) TILES(F32) TILES(F16) TILES(BF16)
+#define NAMED_TILES(name, ...)                                                                                  \
+    TILE(name, __VA_ARGS__, 2) TILE(name, __VA_ARGS__, 3) TILE(name, __VA_ARGS__, 4) TILE(name, __VA_ARGS__, 5) \
+    static Tile *const name##_TILES[TILE_TOKENS + 1] = {                                                        \
+        [2] = tile_##name##_2, tile_##name##_3, tile_##name##_4, tile_##name##_5};
+#define TILES(kind) NAMED_TILES(kind, kind, 0)
+TILES(F32) TILES(F16) TILES(BF16) TILES(Q8_0) TILES(IQ4_NL) TILES(Q4_0) TILES(Q5_0) TILES(Q6_K)
+TILES(Q4_K) TILES(Q2_K) TILES(IQ2_S)
+NAMED_TILES(FOLDED_Q4_0, Q4_0, 1) NAMED_TILES(FOLDED_Q4_K, Q4_K, 1)
 
-static Tile *const *tiles_for(WeightType type) {
+static Tile *const *tiles_for(WeightType type, int folded) {
     if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
     if (is_read_in_place(type)) return Q8_0_TILES;
-    static Tile *const *const BY_FORM[] = {
-        [WIDE] = IQ4_NL_TILES, [NARROW] = Q4_0_TILES, [HALVED] = Q6_K_TILES, [PAIRED] = IQ2_S_TILES};
-    return BY_FORM[form_of(type)];
+    if (FOLDING_PAYS && folded) return type == Q4_0 ? FOLDED_Q4_0_TILES : FOLDED_Q4_K_TILES;
+    switch (form_of(type)) {
+    case WIDE: return IQ4_NL_TILES;
+    case NARROW: return !is_centered(type) ? Q4_K_TILES : type == Q4_0 ? Q4_0_TILES : Q5_0_TILES;
+    case HALVED: return is_centered(type) ? Q6_K_TILES : Q2_K_TILES;
+    default: return IQ2_S_TILES;
+    }
 }
 
 /* Rows at a fixed distance. */
@@ -102,7 +110,8 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
     const WeightType type = matrix->type;
     const int64_t columns = matrix->columns, most = chunk_columns(type);
     Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
-    Tile *const *tiles = tiles_for(type);
+    const int folded = FOLDING_PAYS && can_fold(type) && tokens > STREAM_TOKENS; /* fewer would not repay it */
+    Tile *const *tiles = tiles_for(type, folded);
     const int tile_count = is_pipelined(type) ? tokens / PIPELINE_TOKENS : CEIL_DIV(tokens, TILE_TOKENS);
     const int passes = tile_count + !is_read_in_place(type);
     const int64_t chunk_bytes = panel_bytes(type, MIN(most, columns));
@@ -115,7 +124,7 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
             Slice *own = unpacked + p * most / SLICE_COLUMNS;
             chunks[p] = (Chunk){panels[p] + panel_bytes(type, start), own, start, MIN(most, columns - start)};
             ahead[p] = (Lookahead){chunks[p].blocks + chunk_bytes, lines_per_slice};
-            prepare_chunk(matrix, chunks[p], &ahead[p]);
+            prepare_chunk(matrix, chunks[p], folded, &ahead[p]);
         }
         const uint8_t *enough = chunks->blocks + chunk_bytes + panel_bytes(type, chunks->columns);
         for (int t = 0, left = tile_count, size; left; t += size, left--) {
@@ -138,14 +147,15 @@ static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
             continue;
         }
         Slice unpacked[256 / SLICE_COLUMNS];
-        UNPACKERS[type](matrix, panel + panel_bytes(type, start), weights / SLICE_COLUMNS, unpacked, &(Lookahead){0});
+        const uint8_t *block = panel + panel_bytes(type, start);
+        UNPACKERS[type](matrix, block, weights / SLICE_COLUMNS, 0, unpacked, &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
             const Slice *slice = &unpacked[i / SLICE_COLUMNS];
             const int column = i % SLICE_COLUMNS, group = group_count(type) == 2 && column >= SLICE_COLUMNS / 2;
             const uint8_t code = slice->codes[column / 4][vector][lane] >> column % 4 * 8;
             const float scale = slice->factors[group][vector].scale[lane];
-            out[start + i] = form_of(type) == WIDE ? scale * (int8_t)(code - WIDE_ZERO)
-                                                   : scale * code + slice->factors[group][vector].offset[lane];
+            out[start + i] = is_centered(type) ? scale * (int8_t)(code - zero_code(type))
+                                               : scale * code + slice->factors[group][vector].offset[lane];
         }
     }
     for (int64_t column = 0; matrix->scale && column < matrix->columns; column++) out[column] *= *matrix->scale;

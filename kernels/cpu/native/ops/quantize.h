@@ -7,9 +7,22 @@ enum { SLICE_COLUMNS = 32, QUADS = SLICE_COLUMNS / 4, CANDIDATES = 8 };
 typedef struct {
     int8_t bytes[SLICE_COLUMNS];
     float scale;
-    float sum, half_sums[2];        /* of scale * bytes, to multiply the weights' offsets by */
-    int32_t wide_starts[QUADS / 2]; /* partial sums that cancel WIDE_ZERO: for each pair of quads, or one for all */
+    float sum, half_sums[2]; /* of scale * bytes, to multiply the weights' offsets by */
+    /* What a dot product starts at, so that the weights' zero code cancels: the partial sum of bytes * -(that code). */
+    int32_t narrow_start;   /* for a zero code of 8 */
+    int32_t half_starts[2]; /* for 32, one for each half */
+    union {
+        int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
+        struct {                        /* or, where a partial sum has 32 bits: */
+            int32_t wide_start;         /* one for all the quads */
+            int32_t folded_starts[2];   /* for 0 and for 8, less the bytes' cross products */
+        };
+    };
 } Quants;
+
+INLINE Ints times_partial(Ints partial, int factor) {
+    return PARTIAL_BITS == 16 ? (Ints)((UnsignedShorts)partial * (uint16_t)factor) : partial * factor;
+}
 
 typedef struct { Floats largest, inverse, most_steps; } Range;
 
@@ -18,23 +31,30 @@ typedef struct { Floats largest, inverse, most_steps; } Range;
    - two neighbours add up to at most 128, so their products with unsigned bytes do not saturate;
    - they and the two that lie a quad further have magnitudes that add up to at most 255. So the products of all four
      with signed bytes fit, however their sum wraps on the way.
-   `largest` is NaN if a value is not finite, which rounding would hide. */
+   Also, winograd.h adds a code below 16 to each value, so none may exceed +112. `largest` is therefore negated if
+   that makes the farthest value round to a negative byte.
+   It is NaN if a value is not finite, which rounding would hide. */
 INLINE Range find_range(const Floats x[SLICE_COLUMNS]) {
     const float least = 1e-30f; /* a slice of smaller values counts as zeros */
-    Floats singles = splat(least), pairs = {0}, fours = {0}, poison = {0};
+    Floats highest = {0}, lowest = {0}, pairs = {0}, fours = {0}, poison = {0};
     UNROLL for (int i = 0; i < QUADS; i++) {
         const Floats *at = x + i / 2 * 8 + i % 2 * 2;
-        const Floats a = absolute(at[0]), b = absolute(at[1]), c = absolute(at[4]), d = absolute(at[5]);
-        const Floats four = (a + b) + (c + d);
-        singles = maximum(singles, maximum(maximum(a, b), maximum(c, d)));
-        pairs = maximum(pairs, maximum(absolute(at[0] + at[1]), absolute(at[4] + at[5])));
+        const Floats a = at[0], b = at[1], c = at[4], d = at[5];
+        const Floats four = (absolute(a) + absolute(b)) + (absolute(c) + absolute(d));
+        highest = maximum(highest, maximum(maximum(a, b), maximum(c, d)));
+        lowest = minimum(lowest, minimum(minimum(a, b), minimum(c, d)));
+        pairs = maximum(pairs, maximum(absolute(a + b), absolute(c + d)));
         fours = maximum(fours, four);
         poison = fused(four, splat(0), poison);
     }
+    const Floats singles = maximum(splat(least), maximum(highest, -lowest));
+    const Ints sign = (highest > -lowest) & INT32_MIN;
     /* Rounding adds up to half a step to each value. */
-    const Floats step = maximum(singles * (1 / 127.49f), maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f)));
-    const Floats largest = (Floats)((Ints)singles & (singles > least)) + poison;
-    return (Range){largest, 1 / singles, (singles / step - 0.5f + ROUNDER) - ROUNDER};
+    const Floats step = maximum(maximum(singles * (1 / 127.49f), minimum(highest, -lowest) * (1 / 112.49f)),
+                                maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f)));
+    const Floats farthest = (Floats)((Ints)singles | sign);
+    const Floats largest = (Floats)((Ints)farthest & (singles > least)) + poison;
+    return (Range){largest, 1 / farthest, (singles / step - 0.5f + ROUNDER) - ROUNDER};
 }
 
 /* Of the CANDIDATES greatest counts of steps, the one that leaves the least squared error. That wins back what the
@@ -78,6 +98,15 @@ INLINE Ints sum_quads(const Words quads[], int count) {
     return partial;
 }
 
+/* What winograd.h's products hold beyond the wanted sum: the quads of each pair times each other. The one at index
+   `raised` of a pair is read as unsigned, and so has 128 added. */
+INLINE Ints cross_products(const Words quads[], int raised) {
+    Ints sum = {0};
+    UNROLL for (int i = 0; i < QUADS; i += 2)
+        sum = dot_bytes(sum, quads[i + raised] ^ 0x80808080, quads[i + !raised]);
+    return sum;
+}
+
 /* Up to LANES slices. */
 static void quantize_slices(const float *row, Quants *out, int count) {
     Floats x[SLICE_COLUMNS];
@@ -91,17 +120,30 @@ static void quantize_slices(const float *row, Quants *out, int count) {
     const Floats steps = best_steps(x, range), scale = range.largest / steps;
     UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, steps * range.inverse);
 
-    const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
+    const Ints halves[] = {sum_quads(words, QUADS / 2), sum_quads(words + QUADS / 2, QUADS / 2)};
+    const Ints low = widen(halves[0]), high = widen(halves[1]);
     Words *field = words + QUADS;
     *field++ = (Words)scale;
     *field++ = (Words)(scale * to_floats(low + high));
     *field++ = (Words)(scale * to_floats(low));
     *field++ = (Words)(scale * to_floats(high));
-    UNROLL for (int i = 0; i < QUADS; i += 2)
-        *field++ = PARTIAL_BITS == 16 ? (Words)((UnsignedShorts)sum_quads(words + i, 2) * (uint16_t)-WIDE_ZERO)
-                                      : (Words)((low + high) * -WIDE_ZERO);
+    const Ints whole = sum_quads(words, QUADS), narrow_start = times_partial(whole, -8);
+    *field++ = (Words)narrow_start;
+    UNROLL for (int half = 0; half < 2; half++) *field++ = (Words)times_partial(halves[half], -32);
+    if (PARTIAL_BITS == 16) {
+        UNROLL for (int i = 0; i < QUADS; i += 2) *field++ = (Words)times_partial(sum_quads(words + i, 2), -WIDE_ZERO);
+    } else {
+        const Ints crossed = cross_products(words, 1);
+        *field++ = (Words)(whole * -WIDE_ZERO);
+        *field++ = (Words)-crossed;
+        *field++ = (Words)(narrow_start - crossed);
+        *field++ = (Words){0};
+    }
 
-    UNROLL for (int first = 0; first < (int)sizeof(Quants) / 4; first += LANES) {
+    enum { WORDS = sizeof(Quants) / 4, IN_SQUARES = WORDS / LANES * LANES };
+    UNROLL for (int word = IN_SQUARES; word < WORDS; word++)
+        for (int i = 0; i < count; i++) memcpy((char *)(out + i) + 4 * word, (uint32_t *)(words + word) + i, 4);
+    UNROLL for (int first = 0; first < IN_SQUARES; first += LANES) {
         transpose(words + first);
         UNROLL for (int i = 0; i < LANES; i++)
             if (i < count) memcpy((char *)(out + i) + 4 * first, words + first + i, sizeof(Words));

@@ -33,8 +33,12 @@ INLINE int goes_by_pairs(WeightType type) {
     return PARTIAL_BITS == 16 && (form_of(type) == WIDE || form_of(type) == PAIRED);
 }
 
+/* Starts a sum at what cancels the type's zero code, which spares a multiply-add of floats at its end. */
 INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
-    return form_of(type) == WIDE && WIDE_ZERO != 0 ? (Ints)splat_word(x->wide_starts + quad / 2) : (Ints){0};
+    if (!is_centered(type) || zero_code(type) == 0) return (Ints){0};
+    if (form_of(type) == NARROW) return times_partial((Ints)splat_word(&x->narrow_start), zero_code(type) / 8);
+    if (form_of(type) == HALVED) return (Ints)splat_word(&x->half_starts[quad / (QUADS / 2)]);
+    return (Ints)splat_word(PARTIAL_BITS == 16 ? &x->wide_starts[quad / 2] : &x->wide_start);
 }
 
 /* The same slice of each of `count` panels, whose vectors of rows are numbered consecutively. */
@@ -75,12 +79,27 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
     return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
 }
 
+/* sums[t] += one group's dots[t], as floats under their scales, and its offsets if `with_offsets`. */
+INLINE void add_dots(WeightType type, int tokens, Sources slices, int group, int with_offsets, const Quants *const x[],
+                     TileDots dots[], Floats *const sums[]) {
+    Factors factors[TILE_VECTORS];
+    FOR_VECTORS(v, slices) factors[v] = factors_in(type, slices, group, v);
+    UNROLL for (int t = 0; t < tokens; t++) {
+        const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
+        FOR_VECTORS(v, slices) {
+            const Floats sum = with_offsets ? fused(factors[v].offset, total, sums[t][v]) : sums[t][v];
+            sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
+        }
+    }
+}
+
 /* sums[t * slices.count + i] += slice i . rows[t][index], for `tokens` tokens. */
 INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *const rows[], int64_t index,
                        PanelSums panel_sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
     /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
-    const int offsets_early = PARTIAL_BITS == 16 && !paired && !slices.of->in_place;
+    const int by_stages = PARTIAL_BITS == 16 && !paired && !slices.of->in_place;
+    const int offsets_early = by_stages && !is_centered(type);
     const Quants *x[STREAM_TOKENS];
     Floats *sums[STREAM_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++)
@@ -88,7 +107,7 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
     UNROLL for (int group = 0; group < groups; group++) {
         TileDots dots[STREAM_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices)
-            dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], 0);
+            dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], group * quads);
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
             add_quads(type, tokens, slices, group * quads + quad, x, dots);
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
@@ -100,20 +119,10 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
         }
         UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices) if (!paired) {
             Ints dot = widen(dots[t][v]);
-            if (offsets_early) keep_in_order(dot);
+            if (by_stages) keep_in_order(dot);
             dots[t][v] = dot;
         }
-
-        Factors factors[TILE_VECTORS];
-        FOR_VECTORS(v, slices) factors[v] = factors_in(type, slices, group, v);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
-            FOR_VECTORS(v, slices) {
-                const int has_offset = form_of(type) != WIDE && !offsets_early;
-                const Floats sum = has_offset ? fused(factors[v].offset, total, sums[t][v]) : sums[t][v];
-                sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
-            }
-        }
+        add_dots(type, tokens, slices, group, !is_centered(type) && !offsets_early, x, dots, sums);
         if (tokens > 1 && PANEL_VECTORS > 1) IN_ORDER(); /* with one vector to a panel, the sums do fit */
     }
 }

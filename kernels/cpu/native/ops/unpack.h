@@ -3,9 +3,9 @@
 #include "codebook.h"
 
 typedef enum {
-    WIDE,   /* weight = scale * (code - WIDE_ZERO), with 8-bit codes */
-    NARROW, /* weight = scale * code + offset, with codes below 32 */
-    HALVED, /* the same with codes below 64, and a scale and offset for each 16 columns */
+    WIDE,   /* 8-bit codes, with factors for each 32 columns */
+    NARROW, /* the same with codes below 32 */
+    HALVED, /* codes below 64, with factors for each 16 columns */
     PAIRED, /* as HALVED with codes below 128, so that only two quads at a time fit a 16-bit sum */
 } Form;
 
@@ -14,7 +14,10 @@ typedef Factors SliceFactors[2][PANEL_VECTORS]; /* for each group of columns tha
 /* 32 columns of a panel. Each word of `codes` is four columns of one row. */
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS];
-    SliceFactors factors;
+    union {
+        SliceFactors factors;
+        struct { Factors only_group[PANEL_VECTORS]; Ints crossed[PANEL_VECTORS]; }; /* once winograd.h has folded it */
+    };
 } Slice;
 
 INLINE Form form_of(WeightType type) {
@@ -22,6 +25,15 @@ INLINE Form form_of(WeightType type) {
     if (type == Q2_K || type == Q3_K || type == Q6_K || type == NVFP4 || type == IQ1_M) return HALVED;
     if (type == IQ3_XXS) return HALVED; /* it has one scale for 32 columns, but 6-bit codes */
     return is_iq2(type) ? PAIRED : NARROW;
+}
+
+/* A weight is scale * (code - zero_code) in these types, and scale * code + offset in the others. */
+INLINE int is_centered(WeightType type) {
+    return form_of(type) == WIDE || type == Q4_0 || type == Q5_0 || type == MXFP4 || type == Q6_K;
+}
+
+INLINE int zero_code(WeightType type) {
+    return form_of(type) == WIDE ? WIDE_ZERO : type == Q4_0 ? 8 : type == Q6_K ? 32 : 16;
 }
 
 INLINE int group_count(WeightType type) { return form_of(type) == HALVED || form_of(type) == PAIRED ? 2 : 1; }
@@ -39,8 +51,8 @@ INLINE Words nvfp4_nibbles(Fields f, int at, int quad) { return bits(word(f, at 
 static const uint8_t IQ4_VALUES[16] = {W(-127), W(-104), W(-83), W(-65), W(-49), W(-35), W(-22), W(-10),
                                        W(1),    W(13),   W(25),  W(38),  W(53),  W(69),  W(89),  W(113)};
 #undef W
-/* Twice each E2M1 value, plus 12. */
-static const uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+/* Twice each E2M1 value, plus 16. */
+static const uint8_t MXFP4_VALUES[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
 /* Q2_K's codes stay at their place in the byte, where that is below 64, and the scale makes up for it. */
 INLINE int q2_k_place(int s) { return s % 4 == 3 ? 0 : s % 4 * 2; }
@@ -125,14 +137,11 @@ INLINE Floats unpack_scale(WeightType type, Fields f, int s, int g) {
 
 INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scale) {
     switch (type) {
-    case Q4_0: return -8 * scale;
-    case Q5_0: return -16 * scale;
-    case MXFP4: case NVFP4: return -12 * scale;
+    case NVFP4: return -16 * scale;
     case Q1_0: return -half(f, 0);
     case Q2_0: case TQ1_0: return -scale;
     case TQ2_0: return -half(f, 64);
     case Q3_K: return -4 * scale;
-    case Q6_K: return -32 * scale;
     case Q4_1: case Q5_1: return half(f, 2);
     case Q2_K: return -half(f, 82) * nibble(word(f, g / 4 * 4), g % 4 * 2 + 1);
     case Q4_K: case Q5_K: return half(f, 2) * six_bit_factor(f, s, 1);
