@@ -54,6 +54,12 @@ INLINE int64_t query_head(const AttendJob *job, const QueryBlock *block, int64_t
     return cache_head * job->group + (block->first + q) % job->group;
 }
 
+/* Query q's own part of its row of `value`, which has heads of `size`. */
+INLINE float *query_floats(const AttendJob *job, const QueryBlock *block, int64_t cache_head, int q, Value value,
+                           int64_t size) {
+    return (float *)row_of(job->batch, value, query_row(job, block, q)) + query_head(job, block, cache_head, q) * size;
+}
+
 /* What query q of the block sees. */
 INLINE Query query_range(const AttendJob *job, const QueryBlock *block, int q) {
     const AttendOp *op = job->op;
@@ -76,10 +82,11 @@ static Pages prepare_queries(const AttendJob *job, const QueryBlock *block, int6
                              QueryVector *vectors) {
     const AttendOp *op = job->op;
     const int64_t size = op->cache.head_size;
+    const float *raw[BLOCK_QUERIES];
+    for (int q = 0; q < block->count; q++) fetch_head(raw[q] = query_floats(job, block, head, q, op->q, size), size);
     for (int q = 0; q < block->count; q++) {
         const int64_t row = query_row(job, block, q);
-        const float *raw = (float *)row_of(job->batch, op->q, row) + query_head(job, block, head, q) * size;
-        scale_floats(vectors[q], rotated(job->batch, &op->rope, row, raw, vectors[q], size), size, op->scale);
+        scale_floats(vectors[q], rotated(job->batch, &op->rope, row, raw[q], vectors[q], size), size, op->scale);
         queries[q] = query_range(job, block, q);
         queries[q].vector = vectors[q];
     }
@@ -111,8 +118,7 @@ static void attend_unit(const void *context, int64_t unit) {
 
     for (int q = 0; q < block->count; q++) {
         const Partial *whole = partial_at(job, wholes, q);
-        float *out = row_of(job->batch, op->out, query_row(job, block, q));
-        scale_floats(out + query_head(job, block, head, q) * size, whole->values, size, 1 / whole->total);
+        scale_floats(query_floats(job, block, head, q, op->out, size), whole->values, size, 1 / whole->total);
     }
 }
 

@@ -17,6 +17,11 @@ INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t
 /* The values that follow them: [PAGE_TOKENS, value_size]. */
 INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TOKENS * cache->head_size; }
 
+/* One head of many rows is short runs far apart, which other cores had last. Fetched together, their waits overlap. */
+INLINE void fetch_head(const float *head, int64_t size) {
+    for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(head + i);
+}
+
 /* Returns `out`, or x itself where there is no rope. */
 INLINE const float *rotated(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,
                             int64_t size) {
@@ -49,8 +54,12 @@ static void store_task(const void *context, int64_t task) {
     const Batch *batch = ((const StoreJob *)context)->batch;
     const StoreOp *op = ((const StoreJob *)context)->op;
     const int64_t size = op->cache.head_size, value_size = op->cache.value_size, head = task % op->cache.heads;
-    const int64_t first = task / op->cache.heads * PAGE_TOKENS;
-    for (int64_t row = first; row < MIN(first + PAGE_TOKENS, row_count(batch, op->k)); row++) {
+    const int64_t first = task / op->cache.heads * PAGE_TOKENS, end = MIN(first + PAGE_TOKENS, row_count(batch, op->k));
+    for (int64_t row = first; row < end; row++) {
+        fetch_head((float *)row_of(batch, op->k, row) + head * size, size);
+        if (!op->cache.latent) fetch_head((float *)row_of(batch, op->v, row) + head * value_size, value_size);
+    }
+    for (int64_t row = first; row < end; row++) {
         const Row *at = &batch->rows[ALL_ROWS][row];
         const int slot = at->position % PAGE_TOKENS;
         Half *keys = page_keys(batch, &op->cache, at->lane, head, at->position), halves[MAX_LATENT_SIZE];

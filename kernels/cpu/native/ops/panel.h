@@ -118,19 +118,20 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
     const int lines_per_slice = CEIL_DIV(panel_bytes(type, 256), 256 / SLICE_COLUMNS * LINE * passes);
     FOR_TILE(p) memset(sums + p * distance, 0, tokens * sizeof(PanelSums));
     for (int64_t start = 0; start < columns; start += most) {
+        const int64_t end = MIN(start + most, columns);
         Chunk chunks[TILE_PANELS];
         Lookahead ahead[TILE_PANELS];
         FOR_TILE(p) {
             Slice *own = unpacked + p * most / SLICE_COLUMNS;
-            chunks[p] = (Chunk){panels[p] + panel_bytes(type, start), own, start, MIN(most, columns - start)};
-            ahead[p] = (Lookahead){chunks[p].blocks + chunk_bytes, lines_per_slice};
+            chunks[p] = (Chunk){panels[p] + panel_bytes(type, start), own, start, end - start};
+            ahead[p] = (Lookahead){panels[p] + panel_bytes(type, end), lines_per_slice};
             prepare_chunk(matrix, chunks[p], folded, &ahead[p]);
         }
-        const uint8_t *enough = chunks->blocks + chunk_bytes + panel_bytes(type, chunks->columns);
+        const uint8_t *enough = *panels + panel_bytes(type, end) + chunk_bytes;
         for (int t = 0, left = tile_count, size; left; t += size, left--) {
             size = (tokens - t) / left; /* as even as can be, since a very small tile is slow */
             if (ahead->next >= enough) FOR_TILE(p) ahead[p].lines_per_slice = 0;
-            if (start + most >= columns) fetch_results(results, t, size);
+            if (end == columns) fetch_results(results, t, size);
             tiles[size](chunks, x + t, sums + t, distance, ahead);
         }
     }

@@ -10,7 +10,6 @@ enum {
     TILE_PANELS = PANEL_VECTORS == 1 ? 2 : 1, /* loading an activation is worth it only for two vectors of rows */
     TILE_VECTORS = TILE_PANELS * PANEL_VECTORS,
     STREAM_TOKENS = 8, /* the most that any instruction set streams in one pass */
-    LINE = 64,
 };
 
 typedef Floats PanelSums[PANEL_VECTORS];

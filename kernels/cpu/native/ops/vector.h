@@ -6,6 +6,8 @@
 #define keep_in_order keep
 #endif
 
+enum { LINE = 64 }; /* bytes of a cache line */
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
