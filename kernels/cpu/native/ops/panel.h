@@ -73,20 +73,17 @@ INLINE void run_tile(WeightType type, int folded, int tokens, const Chunk from[]
     static Tile *const name##_TILES[TILE_TOKENS + 1] = {                                                        \
         [2] = tile_##name##_2, tile_##name##_3, tile_##name##_4, tile_##name##_5};
 #define TILES(kind) NAMED_TILES(kind, kind, 0)
-TILES(F32) TILES(F16) TILES(BF16) TILES(Q8_0) TILES(IQ4_NL) TILES(Q4_0) TILES(Q5_0) TILES(Q6_K)
-TILES(Q4_K) TILES(Q2_K) TILES(IQ2_S)
+TILES(Q8_0) TILES(IQ4_NL) TILES(Q4_0) TILES(Q5_0) TILES(Q4_K) TILES(Q6_K) TILES(IQ2_S) TILES(F32) TILES(F16) TILES(BF16)
 NAMED_TILES(FOLDED_Q4_0, Q4_0, 1) NAMED_TILES(FOLDED_Q4_K, Q4_K, 1)
 
 static Tile *const *tiles_for(WeightType type, int folded) {
     if (!is_quantized(type)) return type == F32 ? F32_TILES : type == F16 ? F16_TILES : BF16_TILES;
     if (is_read_in_place(type)) return Q8_0_TILES;
     if (FOLDING_PAYS && folded) return type == Q4_0 ? FOLDED_Q4_0_TILES : FOLDED_Q4_K_TILES;
-    switch (form_of(type)) {
-    case WIDE: return IQ4_NL_TILES;
-    case NARROW: return !is_centered(type) ? Q4_K_TILES : type == Q4_0 ? Q4_0_TILES : Q5_0_TILES;
-    case HALVED: return is_centered(type) ? Q6_K_TILES : Q2_K_TILES;
-    default: return IQ2_S_TILES;
-    }
+    if (form_of(type) == NARROW && is_centered(type)) return type == Q4_0 ? Q4_0_TILES : Q5_0_TILES;
+    static Tile *const *const BY_FORM[] = {
+        [WIDE] = IQ4_NL_TILES, [NARROW] = Q4_K_TILES, [HALVED] = Q6_K_TILES, [PAIRED] = IQ2_S_TILES};
+    return BY_FORM[form_of(type)];
 }
 
 /* Rows at a fixed distance. */

@@ -9,8 +9,7 @@ typedef struct {
     float scale;
     float sum, half_sums[2]; /* of scale * bytes, to multiply the weights' offsets by */
     /* What a dot product starts at, so that the weights' zero code cancels: the partial sum of bytes * -(that code). */
-    int32_t narrow_start;   /* for a zero code of 8 */
-    int32_t half_starts[2]; /* for 32, one for each half */
+    int32_t narrow_start; /* for a zero code of 8 */
     union {
         int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
         struct {                        /* or, where a partial sum has 32 bits: */
@@ -120,8 +119,7 @@ static void quantize_slices(const float *row, Quants *out, int count) {
     const Floats steps = best_steps(x, range), scale = range.largest / steps;
     UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, steps * range.inverse);
 
-    const Ints halves[] = {sum_quads(words, QUADS / 2), sum_quads(words + QUADS / 2, QUADS / 2)};
-    const Ints low = widen(halves[0]), high = widen(halves[1]);
+    const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
     Words *field = words + QUADS;
     *field++ = (Words)scale;
     *field++ = (Words)(scale * to_floats(low + high));
@@ -129,7 +127,6 @@ static void quantize_slices(const float *row, Quants *out, int count) {
     *field++ = (Words)(scale * to_floats(high));
     const Ints whole = sum_quads(words, QUADS), narrow_start = times_partial(whole, -8);
     *field++ = (Words)narrow_start;
-    UNROLL for (int half = 0; half < 2; half++) *field++ = (Words)times_partial(halves[half], -32);
     if (PARTIAL_BITS == 16) {
         UNROLL for (int i = 0; i < QUADS; i += 2) *field++ = (Words)times_partial(sum_quads(words + i, 2), -WIDE_ZERO);
     } else {

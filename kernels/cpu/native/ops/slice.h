@@ -36,7 +36,6 @@ INLINE int goes_by_pairs(WeightType type) {
 INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
     if (!is_centered(type) || zero_code(type) == 0) return (Ints){0};
     if (form_of(type) == NARROW) return times_partial((Ints)splat_word(&x->narrow_start), zero_code(type) / 8);
-    if (form_of(type) == HALVED) return (Ints)splat_word(&x->half_starts[quad / (QUADS / 2)]);
     return (Ints)splat_word(PARTIAL_BITS == 16 ? &x->wide_starts[quad / 2] : &x->wide_start);
 }
 
@@ -106,7 +105,7 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
     UNROLL for (int group = 0; group < groups; group++) {
         TileDots dots[STREAM_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices)
-            dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], group * quads);
+            dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], 0);
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
             add_quads(type, tokens, slices, group * quads + quad, x, dots);
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {

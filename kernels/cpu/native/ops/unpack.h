@@ -29,12 +29,10 @@ INLINE Form form_of(WeightType type) {
 
 /* A weight is scale * (code - zero_code) in these types, and scale * code + offset in the others. */
 INLINE int is_centered(WeightType type) {
-    return form_of(type) == WIDE || type == Q4_0 || type == Q5_0 || type == MXFP4 || type == Q6_K;
+    return form_of(type) == WIDE || type == Q4_0 || type == Q5_0 || type == MXFP4;
 }
 
-INLINE int zero_code(WeightType type) {
-    return form_of(type) == WIDE ? WIDE_ZERO : type == Q4_0 ? 8 : type == Q6_K ? 32 : 16;
-}
+INLINE int zero_code(WeightType type) { return form_of(type) == WIDE ? WIDE_ZERO : type == Q4_0 ? 8 : 16; }
 
 INLINE int group_count(WeightType type) { return form_of(type) == HALVED || form_of(type) == PAIRED ? 2 : 1; }
 
@@ -142,6 +140,7 @@ INLINE Floats unpack_offset(WeightType type, Fields f, int s, int g, Floats scal
     case Q2_0: case TQ1_0: return -scale;
     case TQ2_0: return -half(f, 64);
     case Q3_K: return -4 * scale;
+    case Q6_K: return -32 * scale;
     case Q4_1: case Q5_1: return half(f, 2);
     case Q2_K: return -half(f, 82) * nibble(word(f, g / 4 * 4), g % 4 * 2 + 1);
     case Q4_K: case Q5_K: return half(f, 2) * six_bit_factor(f, s, 1);
