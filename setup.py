@@ -84,8 +84,11 @@ setup(
             "tokend.kernels.cpu._native",
             sources=sorted(map(str, NATIVE.rglob("*.c"))),
             depends=sorted(map(str, NATIVE.rglob("*.h"))),
-            # Without -ffp-contract=off the compiler may fuse a loop's body and not its tail.
-            extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread"],
+            extra_compile_args=[
+                *["-O3", "-g0", "-std=gnu11", "-fno-math-errno", "-pthread"],
+                "-ffp-contract=off",  # or the compiler may fuse a loop's body and not its tail
+                "-falign-functions=64",  # or a change to one kernel moves the others' speed by a few percent
+            ],
             extra_link_args=["-pthread"],
             libraries=["m"],
         )
