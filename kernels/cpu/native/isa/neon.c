@@ -1,7 +1,5 @@
 /* 64-bit Arm with the dot-product instructions. */
 #if defined(__aarch64__)
-#include <arm_neon.h>
-
 #include "target.h"
 
 #if defined(__linux__)
@@ -12,6 +10,12 @@ int tk_supports_neon(void) { return 1; }
 #else
 int tk_supports_neon(void) { return 0; }
 #endif
+
+/* Older versions of clang declare the dot products only if every function of the file may use them. */
+#if defined(__clang__) && __clang_major__ < 16 && !defined(__ARM_FEATURE_DOTPROD)
+#define __ARM_FEATURE_DOTPROD 1
+#endif
+#include <arm_neon.h>
 
 #if defined(__clang__)
 BEGIN_TARGET("dotprod")
