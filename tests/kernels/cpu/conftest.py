@@ -1,3 +1,4 @@
+import ctypes
 import functools
 
 import emulated_vnni
@@ -5,7 +6,7 @@ import pytest
 from digests import write_model
 
 from tokend.kernels.cpu import backend
-from tokend.kernels.cpu.library import instruction_sets
+from tokend.kernels.cpu.library import instruction_sets, library
 
 NATIVE_SETS = instruction_sets()
 EMULATED_SETS = [
@@ -26,10 +27,22 @@ def emulate(emulation, monkeypatch):
     )
 
 
+@pytest.fixture
+def folding(emulate, emulation, monkeypatch):
+    """`folding(True)` makes AVX-512 take Winograd's products, which it otherwise does only on AMD's CPUs."""
+    kernels = library()
+    if "avx512_vnni" not in NATIVE_SETS:
+        emulate("avx512_vnni")
+        kernels = ctypes.CDLL(emulation("avx512_vnni"))
+    return functools.partial(monkeypatch.setattr, ctypes.c_int.in_dll(kernels, "tk_avx512_folds"), "value")
+
+
 @pytest.fixture(params=NATIVE_SETS + EMULATED_SETS)
 def instruction_set(request, emulate, monkeypatch):
     if request.param not in NATIVE_SETS:
         emulate(request.param)
+    if request.param == "avx512_vnni":
+        request.getfixturevalue("folding")(True)  # the way that has more to overflow
     monkeypatch.setenv("TOKEND_ISA", request.param)
     monkeypatch.setattr(backend, "_passes_trial", lambda *_: True)  # or AVX2 would stand in for faulty kernels
     return request.param

@@ -64,25 +64,34 @@ def test_the_least_fault_in_any_weight_type_fails_the_trial(faults, kind):
     assert trial.matches_avx2("avx512_vnni", graph) and not trial.matches_avx2("avx_vnni", graph)
 
 
+def many_tokens(name, kind):
+    shard = CpuShard(case_graph(f"product-{kind}"), range(1), 2, instruction_set=name)
+    return run_contexts(shard, [[position % VOCAB for position in range(40)]], [17, 23])
+
+
+@pytest.mark.parametrize("folds", [False, True])
 @pytest.mark.parametrize("kind", QUANTIZED)
-def test_avx512_gives_the_same_bits_whether_or_not_it_folds(emulate, emulation, kind):
-    """A CPU takes only one of the two ways, by its maker."""
-    kernels = library.library()
-    if "avx512_vnni" not in library.instruction_sets():
-        emulate("avx512_vnni")
-        kernels = ctypes.CDLL(emulation("avx512_vnni"))
-    folds = ctypes.c_int.in_dll(kernels, "tk_avx512_folds")
-    graph, context = case_graph(f"product-{kind}"), [position % VOCAB for position in range(40)]
+def test_avx512_gives_the_same_bits_whether_or_not_it_folds(folding, folds, kind):
+    folding(folds)
+    assert_same_bits(many_tokens("avx512_vnni", kind), many_tokens("avx2", kind))
 
-    def run(name):
-        return run_contexts(CpuShard(graph, range(1), 2, instruction_set=name), [context], [17, 23])
 
-    own = folds.value
-    try:
-        for folds.value in (0, 1):
-            assert_same_bits(run("avx512_vnni"), run("avx2"))
-    finally:
-        folds.value = own
+@pytest.mark.parametrize(("kind", "can_fold"), [("Q4_0", True), ("Q4_K", True), ("Q5_K", False)])
+def test_codes_of_four_bits_are_folded(faults, emulation, kind, can_fold, monkeypatch):
+    """Only faulty byte products can show it, since the two ways take different ones."""
+    faults["avx512_vnni"].value = 1
+    [(folded, _)] = many_tokens("avx512_vnni", kind)
+    monkeypatch.setattr(ctypes.c_int.in_dll(ctypes.CDLL(emulation("avx512_vnni")), "tk_avx512_folds"), "value", 0)
+    [(plain, _)] = many_tokens("avx512_vnni", kind)
+    assert (folded.tobytes() != plain.tobytes()) == can_fold
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
+def test_only_amd_folds():
+    if not hasattr(library.library(), "tk_avx512_folds"):
+        pytest.skip("the compiler lacks AVX-512")
+    folds = ctypes.c_int.in_dll(library.library(), "tk_avx512_folds").value
+    assert folds == ("AuthenticAMD" in Path("/proc/cpuinfo").read_text())
 
 
 def test_the_fastest_that_passes_is_used(faults, monkeypatch):

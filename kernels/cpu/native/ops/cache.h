@@ -17,7 +17,8 @@ INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t
 /* The values that follow them: [PAGE_TOKENS, value_size]. */
 INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TOKENS * cache->head_size; }
 
-/* One head of many rows is short runs far apart, which other cores had last. Fetched together, their waits overlap. */
+/* A task reads one head from each of many rows, which lie far apart and which other cores may have written. It fetches
+   them all first, so that the waits overlap. */
 INLINE void fetch_head(const float *head, int64_t size) {
     for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(head + i);
 }

@@ -14,10 +14,12 @@ typedef struct {
         int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
         struct {                        /* or, where a partial sum has 32 bits: */
             int32_t wide_start;         /* one for all the quads */
-            int32_t folded_starts[2];   /* for 0 and for 8, less the bytes' cross products */
+            int32_t folded_starts[2];   /* for zero codes of 0 and 8, less the bytes' cross products */
         };
     };
 } Quants;
+
+_Static_assert(sizeof(Quants) == 68, "QUANTS_BYTES in abi.py must be the same");
 
 INLINE Ints times_partial(Ints partial, int factor) {
     return PARTIAL_BITS == 16 ? (Ints)((UnsignedShorts)partial * (uint16_t)factor) : partial * factor;
@@ -26,13 +28,13 @@ INLINE Ints times_partial(Ints partial, int factor) {
 typedef struct { Floats largest, inverse, most_steps; } Range;
 
 /* The largest magnitude, and the most steps that it can span while 16-bit partial sums stay exact:
-   - a value is at most 127;
+   - a magnitude is at most 127;
    - two neighbours add up to at most 128, so their products with unsigned bytes do not saturate;
    - they and the two that lie a quad further have magnitudes that add up to at most 255. So the products of all four
      with signed bytes fit, however their sum wraps on the way.
-   Also, winograd.h adds a code below 16 to each value, so none may exceed +112. `largest` is therefore negated if
-   that makes the farthest value round to a negative byte.
-   It is NaN if a value is not finite, which rounding would hide. */
+   Also, winograd.h adds a code below 16 to each value, so none may exceed +112. To lose the least by that, the value
+   of largest magnitude always becomes a negative byte: if it is positive, `largest` and so the scale are negative.
+   `largest` is NaN if a value is not finite, which rounding would hide. */
 INLINE Range find_range(const Floats x[SLICE_COLUMNS]) {
     const float least = 1e-30f; /* a slice of smaller values counts as zeros */
     Floats highest = {0}, lowest = {0}, pairs = {0}, fours = {0}, poison = {0};

@@ -12,13 +12,15 @@
 #define FOLDING_PAYS 0
 #endif
 
-/* Whether the type is narrow and its codes are below 16, so that one plus an activation is still a byte. */
+/* Whether the type is narrow and its codes are below 16, so that the sum of a code and an activation fits a byte.
+   Q4_0 is the only centered one: another would need a tile and a folded start for its own zero code. */
 INLINE int can_fold(WeightType type) {
     return type == Q4_0 || type == Q4_1 || type == Q4_K || type == Q2_0 || type == Q1_0 || type == TQ2_0 ||
            type == TQ1_0;
 }
 
-/* Readies an unpacked slice. The first quad of each pair goes to the unsigned side, so it is raised by 128. */
+/* Readies an unpacked slice. A byte product takes one side unsigned, so the first quad of each pair is raised by 128.
+   What that adds to the sum is a part of the cross products. */
 INLINE void fold(Slice *slice) {
     FOR_PANEL(v) {
         Words codes[QUADS];
