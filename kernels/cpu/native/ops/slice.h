@@ -95,8 +95,9 @@ INLINE void add_dots(WeightType type, int tokens, Sources slices, int group, int
 INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *const rows[], int64_t index,
                        PanelSums panel_sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
-    /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
+    /* A tile of 16-bit sums widens them all before it scales any. */
     const int by_stages = PARTIAL_BITS == 16 && !paired && !slices.of->in_place;
+    /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
     const int offsets_early = by_stages && !is_centered(type);
     const Quants *x[STREAM_TOKENS];
     Floats *sums[STREAM_TOKENS];
