@@ -8,6 +8,7 @@
 #pragma once
 #include "slice.h"
 
+/* Code that is told whether to fold tests this again, so that the other instruction sets compile no folded kernels. */
 #ifndef FOLDING_PAYS
 #define FOLDING_PAYS 0
 #endif
