@@ -1,7 +1,7 @@
 """Guesses from earlier replies: the entries of a `ReplyTable` that are most like the present vote for the next token.
 
-The weights were fitted to SmolLM2's answers. They only rank the candidates: the chance that a guess is given is
-measured as the daemon runs, so it suits any model.
+The decode's own last step votes too. The weights were fitted to SmolLM2's answers. They only rank the
+candidates: the chance that a guess is given is measured as the daemon runs, so it suits any model.
 """
 
 import math
@@ -11,12 +11,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
+from tokend.daemon.decoding.speculation import last_step
 from tokend.daemon.decoding.speculation.estimates import AcceptanceRate, StepCosts, follow
 from tokend.daemon.decoding.speculation.noise import gumbel_noise
 from tokend.daemon.decoding.speculation.reply_learning import VOTE_TEMPERATURE, Archive, Learner
 from tokend.daemon.decoding.speculation.reply_table import RANKED, SKETCH_BITS, TAIL, Sketch, sketched_columns
 from tokend.daemon.decoding.speculation.source import Ask, Guess, Proposer, Source, Verified
 from tokend.daemon.protocol.commands import SamplingCommand
+from tokend.kernels.sampling import Pick
 from tokend.kernels.weights import Floats
 
 # An entry votes once for each n-gram that matches, with a weight of exp(base + slope * likeness). Likeness is 1 for
@@ -29,7 +31,7 @@ _HOTTEST = 10.0  # a temperature at which the noise alone decides, and its expon
 _RIVAL_WEIGHT = 0.5  # times the odds of another source's guess
 _DOUBT = 1.0  # the weight of all the tokens that nobody votes for
 _SAME = 0.92  # the likeness from which an entry is taken to be of this very text
-_STRANGER_TRUST = 0.3  # in the first voter's sketch, after a token that another source guessed
+_STRANGER_TRUST = 0.3  # in the last real sketch, after a token that no entry voted for
 
 _CLASSES = 10  # of a guess's share of the votes
 _SAME_PRIOR = 0.9
@@ -50,6 +52,7 @@ class Recall(Proposer):
         self._teaches = command.disk_cache
         self._rates = source.rates[self._temperature > 0]
         self._before: Floats | None = None  # columns of the hidden row that gave the newest token
+        self._last_picks: Sequence[Pick] = ()  # of that row, and of the rejected ones after it
         # The rows of a draft have not run. So for each candidate, the entry that voted most for it lends its own
         # sketch, which is trusted as far as that entry was alike.
         self._lenders: dict[int, tuple[int, float]] = {}
@@ -73,15 +76,19 @@ class Recall(Proposer):
         if self._before is None or len(draft) != len(self._guessed):
             return None
         table = self._learner.table
-        if draft:
-            lender, trust = self._lenders.get(draft[-1]) or (next(iter(self._lenders.values()))[0], _STRANGER_TRUST)
+        if draft and draft[-1] in self._lenders:
+            lender, trust = self._lenders[draft[-1]]
             votes = self._vote(table.sketches[lender], draft, trust)
         else:
-            votes = self._vote(table.sketch(self._before), draft, 1.0)
-        if not votes:
+            votes = self._vote(table.sketch(self._before), draft, _STRANGER_TRUST if draft else 1.0)
+        picks = self._last_picks[len(draft) :]
+        if not (votes or picks):
             return None
         if rival is not None:
             votes[rival.token] = votes.get(rival.token, 0.0) + _RIVAL_WEIGHT * rival.chance / (1.01 - rival.chance)
+        _, best_likeness = next(iter(self._lenders.values()), (0, 0.0))
+        if best_likeness < _SAME:  # a memory of this very text knows better
+            last_step.add_votes(votes, picks, (draft or self._context)[-1])
         token = max(votes, key=votes.__getitem__)
         same = token in self._lenders and self._lenders[token][1] >= _SAME
         share = votes[token] / (sum(votes.values()) + _DOUBT)
@@ -102,7 +109,7 @@ class Recall(Proposer):
             # A rejected row is as true as any other: it says what would follow the token that was guessed.
             tokens = [*self._tail(rows.position + 1), *rows.draft]
             self._learner.note(self._before, columns, tokens, rows.picks, greedy=not self._temperature)
-        self._before = columns[rows.num_kept - 1]
+        self._before, self._last_picks = columns[rows.num_kept - 1], rows.picks[rows.num_kept - 1 :]
 
     def close(self) -> None:
         if self._before is not None:
@@ -114,6 +121,7 @@ class Recall(Proposer):
     def _vote(self, before: Sketch, draft: Sequence[int], trust: float) -> dict[int, float]:
         table, length = self._learner.table, len(self._context)
         found = table.neighbours(before, [*self._tail(length), *draft[-TAIL:]][-TAIL:])
+        self._lenders = lenders = {}
         if found is None:
             return {}
         indexes, distances = found
@@ -128,7 +136,6 @@ class Recall(Proposer):
         else:
             tokens, shares = table.tokens[voters, :_GREEDY_RANKED], table.shares[voters, :_GREEDY_RANKED]
         votes: dict[int, float] = {}
-        self._lenders = lenders = {}
         least = 0.0
         ballots = voters.tolist(), distances[order].tolist(), tokens.tolist(), shares.tolist()
         for voter, distance, choices, parts in zip(*ballots, strict=True):

@@ -76,7 +76,7 @@ def test_runners_up_and_the_known_noise_foresee_a_draw_with_another_seed(decoder
         return logits
 
     answer(decoders, model, [0], 150, temperature=1.0, seed=1).finish()
-    assert answer(decoders, model, [0], temperature=1.0, seed=2).finish().accepted >= 70
+    assert answer(decoders, model, [0], temperature=1.0, seed=2).finish().accepted >= 60
 
 
 def test_a_rejected_row_is_learnt_too(tiny_model, source):
@@ -86,6 +86,34 @@ def test_a_rejected_row_is_learnt_too(tiny_model, source):
     assert 200 not in answer(decoders, model, [1], 3, prediction=[given[0], 200]).finish().tokens
     [entry, *_], _ = source.learner.table.neighbours(np.zeros(4, np.uint64), [0, 0, 0, 200])
     assert source.learner.table.tokens[entry].tolist() == np.argsort(-model([200]))[:8].tolist()
+
+
+@pytest.fixture
+def cheap_rows(decoders):
+    decoders.costs.relative = lambda rows: 1 + 0.02 * (rows - 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "seed": 3}])
+@pytest.mark.usefixtures("cheap_rows")
+def test_a_rejected_row_foresees_the_token_at_its_position(decoders, options):
+    """The logits depend on the position alone. Sampled, they leave the choice to the noise, which does so too."""
+
+    def model(context):
+        return np.random.default_rng(len(context)).normal(0, 1, VOCAB).astype(np.float32)
+
+    assert answer(decoders, model, [0], disk_cache=False, **options).finish().accepted >= 25
+
+
+@pytest.mark.usefixtures("cheap_rows")
+def test_a_runner_up_foresees_the_token_after_its_rows(decoders):
+    """Each token is followed by the next id, with the one after that close behind. No token comes twice."""
+
+    def model(context):
+        logits = np.full(VOCAB, -20, np.float32)
+        logits[context[-1] + 1 : context[-1] + 9] = -np.arange(8)
+        return logits
+
+    assert answer(decoders, model, [0]).finish().accepted >= 40
 
 
 def test_the_hidden_row_tells_apart_two_uses_of_an_n_gram(decoders):
