@@ -15,11 +15,17 @@ enum {
     NANOSECONDS_BEFORE_SLEEPING = 3000000, /* outlasts Python's work between two steps */
     STACK_BYTES = 1 << 20,
     OWN_LINE = 128,
+    FETCHED_LINE = 64,
+    LINES_PER_LOOK = 16,      /* that an idle worker prefetches, before it looks for a job again */
+    MOST_FETCHED = 512 << 10, /* bytes, which must stay in the second-level cache */
     SHARES = 3, /* a claim takes at most one of so many parts of a queue, so that the threads end together */
 };
 
 typedef struct {
     _Alignas(OWN_LINE) _Atomic uint64_t tasks; /* end << 32 | next */
+    /* A span for the worker to prefetch. Its two halves may be of different spans, since a prefetch cannot fault. */
+    _Atomic uintptr_t upcoming;
+    _Atomic int64_t upcoming_bytes;
     ThreadPool *pool;
 } Queue;
 
@@ -79,6 +85,16 @@ static void work(ThreadPool *pool, int self) {
     if (finished) atomic_fetch_sub(&pool->unfinished, finished);
 }
 
+typedef struct { uintptr_t next; int64_t left; } Prefetch;
+
+static void prefetch_until_job(ThreadPool *pool, unsigned seen, Queue *queue, Prefetch *ahead) {
+    const uintptr_t upcoming = atomic_exchange(&queue->upcoming, 0);
+    if (upcoming) *ahead = (Prefetch){upcoming, atomic_load(&queue->upcoming_bytes)};
+    while (ahead->left > 0 && atomic_load(&pool->job) == seen)
+        for (int i = 0; i < LINES_PER_LOOK; i++, ahead->next += FETCHED_LINE, ahead->left -= FETCHED_LINE)
+            __builtin_prefetch((const void *)ahead->next);
+}
+
 static void await_job(ThreadPool *pool, unsigned seen) {
     int64_t deadline = 0;
     for (int spins = 0; atomic_load(&pool->job) == seen; spins++) {
@@ -97,7 +113,9 @@ static void await_job(ThreadPool *pool, unsigned seen) {
 static void *worker(void *argument) {
     Queue *queue = argument;
     ThreadPool *pool = queue->pool;
+    Prefetch ahead = {0};
     for (unsigned seen = 0;;) {
+        prefetch_until_job(pool, seen, queue, &ahead);
         await_job(pool, seen);
         seen = atomic_load(&pool->job);
         work(pool, (int)(queue - pool->queues));
@@ -131,6 +149,17 @@ ThreadPool *tk_threads_start(int count) {
 
 int thread_count(const ThreadPool *pool) { return pool->count; }
 
+static uint64_t first_task(const ThreadPool *pool, int64_t count, int thread) { return count * thread / pool->count; }
+
+void prefetch_when_idle(ThreadPool *pool, int64_t count, FirstReads *reads, const void *context) {
+    for (int i = 1; i < pool->count; i++) {
+        const Span span = reads(context, first_task(pool, count, i), first_task(pool, count, i + 1));
+        const int64_t bytes = span.bytes < MOST_FETCHED ? span.bytes : MOST_FETCHED;
+        atomic_store_explicit(&pool->queues[i].upcoming_bytes, bytes, memory_order_relaxed);
+        atomic_store_explicit(&pool->queues[i].upcoming, (uintptr_t)span.first, memory_order_release);
+    }
+}
+
 void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context) {
     if (count <= 1 || pool->count == 1) {
         range(context, 0, count);
@@ -142,7 +171,7 @@ void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *r
     pool->context = context;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     for (int i = 0; i < pool->count; i++) {
-        uint64_t first = count * i / pool->count, end = count * (i + 1) / pool->count;
+        const uint64_t first = first_task(pool, count, i), end = first_task(pool, count, i + 1);
         atomic_store_explicit(&pool->queues[i].tasks, end << 32 | first, memory_order_release);
     }
     atomic_fetch_add(&pool->job, 1);

@@ -19,3 +19,12 @@ void parallel_for(ThreadPool *pool, int64_t count, Task *task, const void *conte
 /* The same for tasks that are quicker in a row. Threads that share a job take about `most` of them at a time, and fewer
    towards its end. A call may get any number. */
 void parallel_ranges(ThreadPool *pool, int64_t count, int64_t most, TaskRange *range, const void *context);
+
+typedef struct { const uint8_t *first; int64_t bytes; } Span;
+
+/* The memory that a thread reads first, if it is given the tasks from `first` up to `end`. */
+typedef Span FirstReads(const void *context, int64_t first, int64_t end);
+
+/* Announces the `count` tasks of some later job. Once the next job is over, each worker prefetches its first reads for
+   as long as it would otherwise wait. `reads` is called at once, on this thread. */
+void prefetch_when_idle(ThreadPool *pool, int64_t count, FirstReads *reads, const void *context);

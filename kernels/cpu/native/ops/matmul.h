@@ -174,11 +174,17 @@ static void product_task(const Product *product, int64_t task) {
     }
 }
 
+/* Searches on from `product`. */
+INLINE const Product *product_of(const Products *all, const Product *product, int64_t task) {
+    while (product + 1 < all->products + all->count && product[1].first_task <= task) product++;
+    return product;
+}
+
 static void product_tasks(const void *context, int64_t task, int64_t end) {
     const Products *all = context;
     const Product *product = all->products;
     for (int64_t count; task < end; task += count) {
-        while (product + 1 < all->products + all->count && product[1].first_task <= task) product++;
+        product = product_of(all, product, task);
         const int64_t own = task - product->first_task;
         count = goes_by_runs(product) ? MIN(MIN(end - task, RUN_PANELS), product->tasks_per_block - own) : 1;
         if (goes_by_runs(product)) stream_run(product, own, count);
@@ -186,23 +192,40 @@ static void product_tasks(const void *context, int64_t task, int64_t end) {
     }
 }
 
-static void run_products(const Batch *batch, Product *products, int count) {
-    int64_t panels = 0, tasks = 0, in_a_row = 1;
+/* Only a run of panels is read from front to back. */
+static Span first_weights(const void *context, int64_t task, int64_t end) {
+    const Products *all = context;
+    const Product *product = product_of(all, all->products, task);
+    if (task == end || !goes_by_runs(product)) return (Span){0};
+    const Matrix *matrix = product->matrix;
+    const int64_t own = task - product->first_task, panels = MIN(end - task, product->tasks_per_block - own);
+    return (Span){weights_of(product, (Part){matrix, own}), panels * panel_bytes(matrix->type, matrix->columns)};
+}
+
+/* Gives each product its tasks, and returns how many they have together. */
+static int64_t number_tasks(const Batch *batch, Product *products, int count) {
+    int64_t panels = 0, tasks = 0;
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
     const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
         const int streams = CEIL_DIV(STREAMS, matrix_count(product));
         const int64_t per_task = stream_passes(product) ? MIN(most, streams) : TILE_PANELS;
-        if (goes_by_runs(product)) in_a_row = RUN_PANELS;
         product->first_task = tasks;
         product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);
         tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);
     }
+    return tasks;
+}
+
+static void run_products(const Batch *batch, Product *products, int count) {
+    const int64_t tasks = number_tasks(batch, products, count);
+    int64_t in_a_row = 1;
+    for (int i = 0; i < count; i++)
+        if (goes_by_runs(&products[i])) in_a_row = RUN_PANELS;
     parallel_ranges(batch->threads, tasks, in_a_row, product_tasks, &(Products){products, count});
 }
 
-static void run_project(const Batch *batch, const ProjectOp *op) {
-    Product products[MAX_PROJECTIONS];
+static void list_products(const Batch *batch, const ProjectOp *op, Product products[MAX_PROJECTIONS]) {
     for (int i = 0; i < op->count; i++) {
         const Projection *projection = &op->projections[i];
         products[i] = (Product){
@@ -216,5 +239,17 @@ static void run_project(const Batch *batch, const ProjectOp *op) {
             .out = strided(batch, projection->out),
         };
     }
+}
+
+static void run_project(const Batch *batch, const ProjectOp *op) {
+    Product products[MAX_PROJECTIONS];
+    list_products(batch, op, products);
     run_products(batch, products, op->count);
+}
+
+static void announce_project(const Batch *batch, const ProjectOp *op) {
+    Product products[MAX_PROJECTIONS];
+    list_products(batch, op, products);
+    const int64_t tasks = number_tasks(batch, products, op->count);
+    prefetch_when_idle(batch->threads, tasks, first_weights, &(Products){products, op->count});
 }

@@ -33,11 +33,19 @@ static void run_op(const Batch *batch, const Op *op) {
     }
 }
 
+/* In a decode, memory would idle between two products while one thread does the small ops. So the others are told which
+   weights come next. Experts in between would push those out of the cache again. */
+static void announce_next_project(const Batch *batch, const Op *op, const Op *end) {
+    while (op < end && op->kind != OP_PROJECT && op->kind != OP_EXPERTS) op++;
+    if (op < end && op->kind == OP_PROJECT) announce_project(batch, op->arguments);
+}
+
 RunPlan RUN_PLAN;
 
 int64_t RUN_PLAN(const Op *ops, int64_t next, int64_t end, const Batch *batch, const int32_t *interrupt) {
     while (next < end) {
         const Op *op = &ops[next++];
+        if (STREAMS == 1 && op->kind == OP_PROJECT) announce_next_project(batch, op + 1, ops + end);
         run_op(batch, op);
         /* Attention follows its store at once: in an encoder, another step would overwrite the same pages. */
         if (op->kind != OP_STORE && interrupt && __atomic_load_n(interrupt, __ATOMIC_RELAXED)) break;
