@@ -10,6 +10,9 @@ enum {
     STRIP_VECTORS = 4,                /* the most that a query has of them */
     TILE_QUERIES = 6,
     BLOCK_QUERIES = 8 * TILE_QUERIES, /* they share a page's conversion to floats */
+    /* The fewest tiles that repay that conversion. Zen 2 converts a vector at the cost of two multiply-adds, while
+       Zen 5 does it beside them, and a copy would only keep it from computing as the page arrives. */
+    COPYING_TILES = LANES == 16 ? 5 : 2,
     LINE_HALVES = 32,
 };
 
@@ -24,8 +27,7 @@ INLINE PerRow moved(PerRow rows, int64_t row, int64_t column) {
     return (PerRow){rows.first + row * rows.stride + column, rows.stride};
 }
 
-/* The keys or the values of one page, in rows of `width`: as they are stored, or a copy as floats. Converting a vector
-   costs as much as two multiply-adds, so the copy pays as soon as two tiles read it. */
+/* The keys or the values of one page, in rows of `width`: as they are stored, or a copy as floats. */
 typedef struct {
     int is_copy;
     const Half *halves;
@@ -158,11 +160,12 @@ INLINE Seen seen_by_all(const Seen *seen, int first, int tile) {
     return (Seen){seen[first + tile - 1].from, MAX(seen[first + tile - 1].from, seen[first].to)};
 }
 
-/* Whole tiles of TILE_QUERIES read copies of the pages, and one smaller tile reads them in place. */
-INLINE void attend_tiles(int tile, int tiles, const Pages *pages, const Query *queries, int64_t start,
+/* `tiles` tiles of `tile` queries each, which take turns with a page or with one copy of it. */
+INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, const Query *queries, int64_t start,
                          Partial *const partials[]) {
-    const int count = tile * tiles, is_copy = tile == TILE_QUERIES;
+    const int count = tile * tiles;
     const int64_t size = pages->cache->head_size, value_size = pages->cache->value_size;
+    if (count < 1) __builtin_unreachable(); /* or GCC warns that `seen` may be unset */
     Seen seen[BLOCK_QUERIES];
     for (int q = 0; q < count; q++)
         seen[q] = (Seen){MAX(0, queries[q].from - start), MIN(SEGMENT, queries[q].to - start)};
@@ -174,7 +177,7 @@ INLINE void attend_tiles(int tile, int tiles, const Pages *pages, const Query *q
         __builtin_prefetch(keys_at(pages, start + page));
         __builtin_prefetch(values_at(pages, start + page));
     }
-    _Alignas(64) Scores scores[is_copy ? BLOCK_QUERIES : TILE_QUERIES];
+    _Alignas(64) Scores scores[tile == TILE_QUERIES ? BLOCK_QUERIES : TILE_QUERIES];
     _Alignas(64) float copy[is_copy ? PAGE_TOKENS * MAX(size, value_size) + LANES : 1];
     const PerRow vectors = {queries->vector, sizeof(QueryVector) / sizeof(float)};
     const PerRow weights = {*scores, sizeof(Scores) / sizeof(float)};
@@ -222,13 +225,15 @@ INLINE void attend_tiles(int tile, int tiles, const Pages *pages, const Query *q
 static void attend_tiled(const Pages *pages, const Query *queries, int count, int64_t start,
                          Partial *const partials[]) {
     const int tiles = count / TILE_QUERIES;
-    int q = 0;
-    if (tiles > 1) attend_tiles(TILE_QUERIES, tiles, pages, queries, start, partials), q = tiles * TILE_QUERIES;
+    int q = tiles * TILE_QUERIES;
+    if (tiles >= COPYING_TILES) attend_tiles(TILE_QUERIES, tiles, 1, pages, queries, start, partials);
+    else if (tiles > 0 && LANES == 16) attend_tiles(TILE_QUERIES, tiles, 0, pages, queries, start, partials);
+    else q = 0; /* in place, the narrower sets take smaller tiles */
     for (int tile; q < count; q += tile) {
         const int left = count - q;
-        if (left == 1) attend_tiles(tile = 1, 1, pages, queries + q, start, partials + q);
-        else if (left == 2) attend_tiles(tile = 2, 1, pages, queries + q, start, partials + q);
-        else if (left % 4) attend_tiles(tile = 3, 1, pages, queries + q, start, partials + q);
-        else attend_tiles(tile = 4, 1, pages, queries + q, start, partials + q);
+        if (left == 1) attend_tiles(tile = 1, 1, 0, pages, queries + q, start, partials + q);
+        else if (left == 2) attend_tiles(tile = 2, 1, 0, pages, queries + q, start, partials + q);
+        else if (left % 4) attend_tiles(tile = 3, 1, 0, pages, queries + q, start, partials + q);
+        else attend_tiles(tile = 4, 1, 0, pages, queries + q, start, partials + q);
     }
 }
