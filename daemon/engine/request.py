@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 from msgspec import Struct
 
 from tokend.daemon.protocol.commands import BaseCommand
-from tokend.daemon.protocol.events import CommandEvent, Done
+from tokend.daemon.protocol.events import CommandEvent, Done, Token
 
 if TYPE_CHECKING:
     from tokend.daemon.engine.scheduling.sequences import Sequence
@@ -25,9 +25,12 @@ class Priority(IntEnum):
 
 
 class Sink(Protocol):
-    """Takes one command's events, and gives them its `id`. The last is `done` or `error`. Neither method may block."""
+    """Takes one command's events, and gives them its `id`. The last is `done` or `error`. No method may block."""
 
     def send(self, event: CommandEvent) -> None: ...
+
+    def send_tokens(self, tokens: abc.Sequence[Token]) -> None:
+        """Those of one step, together: each write wakes the client, which then takes a core from the engine."""
 
     def congested(self) -> bool:
         """While true, the request is not advanced. Call `Engine.wake` when it stops being so."""

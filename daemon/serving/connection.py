@@ -3,11 +3,12 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 
 from tokend.daemon.engine.request import Request
 from tokend.daemon.faults import error_event
 from tokend.daemon.protocol import commands, limits
-from tokend.daemon.protocol.events import CommandEvent, Done, Error, encode_line
+from tokend.daemon.protocol.events import CommandEvent, Done, Error, Token, encode_line
 from tokend.daemon.protocol.parsing import Line, LineSplitter, Parsed, parse_line
 from tokend.daemon.service import BaseService
 from tokend.daemon.serving.daemon_io import DaemonIO
@@ -28,13 +29,21 @@ class LineSink:
         self._connection = connection
 
     def send(self, event: CommandEvent) -> None:
-        event.id = self.id
-        if self.id is None:
-            event.line = self.line
+        self._address(event)
         if isinstance(event, Done | Error):
             self._connection.conclude(self, event)
         else:
             self._connection.io.send(event)
+
+    def send_tokens(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            self._address(token)
+        self._connection.io.send(*tokens)
+
+    def _address(self, event: CommandEvent) -> None:
+        event.id = self.id
+        if self.id is None:
+            event.line = self.line
 
 
 class Connection:

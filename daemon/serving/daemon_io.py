@@ -139,8 +139,8 @@ class DaemonIO:
             except OSError as failure:
                 raise IOFailure(f"cannot read commands: {failure.strerror}; give stdin a pipe or a file") from None
 
-    def send(self, event: object) -> None:
-        self.outbox.send(encode_line(event))
+    def send(self, *events: object) -> None:
+        self.outbox.send(b"".join(map(encode_line, events)))
 
 
 class Stderr:

@@ -163,6 +163,10 @@ class Call:
         else:
             self.error, self.endings = event, 1
 
+    def send_tokens(self, tokens):
+        for token in tokens:
+            self.send(token)
+
     def congested(self):
         return self.slow
 

@@ -303,8 +303,8 @@ class DecodeSequence(Sequence):
 
     def take(self, advance: Advance) -> None:
         self.tokens.extend(advance.tokens)
-        for event in advance.events:
-            self.request.sink.send(event)
+        if advance.events:
+            self.request.sink.send_tokens(advance.events)
 
 
 class ScoreSequence(Sequence):

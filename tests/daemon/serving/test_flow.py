@@ -3,12 +3,13 @@
 import json
 import os
 import select
+import socket
 import subprocess
 import threading
 from pathlib import Path
 
 import pytest
-from wire import ENDLESS, PATIENCE, Daemon, lines, serve_command
+from wire import ENDLESS, PATIENCE, Daemon, lines, pipe, serve_command
 
 from tokend.daemon.protocol import limits
 from tokend.daemon.serving.daemon_io import Outbox
@@ -32,6 +33,21 @@ def test_cancel_gets_through_ten_thousand_waiting_lines(model):
         assert daemon.call("cancel", target="q9999")["found"]
         assert daemon.wait("q9999")["finish"] == "cancelled" and not daemon.sent_for("done", blocker)
         assert daemon.call("generate", text="x", max_tokens=1, priority="interactive")["position"] == 2
+
+
+@linux_only
+def test_the_tokens_of_one_step_leave_in_one_write(model):
+    """A socket of packets keeps the writes apart. A prediction's first four tokens are always tried together."""
+    command = {"op": "generate", "text": "x", "max_tokens": 6, "ignore_eos": True}
+    _, [plain] = pipe(model, [command])
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            script = lines(command | {"prediction": plain["tokens"]})
+            subprocess.run(serve_command(model), input=script, stdout=theirs, timeout=PATIENCE, check=True)
+        writes = [list(map(json.loads, packet.splitlines())) for packet in iter(lambda: ours.recv(1 << 16), b"")]
+    *_, last_step, _done = writes
+    assert [event["token"] for event in last_step[-5:]] == plain["tokens"][1:]
 
 
 def test_a_whole_script_may_be_written_before_anything_is_read(model):
