@@ -11,11 +11,14 @@ from tokend.kernels.sampling import Pick
 
 # In the units of memory.py's votes, and fitted with them.
 _DRAWN_VOTE, _RANKED_VOTE = 0.05, 0.005
-_RANKED_FACTOR = 3.0
+_RANKED_FACTOR = 3.0  # on all of a token's votes, for each of the two rows that ranks it
 
 
 def add_votes(votes: dict[int, float], picks: Sequence[Pick], previous: int) -> None:
-    """Votes for the token after `previous`. `picks` are of the rows that ran at that one's position, and later."""
+    """For the token after `previous`. `picks[0]` was drawn for that one's position, and `picks[1]` for the next.
+
+    It multiplies the votes that are there already, so it comes last.
+    """
     if len(picks) > 1 and (drawn := picks[1].token) is not None and drawn != previous:
         votes[drawn] = votes.get(drawn, 0.0) + _DRAWN_VOTE
     for pick in picks[:2]:

@@ -1,7 +1,7 @@
-"""Guesses from earlier replies: the entries of a `ReplyTable` that are most like the present vote for the next token.
+"""Guesses by votes: of the entries of a `ReplyTable` that are most like the present, and of the decode's last step.
 
-The decode's own last step votes too. The weights were fitted to SmolLM2's answers. They only rank the
-candidates: the chance that a guess is given is measured as the daemon runs, so it suits any model.
+The weights of all these votes were fitted to SmolLM2's answers. They only rank the candidates: the chance that a guess
+is given is measured as the daemon runs, so it suits any model.
 """
 
 import math
@@ -31,6 +31,7 @@ _HOTTEST = 10.0  # a temperature at which the noise alone decides, and its expon
 _RIVAL_WEIGHT = 0.5  # times the odds of another source's guess
 _DOUBT = 1.0  # the weight of all the tokens that nobody votes for
 _SAME = 0.92  # the likeness from which an entry is taken to be of this very text
+_ALIKE = 0.7  # the likeness from which an entry knows better than the last step
 _STRANGER_TRUST = 0.3  # in the last real sketch, after a token that no entry voted for
 
 _CLASSES = 10  # of a guess's share of the votes
@@ -87,8 +88,10 @@ class Recall(Proposer):
         if rival is not None:
             votes[rival.token] = votes.get(rival.token, 0.0) + _RIVAL_WEIGHT * rival.chance / (1.01 - rival.chance)
         _, best_likeness = next(iter(self._lenders.values()), (0, 0.0))
-        if best_likeness < _SAME:  # a memory of this very text knows better
+        if best_likeness < _ALIKE:
             last_step.add_votes(votes, picks, (draft or self._context)[-1])
+        if not votes:  # the rows that are left had logits that are not finite
+            return None
         token = max(votes, key=votes.__getitem__)
         same = token in self._lenders and self._lenders[token][1] >= _SAME
         share = votes[token] / (sum(votes.values()) + _DOUBT)

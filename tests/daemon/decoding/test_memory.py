@@ -116,6 +116,43 @@ def test_a_runner_up_foresees_the_token_after_its_rows(decoders):
     assert answer(decoders, model, [0]).finish().accepted >= 40
 
 
+@pytest.mark.usefixtures("cheap_rows")
+def test_each_rejected_row_guesses_for_its_own_position(tiny_model, decoders, source):
+    tokenizer = tokenizer_of(tiny_model())
+    decoders.sources = [ContextSource(tokenizer, copies=False), source]
+    for rate in (rate for rates in source.rates[False] for rate in rates):
+        rate.chance = 0.9
+    run = answer(decoders, reciting(range(100, 200), VOCAB), [0], prediction=[101, 1, 2, 3, 4], disk_cache=False)
+    for _ in range(2):
+        run.tick()
+    run.decoder.proposers = {source: run.decoder.proposers[source]}
+    assert run.ticks[-1] == ([1, 2, 3, 4], [102]) and run.draft()[:4] == [103, 104, 105, 106]
+
+
+@pytest.mark.usefixtures("cheap_rows")
+def test_a_memory_of_this_very_text_is_not_outvoted_by_the_last_step(decoders):
+    """Each row's close second is also ranked by the row before it, and never comes next."""
+
+    def model(context):
+        logits = np.random.default_rng(len(context)).normal(-20, 1, VOCAB).astype(np.float32)
+        logits[[len(context), 200]] = 0, -0.1
+        return logits
+
+    answer(decoders, model, [0]).finish()
+    assert answer(decoders, model, [0]).finish().accepted >= 85
+
+
+@pytest.mark.usefixtures("cheap_rows")
+def test_a_rejected_row_that_is_not_finite_has_no_vote(decoders):
+    def model(context):
+        """Only the right text has finite logits, and there every runner-up is wrong."""
+        logits = reciting(range(100, 200), VOCAB)(context)
+        return logits if context[-1] == 99 + len(context) else logits * np.nan
+
+    done = answer(decoders, model, [100], 50).finish()
+    assert done.tokens == list(range(101, 151)) and done.drafted
+
+
 def test_the_hidden_row_tells_apart_two_uses_of_an_n_gram(decoders):
     def model_of(topic):
         """Both topics' texts have 1, 2, 3, 4 and then differ. The rest of a row of logits shows the topic."""
