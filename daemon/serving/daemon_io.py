@@ -17,7 +17,7 @@ _WRITE_BYTES = 1 << 16
 
 
 class Outbox:
-    """A short line goes out on the caller's thread if there is room, so a token costs no hand-off of the GIL.
+    """A short write goes out on the caller's thread if there is room, so most tokens cost no hand-off of the GIL.
 
     The rest waits for a writer thread. The descriptor stays blocking, because other processes may share that flag.
     `on_change` is called, with no lock held, when waiting bytes have been written or the reader is found gone.

@@ -23,7 +23,7 @@ enum {
 
 typedef struct {
     _Alignas(OWN_LINE) _Atomic uint64_t tasks; /* end << 32 | next */
-    /* A span for the worker to prefetch. Its two halves may be of different spans, since a prefetch cannot fault. */
+    /* For the worker to prefetch. A race may pair one span's address with another's length: a prefetch cannot fault. */
     _Atomic uintptr_t upcoming;
     _Atomic int64_t upcoming_bytes;
     ThreadPool *pool;

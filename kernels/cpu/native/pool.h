@@ -25,6 +25,6 @@ typedef struct { const uint8_t *first; int64_t bytes; } Span;
 /* The memory that a thread reads first, if it is given the tasks from `first` up to `end`. */
 typedef Span FirstReads(const void *context, int64_t first, int64_t end);
 
-/* Announces the `count` tasks of some later job. Once the next job is over, each worker prefetches its first reads for
-   as long as it would otherwise wait. `reads` is called at once, on this thread. */
+/* Announces the `count` tasks of some later job. When a worker next runs out of tasks, it prefetches its first
+   reads in that job, for as long as it would otherwise wait. `reads` is called at once, on this thread. */
 void prefetch_when_idle(ThreadPool *pool, int64_t count, FirstReads *reads, const void *context);

@@ -192,7 +192,7 @@ static void product_tasks(const void *context, int64_t task, int64_t end) {
     }
 }
 
-/* Only a run of panels is read from front to back. */
+/* The weights that these tasks begin with, in their first matrix. None unless they are read from front to back. */
 static Span first_weights(const void *context, int64_t task, int64_t end) {
     const Products *all = context;
     const Product *product = product_of(all, all->products, task);

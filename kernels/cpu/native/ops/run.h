@@ -34,7 +34,7 @@ static void run_op(const Batch *batch, const Op *op) {
 }
 
 /* In a decode, memory would idle between two products while one thread does the small ops. So the others are told which
-   weights come next. Experts in between would push those out of the cache again. */
+   weights come next. Not across experts, which read so much that the cache would lose them again. */
 static void announce_next_project(const Batch *batch, const Op *op, const Op *end) {
     while (op < end && op->kind != OP_PROJECT && op->kind != OP_EXPERTS) op++;
     if (op < end && op->kind == OP_PROJECT) announce_project(batch, op->arguments);

@@ -10,8 +10,8 @@ enum {
     STRIP_VECTORS = 4,                /* the most that a query has of them */
     TILE_QUERIES = 6,
     BLOCK_QUERIES = 8 * TILE_QUERIES, /* they share a page's conversion to floats */
-    /* The fewest tiles that repay that conversion. Zen 2 converts a vector at the cost of two multiply-adds, while
-       Zen 5 does it beside them, and a copy would only keep it from computing as the page arrives. */
+    /* The fewest tiles that repay such a copy. On Zen 2, converting a vector costs as much as two multiply-adds. On
+       Zen 5, the only CPU whose AVX-512 has been timed, it costs almost nothing, and reading in place is faster. */
     COPYING_TILES = LANES == 16 ? 5 : 2,
     LINE_HALVES = 32,
 };
