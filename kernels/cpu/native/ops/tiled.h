@@ -14,6 +14,7 @@ enum {
        Zen 5, the only CPU whose AVX-512 has been timed, it costs almost nothing, and reading in place is faster. */
     COPYING_TILES = LANES == 16 ? 5 : 2,
     LINE_HALVES = 32,
+    SEGMENT_PAGES = SEGMENT / PAGE_TOKENS,
 };
 
 /* Rows at a constant distance share one register for their addresses. The extra line spreads them over the cache. */
@@ -27,13 +28,29 @@ INLINE PerRow moved(PerRow rows, int64_t row, int64_t column) {
     return (PerRow){rows.first + row * rows.stride + column, rows.stride};
 }
 
+/* What to fetch while a page is read: from each place in turn, a line for every 1 << `shift` lines that are read. */
+typedef struct { const Half *places[STREAMS]; int shift; } Ahead;
+
+INLINE Ahead one_stream(const Half *next) {
+    Ahead ahead = {.shift = 0};
+    UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = next;
+    return ahead;
+}
+
+/* A part of each of the pages that follow `*page`. So each arrives from front to back while those before it are read. */
+INLINE Ahead all_streams(const Half *const *page, int64_t size) {
+    Ahead ahead = {.shift = __builtin_ctz(STREAMS)};
+    UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = page[STREAMS - i] + i * (size * PAGE_TOKENS / STREAMS);
+    return ahead;
+}
+
 /* The keys or the values of one page, in rows of `width`: as they are stored, or a copy as floats. */
 typedef struct {
     int is_copy;
     const Half *halves;
     float *floats;
     int64_t width;
-    const Half *ahead; /* the ones to fetch meanwhile */
+    const Ahead *ahead;
 } Numbers;
 
 INLINE Floats load_numbers(Numbers numbers, int64_t at) {
@@ -51,7 +68,7 @@ INLINE void fill_copy(Numbers numbers, int64_t rows) {
 INLINE void fetch_share(Numbers numbers, uint32_t lines, uint32_t tile, uint32_t tiles) {
     const uint32_t share = CEIL_DIV(lines, tiles);
     for (uint32_t line = tile * share; line < (tile + 1) * share; line++)
-        __builtin_prefetch(numbers.ahead + line * LINE_HALVES);
+        __builtin_prefetch(*numbers.ahead->places + line * LINE_HALVES);
 }
 
 /* For a strip of vectors from `column`: out[q] (+)= the sum of factors[q][i] * row i, for i from `from` up to `to`. */
@@ -61,10 +78,11 @@ INLINE void weigh_strip(int queries, int vectors, int resume, PerRow factors, Nu
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
         sums[q][v] = resume ? load(moved(out, q, column + v * LANES).first) : splat(0);
     const int at_once = queries > 3 ? 2 : 1; /* four spare registers: three factors and a vector, or one and two */
-    const Half *ahead = numbers.ahead + column * (to - from);
-    for (int64_t i = from; i < to; i++, ahead += vectors * LANES) {
+    const int64_t step = vectors * LANES >> numbers.ahead->shift;
+    int64_t fetched = column * (to - from) >> numbers.ahead->shift;
+    for (int64_t i = from; i < to; i++, fetched += step) {
         UNROLL for (int at = 0; at < vectors * LANES; at += LINE_HALVES)
-            if (!numbers.is_copy) __builtin_prefetch(ahead + at);
+            if (!numbers.is_copy) __builtin_prefetch(numbers.ahead->places[(uint64_t)i % STREAMS] + fetched + at);
         UNROLL for (int first = 0; first < vectors; first += at_once) {
             const int end = MIN(first + at_once, vectors);
             Floats loaded[STRIP_VECTORS];
@@ -149,7 +167,8 @@ INLINE Half *values_at(const Pages *pages, int64_t position) {
 static void weigh_values_alone(const Pages *pages, int64_t start, Seen seen, float *weights, Partial *partial) {
     for (int32_t page = seen.from & -PAGE_TOKENS; page < seen.to; page += PAGE_TOKENS) {
         const Half *halves = values_at(pages, start + page);
-        const Numbers values = {.halves = halves, .width = pages->cache->value_size, .ahead = halves};
+        const Ahead ahead = one_stream(halves);
+        const Numbers values = {.halves = halves, .width = pages->cache->value_size, .ahead = &ahead};
         weigh_rows(1, 1, (PerRow){weights + page}, values, MAX(seen.from - page, 0), MIN(seen.to - page, PAGE_TOKENS),
                    (PerRow){partial->values});
     }
@@ -172,21 +191,28 @@ INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, c
     const int32_t first_page = seen[0].from & -PAGE_TOKENS, end = seen[count - 1].to;
     if (seen[0].from >= end) return;
 
-    /* The pages lie far apart, and their addresses are translated sooner together than one by one. */
-    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
-        __builtin_prefetch(keys_at(pages, start + page));
-        __builtin_prefetch(values_at(pages, start + page));
+    /* In the order of reading: the segment's keys, its values, and the first keys of the next. The pages lie far apart,
+       and their addresses are translated sooner together than one by one. */
+    const Half *order[2 * SEGMENT_PAGES + STREAMS], **stored = order;
+    const int page_count = CEIL_DIV(end - first_page, PAGE_TOKENS);
+    for (int i = 0; i < page_count; i++) {
+        Half *keys = keys_at(pages, start + first_page + i * PAGE_TOKENS);
+        __builtin_prefetch(order[i] = keys);
+        __builtin_prefetch(order[page_count + i] = page_values(keys, pages->cache));
     }
+    const int spread = !is_copy && page_count > STREAMS; /* fewer would be read before all the streams were under way */
+    for (int i = 0; i < (spread ? STREAMS : 1); i++)
+        order[2 * page_count + i] = keys_at(pages, MIN(start + SEGMENT + i * PAGE_TOKENS, queries[count - 1].to - 1));
     _Alignas(64) Scores scores[tile == TILE_QUERIES ? BLOCK_QUERIES : TILE_QUERIES];
     _Alignas(64) float copy[is_copy ? PAGE_TOKENS * MAX(size, value_size) + LANES : 1];
     const PerRow vectors = {queries->vector, sizeof(QueryVector) / sizeof(float)};
     const PerRow weights = {*scores, sizeof(Scores) / sizeof(float)};
     const PerRow sums = {partials[0]->values, count > 1 ? partials[1]->values - partials[0]->values : 0};
 
-    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, stored++) {
         const int32_t next = page + PAGE_TOKENS;
-        const Half *ahead = next < end ? keys_at(pages, start + next) : values_at(pages, start + first_page);
-        const Numbers keys = {is_copy, keys_at(pages, start + page), copy, PAGE_TOKENS, ahead};
+        const Ahead ahead = spread ? all_streams(stored, size) : one_stream(stored[1]);
+        const Numbers keys = {is_copy, *stored, copy, PAGE_TOKENS, &ahead};
         if (is_copy) fill_copy(keys, size);
         for (int t = 0, q = 0; t < tiles; t++, q += tile) {
             if (is_copy) fetch_share(keys, size * PAGE_TOKENS / LINE_HALVES, t, tiles);
@@ -201,11 +227,9 @@ INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, c
         const Seen edge = {seen[q].from, MIN(seen[q].to, seen_by_all(seen, q - q % tile, tile).from)};
         if (edge.from < edge.to) weigh_values_alone(pages, start, edge, scores[q], partials[q]);
     }
-    for (int32_t page = first_page; page < end; page += PAGE_TOKENS) {
-        const int32_t next = page + PAGE_TOKENS;
-        const Half *ahead = next < end ? values_at(pages, start + next)
-                                       : keys_at(pages, MIN(start + SEGMENT, queries[count - 1].to - 1));
-        const Numbers values = {is_copy, values_at(pages, start + page), copy, value_size, ahead};
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, stored++) {
+        const Ahead ahead = spread ? all_streams(stored, value_size) : one_stream(stored[1]);
+        const Numbers values = {is_copy, *stored, copy, value_size, &ahead};
         if (is_copy) fill_copy(values, MIN(end - page, PAGE_TOKENS));
         for (int t = 0, q = 0; t < tiles; t++, q += tile) {
             const Seen common = seen_by_all(seen, q, tile);
