@@ -6,7 +6,13 @@
 
 int tk_supports_avx2(void) { return runs_avx2(read_features()); }
 
+/* For ops/pipeline.h. Before Zen 3, AMD's cores multiply integers on one port. */
+int tk_avx2_pipelines;
+__attribute__((constructor)) static void choose_pipeline(void) { tk_avx2_pipelines = is_amd() && family() < ZEN_3; }
+
 #define LANES 8
+#define IS_AVX2 1
+#define PIPELINE_PAYS tk_avx2_pipelines
 #define RUN_PLAN tk_run_avx2
 #include "target.h"
 

@@ -32,6 +32,11 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 #define STREAMS 4
 #endif
 
+/* For the choices that were timed on that instruction set alone. */
+#ifndef IS_AVX2
+#define IS_AVX2 0
+#endif
+
 #define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")

@@ -30,6 +30,14 @@ static inline int is_amd(void) {
     return vendor == signature_AMD_ebx;
 }
 
+enum { ZEN_3 = 0x19 }; /* AMD's family */
+
+static inline int family(void) {
+    uint32_t signature = 0, unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+}
+
 static inline int has_all(uint32_t bits, uint32_t wanted) { return (bits & wanted) == wanted; }
 
 static inline int runs_avx2(Features f) {

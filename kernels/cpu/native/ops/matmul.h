@@ -3,8 +3,9 @@
 #include "panel.h"
 
 enum {
-    BLOCK_TOKENS = 128, /* their activations stay in the second-level cache while the panels pass */
-    RUN_PANELS = 32,    /* the most neighbours that a lone stream reads without a pause */
+    /* The most whose activations stay in the second-level cache while the panels pass. Older cores have less of it. */
+    BLOCK_TOKENS = IS_AVX2 ? 64 : 128,
+    RUN_PANELS = 32, /* the most neighbours that a lone stream reads without a pause */
 };
 
 typedef struct {
@@ -23,6 +24,7 @@ INLINE Strided strided(const Batch *batch, Value value) {
 }
 
 INLINE int matrix_count(const Product *product) { return product->up ? 2 : 1; }
+INLINE int64_t block_count(const Product *product) { return CEIL_DIV(product->tokens, BLOCK_TOKENS); }
 INLINE int64_t panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->rows, PANEL_ROWS); }
 
 /* A task multiplies the panels of one tile or of one set of streams, which lie far apart. Each panel of a gate is
@@ -89,7 +91,7 @@ static int multiply_parts(const Product *product, const Part *parts, int count, 
         if (tokens > streamed_tokens(matrix->type))
             multiply_panels(matrix, panels, x, tokens, sums + i * tokens, matrices * tokens,
                             i + 1 < matrices ? &NONE : &results);
-        else /* a short last block, or a gate and an `up` of two types */
+        else /* a gate and an `up` of two types */
             for (int p = 0, part = i; part < count; p++, part += matrices)
                 STREAM_KERNELS[matrix->type][tokens - 1](matrix, panels + p, 1, x, sums + part * tokens);
     }
@@ -152,11 +154,16 @@ static void stream_run(const Product *product, int64_t first_panel, int count) {
     for (int p = 0; p < count; p++) store_results(product, first_panel + p, 0, tokens, sums[0] + p * tokens);
 }
 
-INLINE int goes_by_runs(const Product *product) { return STREAMS == 1 && stream_passes(product); }
+INLINE int goes_by_runs(const Product *product) {
+    const int passes = stream_passes(product);
+    return passes && is_lone(product->matrix->type, CEIL_DIV(product->tokens, passes));
+}
 
 static void product_task(const Product *product, int64_t task) {
-    const int64_t panel = task % product->tasks_per_block, first = task / product->tasks_per_block * BLOCK_TOKENS;
-    const int tokens = MIN(BLOCK_TOKENS, product->tokens - first);
+    const int64_t panel = task % product->tasks_per_block, block = task / product->tasks_per_block;
+    /* Blocks are even, as a short last one would read all the weights again for a few tokens. */
+    const int64_t first = block * product->tokens / block_count(product);
+    const int tokens = (block + 1) * product->tokens / block_count(product) - first;
     Part parts[MAX_PARTS] = {0};
     int count = 0;
     for (int64_t next = panel; next < panel_count(product->matrix); next += product->tasks_per_block) {
@@ -208,11 +215,11 @@ static int64_t number_tasks(const Batch *batch, Product *products, int count) {
     for (int i = 0; i < count; i++) panels += panel_count(products[i].matrix);
     const int64_t most = MAX(1, panels / (TASKS_PER_THREAD * thread_count(batch->threads)));
     for (Product *product = products; product < products + count; product++) {
-        const int streams = CEIL_DIV(STREAMS, matrix_count(product));
+        const int streams = goes_by_runs(product) ? 1 : CEIL_DIV(STREAMS, matrix_count(product));
         const int64_t per_task = stream_passes(product) ? MIN(most, streams) : TILE_PANELS;
         product->first_task = tasks;
         product->tasks_per_block = CEIL_DIV(panel_count(product->matrix), per_task);
-        tasks += product->tasks_per_block * CEIL_DIV(product->tokens, BLOCK_TOKENS);
+        tasks += product->tasks_per_block * block_count(product);
     }
     return tasks;
 }

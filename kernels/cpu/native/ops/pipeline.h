@@ -2,9 +2,13 @@
 
    In slice.h, each multiplication is followed at once by the additions that need its result. Waiting additions fill the
    core's scheduler, and Zen 2 then sends some to the only port that multiplies. So here each addition is put a few
-   multiplications later, when its inputs are ready. */
+   multiplications later, when its inputs are ready. Zen 3 has two such ports, and is faster with slice.h's tiles. */
 #pragma once
 #include "chunk.h"
+
+#ifndef PIPELINE_PAYS
+#define PIPELINE_PAYS 0
+#endif
 
 enum {
     PIPELINE_TOKENS = 2,            /* the other registers hold what is under way */
@@ -17,9 +21,7 @@ typedef enum { MULTIPLY, WIDEN, ACCUMULATE, SCALE, STAGES } Stage;
 /* How many terms each stage runs behind the first. With longer lags, the registers run out. */
 static const int LAGS[STAGES] = {0, 3, 7, 11};
 
-INLINE int is_pipelined(WeightType type) {
-    return PARTIAL_BITS == 16 && LANES == 8 && is_quantized(type) && form_of(type) == WIDE;
-}
+INLINE int can_pipeline(WeightType type) { return IS_AVX2 && is_quantized(type) && form_of(type) == WIDE; }
 
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS], bytes;

@@ -4,11 +4,13 @@
 #include "slice.h"
 
 enum {
-    STREAM_AHEAD = STREAMS == 1 ? 8192 : 512, /* bytes; a lone stream must cover memory's whole latency */
+    /* How many bytes ahead a stream prefetches. A lone one must cover memory's whole latency. */
+    LONE_AHEAD = STREAMS == 1 ? 8192 : 2048,
+    STREAM_AHEAD = STREAMS == 1 ? LONE_AHEAD : 512,
     MAX_PASSES = 2, /* over a panel, each for half of the tokens, where the registers cannot hold them all */
 };
 
-/* sums[i * tokens + t] = panels[i] . x[i * tokens + t]. Where STREAMS is 1, so is `count`. */
+/* sums[i * tokens + t] = panels[i] . x[i * tokens + t]. For a lone stream, `count` is 1. */
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
 
@@ -19,8 +21,13 @@ typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int cou
     X(Q8_0, 8, 1) X(Q4_0, 8, 2) X(Q4_K, 8, 2) X(Q6_K, 8, 2) X(IQ4_XS, 4, 2) X(IQ4_NL, 4, 2) X(MXFP4, 4, 2) \
     X(Q5_K, 4, 1) X(Q5_0, 4, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
 #elif LANES == 8
-#define LONG_STREAMS(X)                                                                                     \
-    X(Q8_0, 5, 1) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) \
+#if IS_AVX2
+#define Q8_0_STREAMS(X) X(Q8_0, 8, 2)
+#else
+#define Q8_0_STREAMS(X) X(Q8_0, 5, 1)
+#endif
+#define LONG_STREAMS(X)                                                                                       \
+    Q8_0_STREAMS(X) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) \
     X(Q5_K, 3, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
 #else
 #define LONG_STREAMS(X) X(Q8_0, 5, 2) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1)
@@ -31,15 +38,25 @@ typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int cou
 INLINE int streamed_tokens(WeightType type) { return LONG_STREAMS(TOKENS_OF) 1; }
 INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 
+/* Whether a pass reads one panel at a time. Once the arithmetic takes about as long as the reading, more streams gain
+   less than their turns cost. The K-quants were faster abreast at every count. */
+INLINE int is_lone(WeightType type, int tokens) {
+    return STREAMS == 1 || (IS_AVX2 && (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2));
+}
+
+/* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers. */
+INLINE int tokens_at_once(WeightType type, int tokens) { return tokens > tile_tokens(type) && IS_AVX2 ? 3 : tokens; }
+
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
    factors unpacked first. */
 INLINE int is_read_in_order(WeightType type) {
     return BLOCK_SHAPES[type].weights == SLICE_COLUMNS || type == Q4_K || type == Q6_K;
 }
 
-INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
+INLINE void prefetch_slice(WeightType type, int tokens, const uint8_t *block, int s) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
-    const uint8_t *ahead = block + STREAM_AHEAD + (is_read_in_order(type) ? 0 : bytes) + s * (bytes / slices);
+    const int distance = (is_lone(type, tokens) ? LONE_AHEAD : STREAM_AHEAD) + (is_read_in_order(type) ? 0 : bytes);
+    const uint8_t *ahead = block + distance + s * (bytes / slices);
     UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
 }
 
@@ -54,14 +71,16 @@ INLINE void prefetch_slice(WeightType type, const uint8_t *block, int s) {
 INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const panels[], int count, int64_t at,
                           const void *const x[], int64_t index, PanelSums sums[]) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
-    const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type);
+    const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type), at_once = tokens_at_once(type, tokens);
     SliceFactors factors[MAX_PASSES * STREAMS][BLOCK_SLICES];
     if (has_factors) FOR_STREAMS(i, count) unpack_block_factors(type, panels[i] + at, factors[i]);
     UNROLL for (int s = 0; s < slices; s++) FOR_STREAMS(i, count) {
         const Source slice = {1, panels[i] + at, s, .has_factors = has_factors,
                               .factors = has_factors ? &factors[i][s] : NULL};
-        prefetch_slice(type, slice.data, s);
-        add_slices(type, tokens, (Sources){1, {slice}}, x + i * tokens, index + s, sums + i * tokens);
+        prefetch_slice(type, tokens, slice.data, s);
+        UNROLL for (int t = 0; t < tokens; t += at_once)
+            add_slices(type, MIN(at_once, tokens - t), (Sources){1, {slice}}, x + i * tokens + t, index + s,
+                       sums + i * tokens + t);
         IN_ORDER();
     }
 }
@@ -74,7 +93,7 @@ INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, con
     PanelSums sums;
     FOR_PANEL(v) sums[v] = out[v];
     ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
-        prefetch_slice(type, block, s);
+        prefetch_slice(type, 1, block, s);
         add_slices(type, 1, (Sources){1, {{1, block, s, &lookups}}}, &x, index + s, &sums);
     }
     FOR_PANEL(v) out[v] = sums[v];
@@ -109,7 +128,7 @@ INLINE void stream_abreast(WeightType type, int tokens, const Matrix *matrix, co
 
 INLINE void stream_panels(WeightType type, int tokens, const Matrix *matrix, const uint8_t *const panels[], int count,
                           const void *const x[], PanelSums sums[]) {
-    if (STREAMS > 1) stream_abreast(type, tokens, matrix, panels, count, x, sums);
+    if (!is_lone(type, tokens)) stream_abreast(type, tokens, matrix, panels, count, x, sums);
     else { /* on copies, which can stay in registers */
         const uint8_t *const panel = *panels;
         const void *rows[STREAM_TOKENS];
