@@ -21,8 +21,6 @@ typedef enum { MULTIPLY, WIDEN, ACCUMULATE, SCALE, STAGES } Stage;
 /* How many terms each stage runs behind the first. With longer lags, the registers run out. */
 static const int LAGS[STAGES] = {0, 3, 7, 11};
 
-INLINE int can_pipeline(WeightType type) { return IS_AVX2 && is_quantized(type) && form_of(type) == WIDE; }
-
 typedef struct {
     Words codes[QUADS][PANEL_VECTORS], bytes;
     Ints terms[SLICE_TERMS]; /* each as its latest stage left it */

@@ -1,5 +1,5 @@
-/* Products for so few tokens that memory sets the pace: weights are unpacked into registers as they arrive.
-   Older cores read several distant panels side by side faster than they read one. */
+/* Products for so few tokens that reading the weights takes much of the time: they are unpacked into registers as they
+   arrive. Older cores read several distant panels side by side faster than they read one. */
 #pragma once
 #include "slice.h"
 
@@ -39,13 +39,15 @@ INLINE int streamed_tokens(WeightType type) { return LONG_STREAMS(TOKENS_OF) 1; 
 INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 
 /* Whether a pass reads one panel at a time. Once the arithmetic takes about as long as the reading, more streams gain
-   less than their turns cost. The K-quants were faster abreast at every count. */
+   less than their turns cost. The K-quants gain nothing by it. */
 INLINE int is_lone(WeightType type, int tokens) {
     return STREAMS == 1 || (IS_AVX2 && (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2));
 }
 
 /* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers. */
-INLINE int tokens_at_once(WeightType type, int tokens) { return tokens > tile_tokens(type) && IS_AVX2 ? 3 : tokens; }
+INLINE int tokens_at_once(WeightType type, int tokens) {
+    return IS_AVX2 && tokens > tile_tokens(type) ? CEIL_DIV(tokens, 2) : tokens;
+}
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
    factors unpacked first. */

@@ -37,7 +37,7 @@ INLINE Ahead one_stream(const Half *next) {
     return ahead;
 }
 
-/* A part of each of the pages that follow `*page`. So each arrives from front to back while those before it are read. */
+/* A part of each page that follows `*page`, so that each arrives from front to back as those before it are read. */
 INLINE Ahead all_streams(const Half *const *page, int64_t size) {
     Ahead ahead = {.shift = __builtin_ctz(STREAMS)};
     UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = page[STREAMS - i] + i * (size * PAGE_TOKENS / STREAMS);
