@@ -130,7 +130,7 @@ def test_each_rejected_row_guesses_for_its_own_position(tiny_model, decoders, so
 
 
 @pytest.mark.usefixtures("cheap_rows")
-def test_a_memory_of_this_very_text_is_not_outvoted_by_the_last_step(decoders):
+def test_a_close_memory_is_not_outvoted_by_the_last_step(decoders):
     """Each row's close second is also ranked by the row before it, and never comes next."""
 
     def model(context):

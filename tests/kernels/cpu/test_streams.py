@@ -63,7 +63,7 @@ def test_a_gate_and_its_up_may_differ_in_type(kinds):
 
 @pytest.fixture
 def pipelines():
-    """Whether AVX2 takes the software pipeline."""
+    """Whether AVX2 cuts tokens into pairs, for its software pipeline."""
     if "avx2" not in instruction_sets():
         pytest.skip("this CPU lacks AVX2")
     return ctypes.c_int.in_dll(library(), "tk_avx2_pipelines")
@@ -80,6 +80,6 @@ def test_avx2_gives_the_same_bits_with_or_without_its_pipeline(pipelines, monkey
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
-def test_only_amd_before_zen_3_takes_the_pipeline(pipelines):
+def test_only_amd_before_zen_3_prefers_the_pipeline(pipelines):
     cpu = Path("/proc/cpuinfo").read_text()
     assert pipelines.value == ("AuthenticAMD" in cpu and int(re.search(r"cpu family\s*: (\d+)", cpu)[1]) < 25)

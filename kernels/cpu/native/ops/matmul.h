@@ -3,7 +3,7 @@
 #include "panel.h"
 
 enum {
-    /* The most whose activations stay in the second-level cache while the panels pass. Older cores have less of it. */
+    /* A block's activations stay in the second-level cache while the panels pass. AVX2's cores have less of it. */
     BLOCK_TOKENS = IS_AVX2 ? 64 : 128,
     RUN_PANELS = 32, /* the most neighbours that a lone stream reads without a pause */
 };
@@ -38,6 +38,8 @@ INLINE int stream_passes(const Product *product) {
     return passes <= most_passes(type) && (!product->up || product->up->type == type) ? passes : 0;
 }
 
+INLINE int pass_tokens(const Product *product) { return CEIL_DIV(product->tokens, stream_passes(product)); }
+
 INLINE const uint8_t *weights_of(const Product *product, Part part) {
     const int64_t index = product->expert * panel_count(part.matrix) + part.panel;
     return part.matrix->data + index * panel_bytes(part.matrix->type, part.matrix->columns);
@@ -50,7 +52,7 @@ INLINE const void *input_of(const Product *product, Part part, int64_t token) {
 
 /* Returns the distance between two parts' sums. */
 static int stream_parts(const Product *product, const Part *parts, int count, PanelSums sums[]) {
-    const int passes = stream_passes(product), size = CEIL_DIV(product->tokens, passes), padded = passes * size;
+    const int passes = stream_passes(product), size = pass_tokens(product), padded = passes * size;
     const uint8_t *panels[MAX_PASSES * MAX_PARTS];
     const void *x[MAX_PASSES * MAX_PARTS * STREAM_TOKENS];
     for (int i = 0; i < count; i++) {
@@ -135,7 +137,7 @@ static void store_results(const Product *product, int64_t panel, int64_t first, 
 
 /* For a lone stream, which is fastest when it seldom jumps: a run of the gate's panels, and then the same of `up`. */
 static void stream_run(const Product *product, int64_t first_panel, int count) {
-    const int tokens = product->tokens, per_pass = CEIL_DIV(tokens, stream_passes(product));
+    const int tokens = product->tokens, per_pass = pass_tokens(product);
     Stream *const *streams = STREAM_KERNELS[product->matrix->type];
     PanelSums sums[2][RUN_PANELS * MAX_PASSES * STREAM_TOKENS];
     const void *x[MAX_PASSES * STREAM_TOKENS];
@@ -155,8 +157,7 @@ static void stream_run(const Product *product, int64_t first_panel, int count) {
 }
 
 INLINE int goes_by_runs(const Product *product) {
-    const int passes = stream_passes(product);
-    return passes && is_lone(product->matrix->type, CEIL_DIV(product->tokens, passes));
+    return stream_passes(product) && is_lone(product->matrix->type, pass_tokens(product));
 }
 
 static void product_task(const Product *product, int64_t task) {

@@ -2,10 +2,11 @@
 
    In slice.h, each multiplication is followed at once by the additions that need its result. Waiting additions fill the
    core's scheduler, and Zen 2 then sends some to the only port that multiplies. So here each addition is put a few
-   multiplications later, when its inputs are ready. Zen 3 has two such ports, and is faster with slice.h's tiles. */
+   multiplications later, when its inputs are ready. Zen 3 has two such ports, and is faster with larger tiles. */
 #pragma once
 #include "chunk.h"
 
+/* Whether to cut a block of tokens into pairs. A tile that happens to be a pair comes here either way. */
 #ifndef PIPELINE_PAYS
 #define PIPELINE_PAYS 0
 #endif

@@ -39,7 +39,7 @@ INLINE int streamed_tokens(WeightType type) { return LONG_STREAMS(TOKENS_OF) 1; 
 INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 
 /* Whether a pass reads one panel at a time. Once the arithmetic takes about as long as the reading, more streams gain
-   less than their turns cost. The K-quants gain nothing by it. */
+   less than their turns cost. The K-quants are no faster alone. */
 INLINE int is_lone(WeightType type, int tokens) {
     return STREAMS == 1 || (IS_AVX2 && (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2));
 }
@@ -62,7 +62,7 @@ INLINE void prefetch_slice(WeightType type, int tokens, const uint8_t *block, in
     UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
 }
 
-/* A lone stream has no loop, which would keep its sums out of the registers. */
+/* Where every stream is lone there is no loop, which would keep the sums out of the registers. */
 #if STREAMS == 1
 #define FOR_STREAMS(i, count) UNROLL for (int i = 0; i < 1; i++)
 #else

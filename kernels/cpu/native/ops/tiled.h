@@ -37,7 +37,8 @@ INLINE Ahead one_stream(const Half *next) {
     return ahead;
 }
 
-/* A part of each page that follows `*page`, so that each arrives from front to back as those before it are read. */
+/* A part of each of the STREAMS pages after `*page`: the first of the farthest, and so on to the last of the nearest.
+   So each page arrives from front to back while those before it are read. */
 INLINE Ahead all_streams(const Half *const *page, int64_t size) {
     Ahead ahead = {.shift = __builtin_ctz(STREAMS)};
     UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = page[STREAMS - i] + i * (size * PAGE_TOKENS / STREAMS);
@@ -200,7 +201,7 @@ INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, c
         __builtin_prefetch(order[i] = keys);
         __builtin_prefetch(order[page_count + i] = page_values(keys, pages->cache));
     }
-    const int spread = !is_copy && page_count > STREAMS; /* fewer would be read before all the streams were under way */
+    const int spread = !is_copy && page_count > STREAMS; /* a short run would end before the streams were under way */
     for (int i = 0; i < (spread ? STREAMS : 1); i++)
         order[2 * page_count + i] = keys_at(pages, MIN(start + SEGMENT + i * PAGE_TOKENS, queries[count - 1].to - 1));
     _Alignas(64) Scores scores[tile == TILE_QUERIES ? BLOCK_QUERIES : TILE_QUERIES];
