@@ -19,6 +19,7 @@ from tokend.kernels.gpu.backend import CudaShard
 from tokend.kernels.gpu.batch import Shape, usual_shapes
 from tokend.kernels.gpu.device import Device
 from tokend.kernels.gpu.launch import Card, Launch
+from tokend.kernels.gpu.ops.sampling import LAST_ID, choose
 from tokend.kernels.graph import Activation
 from tokend.kernels.reference.backend import ReferenceShard
 from tokend.kernels.sampling import Draw, Sampling
@@ -79,6 +80,8 @@ class Recorder:
         self.counts.update([] if self._replaying else ["loose launches"])
         for result in call.arguments.keys() & {"chosen", "totals"}:  # which the host reads
             call.arguments[result].fill_(1)
+        if call.kernel is choose:  # after each token come its runners-up as keys, which may become drafts
+            call.arguments["chosen"][:, 1:] = 1 ^ LAST_ID.value
 
     def take(self):
         counts, self.counts = self.counts, Counter()
