@@ -29,7 +29,7 @@ from tokend.kernels.weights import Floats, Weight, WeightType
 
 _VOCAB, _WIDTH, _ROWS = 16, 256, 40  # every type's blocks divide that width; the rows are not whole panels
 # The steps' bounds. They take streams of every size, and cross a segment of attention. The first step must be longer
-# than any stream of native/ops/stream.h, or some type's tiles would go untried.
+# than any of the LONG_STREAMS in native/isa/, or some type's tiles would go untried.
 _POSITIONS = (205, 222, 228, 235, 243, 257, 268, 273, 277, 280, 282, 283)
 _PAGES = range(9)
 

@@ -11,9 +11,17 @@ int tk_avx2_pipelines;
 __attribute__((constructor)) static void choose_pipeline(void) { tk_avx2_pipelines = is_amd() && family() < ZEN_3; }
 
 #define LANES 8
-#define IS_AVX2 1
-#define PIPELINE_PAYS tk_avx2_pipelines
 #define RUN_PLAN tk_run_avx2
+
+/* See tuning.h. These were timed on Zen 3. */
+#define PIPELINE_PAYS tk_avx2_pipelines
+#define BLOCK_TOKENS 64    /* these cores have smaller second-level caches */
+#define WIDE_TILE_TOKENS 4 /* pairs of quads keep twice the codes in registers, which leaves room for fewer sums */
+/* Once the arithmetic takes about as long as the reading, more streams gain less than their turns cost. The K-quants
+   are no faster alone. */
+#define STREAMS_ALONE(type, tokens) (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2)
+#define LONG_STREAMS(X) X(Q8_0, 8, 2) STREAMS_OF_8_LANES(X)
+
 #include "target.h"
 
 BEGIN_TARGET("avx2,fma,f16c")

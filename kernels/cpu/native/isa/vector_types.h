@@ -20,22 +20,13 @@
 #include <string.h>
 
 #include "../plan.h"
+#include "tuning.h"
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
-
-/* How many distant panels a core reads side by side, in a product with few tokens. */
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-
-/* For the choices that were timed on that instruction set alone. */
-#ifndef IS_AVX2
-#define IS_AVX2 0
-#endif
 
 #define ROLLED _Pragma("GCC unroll 1")
 #ifndef UNROLL

@@ -2,11 +2,7 @@
 #pragma once
 #include "panel.h"
 
-enum {
-    /* A block's activations stay in the second-level cache while the panels pass. AVX2's cores have less of it. */
-    BLOCK_TOKENS = IS_AVX2 ? 64 : 128,
-    RUN_PANELS = 32, /* the most neighbours that a lone stream reads without a pause */
-};
+enum { RUN_PANELS = 32 }; /* the most neighbours that a lone stream reads without a pause */
 
 typedef struct {
     const Matrix *matrix, *up; /* `up` may be NULL */

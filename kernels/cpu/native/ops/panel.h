@@ -23,7 +23,8 @@ INLINE void quantized_tile(WeightType type, int folded, int tokens, const Chunk 
                            TileSums sums, Lookahead ahead[]) {
     const void *rows[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunks->start / SLICE_COLUMNS;
-    if (is_wide_on_avx2(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, *chunks, rows, sums, ahead);
+    if (HAS_PIPELINE && is_wide(type) && tokens == PIPELINE_TOKENS) /* even where pairs are not sought */
+        pipe_chunk(type, *chunks, rows, sums, ahead);
     else for (int64_t index = 0; index < chunks->columns / SLICE_COLUMNS; index++) {
         Sources slices = {TILE_PANELS};
         FOR_TILE(p) look_ahead(&ahead[p]), slices.of[p] = chunk_slice(type, chunks[p], index);
@@ -109,7 +110,7 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
     Slice unpacked[MAX_CHUNK_COLUMNS / SLICE_COLUMNS];
     const int folded = FOLDING_PAYS && can_fold(type) && tokens > STREAM_TOKENS; /* fewer would not repay it */
     Tile *const *tiles = tiles_for(type, folded);
-    const int pipelined = PIPELINE_PAYS && is_wide_on_avx2(type);
+    const int pipelined = PIPELINE_PAYS && is_wide(type);
     const int tile_count = pipelined ? tokens / PIPELINE_TOKENS : CEIL_DIV(tokens, tile_tokens(type));
     const int passes = tile_count + !is_read_in_place(type);
     const int64_t chunk_bytes = panel_bytes(type, MIN(most, columns));

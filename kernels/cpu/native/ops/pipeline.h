@@ -6,11 +6,6 @@
 #pragma once
 #include "chunk.h"
 
-/* Whether to cut a block of tokens into pairs. A tile that happens to be a pair comes here either way. */
-#ifndef PIPELINE_PAYS
-#define PIPELINE_PAYS 0
-#endif
-
 enum {
     PIPELINE_TOKENS = 2,            /* the other registers hold what is under way */
     PAIR_TERMS = 2 * PANEL_VECTORS, /* a term is one quad of one token, times one vector of rows */

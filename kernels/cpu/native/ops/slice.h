@@ -32,10 +32,9 @@ INLINE int goes_by_pairs(WeightType type) {
     return PARTIAL_BITS == 16 && (form_of(type) == WIDE || form_of(type) == PAIRED);
 }
 
-INLINE int is_wide_on_avx2(WeightType type) { return IS_AVX2 && is_quantized(type) && form_of(type) == WIDE; }
+INLINE int is_wide(WeightType type) { return is_quantized(type) && form_of(type) == WIDE; }
 
-/* The most in a tile. Pairs of quads keep twice the codes in registers, which leaves room for fewer sums. */
-INLINE int tile_tokens(WeightType type) { return TILE_TOKENS - is_wide_on_avx2(type); }
+INLINE int tile_tokens(WeightType type) { return is_wide(type) ? WIDE_TILE_TOKENS : TILE_TOKENS; }
 
 /* Starts a sum at what cancels the type's zero code, which spares a multiply-add of floats at its end. */
 INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {

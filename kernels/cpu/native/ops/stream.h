@@ -3,50 +3,26 @@
 #pragma once
 #include "slice.h"
 
-enum {
-    /* How many bytes ahead a stream prefetches. A lone one must cover memory's whole latency. */
-    LONE_AHEAD = STREAMS == 1 ? 8192 : 2048,
-    STREAM_AHEAD = STREAMS == 1 ? LONE_AHEAD : 512,
-    MAX_PASSES = 2, /* over a panel, each for half of the tokens, where the registers cannot hold them all */
-};
+enum { MAX_PASSES = 2 }; /* over a panel, each for half of the tokens, where the registers cannot hold them all */
 
 /* sums[i * tokens + t] = panels[i] . x[i * tokens + t]. For a lone stream, `count` is 1. */
 typedef void Stream(const Matrix *matrix, const uint8_t *const panels[], int count, const void *const x[],
                     PanelSums sums[]);
-
-/* X(type, tokens, passes): the most of each, as timed on x86 alone. Any other type streams one token, once.
-   Each count of tokens is a long function of its own, so only the types that most files are made of have several. */
-#if LANES == 16
-#define LONG_STREAMS(X)                                                                                     \
-    X(Q8_0, 8, 1) X(Q4_0, 8, 2) X(Q4_K, 8, 2) X(Q6_K, 8, 2) X(IQ4_XS, 4, 2) X(IQ4_NL, 4, 2) X(MXFP4, 4, 2) \
-    X(Q5_K, 4, 1) X(Q5_0, 4, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
-#elif LANES == 8
-#if IS_AVX2
-#define Q8_0_STREAMS(X) X(Q8_0, 8, 2)
-#else
-#define Q8_0_STREAMS(X) X(Q8_0, 5, 1)
-#endif
-#define LONG_STREAMS(X)                                                                                       \
-    Q8_0_STREAMS(X) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) \
-    X(Q5_K, 3, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
-#else
-#define LONG_STREAMS(X) X(Q8_0, 5, 2) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1)
-#endif
 
 #define TOKENS_OF(name, tokens, passes) type == name ? tokens :
 #define PASSES_OF(name, tokens, passes) type == name ? passes :
 INLINE int streamed_tokens(WeightType type) { return LONG_STREAMS(TOKENS_OF) 1; }
 INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 
-/* Whether a pass reads one panel at a time. Once the arithmetic takes about as long as the reading, more streams gain
-   less than their turns cost. The K-quants are no faster alone. */
-INLINE int is_lone(WeightType type, int tokens) {
-    return STREAMS == 1 || (IS_AVX2 && (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2));
-}
+/* Whether a pass reads one panel at a time. */
+INLINE int is_lone(WeightType type, int tokens) { return STREAMS == 1 || STREAMS_ALONE(type, tokens); }
+
+/* How far a stream prefetches. A lone one must cover memory's whole latency, which is more bytes on a faster core. */
+INLINE int bytes_ahead(WeightType type, int tokens) { return STREAMS == 1 ? 8192 : is_lone(type, tokens) ? 2048 : 512; }
 
 /* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers. */
 INLINE int tokens_at_once(WeightType type, int tokens) {
-    return IS_AVX2 && tokens > tile_tokens(type) ? CEIL_DIV(tokens, 2) : tokens;
+    return tokens > TILE_PANELS * tile_tokens(type) ? CEIL_DIV(tokens, 2) : tokens;
 }
 
 /* Whether a block's slices read it from front to back. Any other is fetched a whole block ahead, and has all its
@@ -57,7 +33,7 @@ INLINE int is_read_in_order(WeightType type) {
 
 INLINE void prefetch_slice(WeightType type, int tokens, const uint8_t *block, int s) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
-    const int distance = (is_lone(type, tokens) ? LONE_AHEAD : STREAM_AHEAD) + (is_read_in_order(type) ? 0 : bytes);
+    const int distance = bytes_ahead(type, tokens) + (is_read_in_order(type) ? 0 : bytes);
     const uint8_t *ahead = block + distance + s * (bytes / slices);
     UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
 }
@@ -106,7 +82,7 @@ INLINE void stream_floats(WeightType type, const uint8_t *panel, const float *x,
     PanelSums sums;
     FOR_PANEL(v) sums[v] = out[v];
     for (int64_t column = first; column < end; column++) {
-        __builtin_prefetch(panel + panel_bytes(type, column) + STREAM_AHEAD);
+        __builtin_prefetch(panel + panel_bytes(type, column) + bytes_ahead(type, 1));
         FOR_PANEL(v)
             sums[v] = fused(load_column(type, panel, column, v * LANES), splat(x[column]), sums[v]);
     }

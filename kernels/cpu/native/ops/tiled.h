@@ -3,7 +3,7 @@
    Keys are stored transposed, so both products have one form: a tile of a few queries weighs the rows of a page, and a
    vector's lanes are the keys, or the columns of the values. A lane adds its rows in rising order, in any tile. */
 #pragma once
-#include "segment.h"
+#include "page_order.h"
 
 enum {
     TILE_SUMS = LANES == 8 ? 12 : 24, /* vectors of running sums that fit in the registers */
@@ -14,7 +14,6 @@ enum {
        Zen 5, the only CPU whose AVX-512 has been timed, it costs almost nothing, and reading in place is faster. */
     COPYING_TILES = LANES == 16 ? 5 : 2,
     LINE_HALVES = 32,
-    SEGMENT_PAGES = SEGMENT / PAGE_TOKENS,
 };
 
 /* Rows at a constant distance share one register for their addresses. The extra line spreads them over the cache. */
@@ -26,23 +25,6 @@ typedef struct { float *first; int64_t stride; } PerRow;
 
 INLINE PerRow moved(PerRow rows, int64_t row, int64_t column) {
     return (PerRow){rows.first + row * rows.stride + column, rows.stride};
-}
-
-/* What to fetch while a page is read: from each place in turn, a line for every 1 << `shift` lines that are read. */
-typedef struct { const Half *places[STREAMS]; int shift; } Ahead;
-
-INLINE Ahead one_stream(const Half *next) {
-    Ahead ahead = {.shift = 0};
-    UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = next;
-    return ahead;
-}
-
-/* A part of each of the STREAMS pages after `*page`: the first of the farthest, and so on to the last of the nearest.
-   So each page arrives from front to back while those before it are read. */
-INLINE Ahead all_streams(const Half *const *page, int64_t size) {
-    Ahead ahead = {.shift = __builtin_ctz(STREAMS)};
-    UNROLL for (int i = 0; i < STREAMS; i++) ahead.places[i] = page[STREAMS - i] + i * (size * PAGE_TOKENS / STREAMS);
-    return ahead;
 }
 
 /* The keys or the values of one page, in rows of `width`: as they are stored, or a copy as floats. */
@@ -192,28 +174,18 @@ INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, c
     const int32_t first_page = seen[0].from & -PAGE_TOKENS, end = seen[count - 1].to;
     if (seen[0].from >= end) return;
 
-    /* In the order of reading: the segment's keys, its values, and the first keys of the next. The pages lie far apart,
-       and their addresses are translated sooner together than one by one. */
-    const Half *order[2 * SEGMENT_PAGES + STREAMS], **stored = order;
-    const int page_count = CEIL_DIV(end - first_page, PAGE_TOKENS);
-    for (int i = 0; i < page_count; i++) {
-        Half *keys = keys_at(pages, start + first_page + i * PAGE_TOKENS);
-        __builtin_prefetch(order[i] = keys);
-        __builtin_prefetch(order[page_count + i] = page_values(keys, pages->cache));
-    }
-    const int spread = !is_copy && page_count > STREAMS; /* a short run would end before the streams were under way */
-    for (int i = 0; i < (spread ? STREAMS : 1); i++)
-        order[2 * page_count + i] = keys_at(pages, MIN(start + SEGMENT + i * PAGE_TOKENS, queries[count - 1].to - 1));
+    const Half *order[MAX_READS];
+    Reader reader = list_reads(order, pages, start, first_page, end, queries[count - 1].to, !is_copy);
     _Alignas(64) Scores scores[tile == TILE_QUERIES ? BLOCK_QUERIES : TILE_QUERIES];
     _Alignas(64) float copy[is_copy ? PAGE_TOKENS * MAX(size, value_size) + LANES : 1];
     const PerRow vectors = {queries->vector, sizeof(QueryVector) / sizeof(float)};
     const PerRow weights = {*scores, sizeof(Scores) / sizeof(float)};
     const PerRow sums = {partials[0]->values, count > 1 ? partials[1]->values - partials[0]->values : 0};
 
-    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, stored++) {
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, reader.page++) {
         const int32_t next = page + PAGE_TOKENS;
-        const Ahead ahead = spread ? all_streams(stored, size) : one_stream(stored[1]);
-        const Numbers keys = {is_copy, *stored, copy, PAGE_TOKENS, &ahead};
+        const Ahead ahead = ahead_of(reader, size);
+        const Numbers keys = {is_copy, *reader.page, copy, PAGE_TOKENS, &ahead};
         if (is_copy) fill_copy(keys, size);
         for (int t = 0, q = 0; t < tiles; t++, q += tile) {
             if (is_copy) fetch_share(keys, size * PAGE_TOKENS / LINE_HALVES, t, tiles);
@@ -228,9 +200,9 @@ INLINE void attend_tiles(int tile, int tiles, int is_copy, const Pages *pages, c
         const Seen edge = {seen[q].from, MIN(seen[q].to, seen_by_all(seen, q - q % tile, tile).from)};
         if (edge.from < edge.to) weigh_values_alone(pages, start, edge, scores[q], partials[q]);
     }
-    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, stored++) {
-        const Ahead ahead = spread ? all_streams(stored, value_size) : one_stream(stored[1]);
-        const Numbers values = {is_copy, *stored, copy, value_size, &ahead};
+    for (int32_t page = first_page; page < end; page += PAGE_TOKENS, reader.page++) {
+        const Ahead ahead = ahead_of(reader, value_size);
+        const Numbers values = {is_copy, *reader.page, copy, value_size, &ahead};
         if (is_copy) fill_copy(values, MIN(end - page, PAGE_TOKENS));
         for (int t = 0, q = 0; t < tiles; t++, q += tile) {
             const Seen common = seen_by_all(seen, q, tile);

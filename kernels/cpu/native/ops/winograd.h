@@ -8,11 +8,6 @@
 #pragma once
 #include "slice.h"
 
-/* Code that is told whether to fold tests this again, so that the other instruction sets compile no folded kernels. */
-#ifndef FOLDING_PAYS
-#define FOLDING_PAYS 0
-#endif
-
 /* Whether the type is narrow and its codes are below 16, so that the sum of a code and an activation fits a byte.
    Q4_0 is the only centered one: another would need a tile and a folded start for its own zero code. */
 INLINE int can_fold(WeightType type) {

@@ -1,0 +1,43 @@
+/* What an instruction set may define for the sake of speed, and the values of one that does not. None changes a bit. */
+#pragma once
+
+/* How many distant panels a core reads side by side, in a product with few tokens. */
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+
+/* The products that read one panel at a time all the same. */
+#ifndef STREAMS_ALONE
+#define STREAMS_ALONE(type, tokens) 0
+#endif
+
+/* X(type, tokens, passes): the most tokens that a stream takes in a pass over a panel, and the most passes. Any other
+   type streams one token, once. Each count of tokens is a long function of its own, so only the types that most files
+   are made of have several. */
+#ifndef LONG_STREAMS
+#define LONG_STREAMS(X) X(Q8_0, 5, 2) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1)
+#endif
+
+/* The most tokens in a block, whose activations stay in the second-level cache while the panels pass. */
+#ifndef BLOCK_TOKENS
+#define BLOCK_TOKENS 128
+#endif
+
+/* The most tokens in a tile of weights with 8-bit codes. */
+#ifndef WIDE_TILE_TOKENS
+#define WIDE_TILE_TOKENS TILE_TOKENS
+#endif
+
+/* Whether this CPU cuts tokens into pairs, for ops/pipeline.h. A set that does not define it has no pipeline. */
+#ifdef PIPELINE_PAYS
+#define HAS_PIPELINE 1
+#else
+#define HAS_PIPELINE 0
+#define PIPELINE_PAYS 0
+#endif
+
+/* Whether this CPU takes the products of ops/winograd.h. Code that is told whether to fold tests this again, so that
+   the other instruction sets compile no folded kernels. */
+#ifndef FOLDING_PAYS
+#define FOLDING_PAYS 0
+#endif
