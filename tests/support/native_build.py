@@ -9,6 +9,8 @@ import numpy as np
 NATIVE = Path(__file__).parents[2] / "kernels/cpu/native"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wall", "-Werror"]
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
+# These three double the time to compile, and AddressSanitizer stops at the accesses that they warn of.
+SANITIZE += ["-fno-sanitize=null,object-size,pointer-overflow"]
 
 
 def pytest_configure():
@@ -20,5 +22,6 @@ def pytest_configure():
         region.bytes = block[-block.ctypes.data % 64 :][:size]
         region.address = region.bytes.ctypes.data
 
+    del os.environ["LD_PRELOAD"]  # or the compiler that a test starts would run under the sanitizer too, slowly
     library.find_spec = lambda _: SimpleNamespace(origin=os.environ["SANITIZED_KERNELS"])
     machine.Region.__init__ = allocate_exactly

@@ -332,6 +332,11 @@ def run_contexts(backend, contexts, chunks=(10**6,), together=True):
     return [(np.array(hidden), np.array(logits)) for hidden, logits in results]
 
 
+def run_in_tiles(backend):
+    """One context, in chunks that are too long for any product to stream."""
+    return run_contexts(backend, [[position % VOCAB for position in range(40)]], [17, 23])
+
+
 @functools.cache
 def expected(name):
     from tokend.kernels.reference.backend import ReferenceShard

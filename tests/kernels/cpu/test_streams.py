@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from op_cases import VOCAB, Maker, assert_same_bits, run_contexts
+from op_cases import VOCAB, Maker, assert_same_bits, run_contexts, run_in_tiles
 
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.cpu.library import instruction_sets, library
@@ -49,7 +49,7 @@ def test_every_small_count_of_tokens_gives_the_bits_of_a_large_one(kind, columns
 
 
 @pytest.mark.usefixtures("instruction_set")
-@pytest.mark.parametrize("tokens", [64, 65, 128, 129, 131])  # around each BLOCK_TOKENS of native/ops/matmul.h
+@pytest.mark.parametrize("tokens", [64, 65, 128, 129, 131])  # around each BLOCK_TOKENS of native/isa/
 def test_tokens_are_cut_into_blocks_with_none_lost(tokens):
     assert_chunks_agree(products("Q4_K", 256), [tokens], [50])
 
@@ -73,8 +73,7 @@ def pipelines():
 def test_avx2_gives_the_same_bits_with_or_without_its_pipeline(pipelines, monkeypatch, kind, columns):
     def run(pipelined):
         monkeypatch.setattr(pipelines, "value", pipelined)
-        shard = CpuShard(products(kind, columns), range(1), 2, instruction_set="avx2")
-        return run_contexts(shard, [[position % VOCAB for position in range(40)]], [17, 23])
+        return run_in_tiles(CpuShard(products(kind, columns), range(1), 2, instruction_set="avx2"))
 
     assert_same_bits(run(True), run(False))
 

@@ -13,7 +13,7 @@ import wire
 from digests import MODELS
 from emulated_vnni import LANES
 from native_build import NATIVE
-from op_cases import VOCAB, assert_same_bits, case_graph, run_contexts
+from op_cases import assert_same_bits, case_graph, run_in_tiles
 from programs import require
 
 from tokend.kernels.cpu import library, trial
@@ -65,8 +65,7 @@ def test_the_least_fault_in_any_weight_type_fails_the_trial(faults, kind):
 
 
 def many_tokens(name, kind):
-    shard = CpuShard(case_graph(f"product-{kind}"), range(1), 2, instruction_set=name)
-    return run_contexts(shard, [[position % VOCAB for position in range(40)]], [17, 23])
+    return run_in_tiles(CpuShard(case_graph(f"product-{kind}"), range(1), 2, instruction_set=name))
 
 
 @pytest.mark.parametrize("folds", [False, True])
