@@ -19,7 +19,7 @@ __attribute__((constructor)) static void choose_pipeline(void) { tk_avx2_pipelin
 #define WIDE_TILE_TOKENS 4 /* pairs of quads keep twice the codes in registers, which leaves room for fewer sums */
 /* Once the arithmetic takes about as long as the reading, more streams gain less than their turns cost. The K-quants
    are no faster alone. */
-#define STREAMS_ALONE(type, tokens) (type == Q8_0 ? tokens >= 4 : type == Q4_0 && tokens >= 2)
+#define STREAMS_ALONE(type, tokens) (type == Q8_0 ? tokens >= 6 : type == Q4_0 && tokens >= 3)
 #define LONG_STREAMS(X) X(Q8_0, 8, 2) STREAMS_OF_8_LANES(X)
 
 #include "target.h"

@@ -43,8 +43,29 @@ INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
     return (Ints)splat_word(PARTIAL_BITS == 16 ? &x->wide_starts[quad / 2] : &x->wide_start);
 }
 
-/* The same slice of each of `count` panels, whose vectors of rows are numbered consecutively. */
-typedef struct { int count; Source of[TILE_PANELS]; } Sources;
+/* Cache lines to prefetch. */
+typedef struct { const uint8_t *first; int count; } Lines;
+
+/* Those that go with the steps from `from` up to `to`, of some work that has so many `steps`. */
+INLINE Lines share_of(Lines lines, int from, int to, int steps) {
+    const int before = from * lines.count / steps;
+    return (Lines){lines.first + before * LINE, to * lines.count / steps - before};
+}
+
+INLINE void fetch_lines(Lines lines) {
+    UNROLL for (int i = 0; i < lines.count; i++) __builtin_prefetch(lines.first + i * LINE);
+}
+
+INLINE void fetch_in_order(Lines lines) {
+    if (!lines.count) return;
+    IN_ORDER();
+    fetch_lines(lines);
+    IN_ORDER();
+}
+
+/* The same slice of each of `count` panels, whose vectors of rows are numbered consecutively. Any lines that are
+   `ahead` are fetched a few at a time, between its quads. */
+typedef struct { int count; Source of[TILE_PANELS]; Lines ahead; } Sources;
 
 #define FOR_VECTORS(v, slices) UNROLL for (int v = 0; v < slices.count * PANEL_VECTORS; v++)
 
@@ -112,7 +133,9 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
         UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices)
             dots[t][v] = paired ? (Ints){0} : empty_partial(type, x[t], 0);
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
-            add_quads(type, tokens, slices, group * quads + quad, x, dots);
+            const int number = group * quads + quad;
+            add_quads(type, tokens, slices, number, x, dots);
+            fetch_in_order(share_of(slices.ahead, number, number + 1 + paired, QUADS));
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
                 IN_ORDER();
                 const Floats total = total_of(type, x[t], group);

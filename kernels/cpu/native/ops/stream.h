@@ -17,8 +17,11 @@ INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 /* Whether a pass reads one panel at a time. */
 INLINE int is_lone(WeightType type, int tokens) { return STREAMS == 1 || STREAMS_ALONE(type, tokens); }
 
-/* How far a stream prefetches. A lone one must cover memory's whole latency, which is more bytes on a faster core. */
-INLINE int bytes_ahead(WeightType type, int tokens) { return STREAMS == 1 ? 8192 : is_lone(type, tokens) ? 2048 : 512; }
+/* How far a stream prefetches. A lone one must cover memory's whole latency, which is more bytes on a faster core. Side
+   by side, they share the few reads that a core can have under way, and each is slower if it reaches further. */
+INLINE int bytes_ahead(WeightType type, int tokens) {
+    return STREAMS == 1 ? 8192 : is_lone(type, tokens) ? 3072 : 640;
+}
 
 /* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers. */
 INLINE int tokens_at_once(WeightType type, int tokens) {
@@ -31,11 +34,26 @@ INLINE int is_read_in_order(WeightType type) {
     return BLOCK_SHAPES[type].weights == SLICE_COLUMNS || type == Q4_K || type == Q6_K;
 }
 
-INLINE void prefetch_slice(WeightType type, int tokens, const uint8_t *block, int s) {
+/* What to prefetch for slice `s` of a block. */
+INLINE Lines lines_ahead(WeightType type, int tokens, const uint8_t *block, int s) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS, bytes = PANEL_ROWS * BLOCK_SHAPES[type].bytes;
     const int distance = bytes_ahead(type, tokens) + (is_read_in_order(type) ? 0 : bytes);
-    const uint8_t *ahead = block + distance + s * (bytes / slices);
-    UNROLL for (int line = 0; line < bytes / slices; line += LINE) __builtin_prefetch(ahead + line);
+    return (Lines){block + distance + s * (bytes / slices), CEIL_DIV(bytes / slices, LINE)};
+}
+
+/* A burst of prefetches holds up the loads that come after it. So it follows the slice's own loads, or, where the
+   arithmetic takes long enough, is spread among them. */
+INLINE void stream_slice(WeightType type, int tokens, Source slice, const void *const x[], int64_t index,
+                         PanelSums sums[]) {
+    const int at_once = tokens_at_once(type, tokens), spreads = STREAMS_ALONE(type, tokens);
+    const Lines ahead = lines_ahead(type, tokens, slice.data, slice.s);
+    UNROLL for (int t = 0; t < tokens; t += at_once) {
+        const int end = MIN(t + at_once, tokens);
+        const Sources slices = {1, {slice}, spreads ? share_of(ahead, t, end, tokens) : (Lines){0}};
+        add_slices(type, end - t, slices, x + t, index, sums + t);
+    }
+    if (spreads) IN_ORDER();
+    else fetch_in_order(ahead);
 }
 
 /* Where every stream is lone there is no loop, which would keep the sums out of the registers. */
@@ -49,17 +67,13 @@ INLINE void prefetch_slice(WeightType type, int tokens, const uint8_t *block, in
 INLINE void stream_blocks(WeightType type, int tokens, const uint8_t *const panels[], int count, int64_t at,
                           const void *const x[], int64_t index, PanelSums sums[]) {
     const int slices = BLOCK_SHAPES[type].weights / SLICE_COLUMNS;
-    const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type), at_once = tokens_at_once(type, tokens);
+    const int has_factors = slices == BLOCK_SLICES && !is_read_in_order(type);
     SliceFactors factors[MAX_PASSES * STREAMS][BLOCK_SLICES];
     if (has_factors) FOR_STREAMS(i, count) unpack_block_factors(type, panels[i] + at, factors[i]);
     UNROLL for (int s = 0; s < slices; s++) FOR_STREAMS(i, count) {
         const Source slice = {1, panels[i] + at, s, .has_factors = has_factors,
                               .factors = has_factors ? &factors[i][s] : NULL};
-        prefetch_slice(type, tokens, slice.data, s);
-        UNROLL for (int t = 0; t < tokens; t += at_once)
-            add_slices(type, MIN(at_once, tokens - t), (Sources){1, {slice}}, x + i * tokens + t, index + s,
-                       sums + i * tokens + t);
-        IN_ORDER();
+        stream_slice(type, tokens, slice, x + i * tokens, index + s, sums + i * tokens);
     }
 }
 
@@ -71,7 +85,7 @@ INLINE void stream_codebook_block(WeightType type, const Codebook *codebook, con
     PanelSums sums;
     FOR_PANEL(v) sums[v] = out[v];
     ROLLED for (int s = 0; s < BLOCK_SLICES; s++) {
-        prefetch_slice(type, 1, block, s);
+        fetch_lines(lines_ahead(type, 1, block, s));
         add_slices(type, 1, (Sources){1, {{1, block, s, &lookups}}}, &x, index + s, &sums);
     }
     FOR_PANEL(v) out[v] = sums[v];
