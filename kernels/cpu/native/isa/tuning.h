@@ -1,19 +1,21 @@
 /* What an instruction set may define for the sake of speed, and the values of one that does not. None changes a bit. */
 #pragma once
 
-/* How many distant panels a core reads side by side, in a product with few tokens. */
+/* How many distant panels a core reads side by side in a product with few tokens, and how many pages attention
+   prefetches at once. A power of two. */
 #ifndef STREAMS
 #define STREAMS 4
 #endif
 
-/* The products that read one panel at a time all the same. */
+/* Whether a pass over weights of this type, for so many tokens, has enough arithmetic to read one panel at a time
+   whatever STREAMS is, and to spread its prefetches through that arithmetic. */
 #ifndef STREAMS_ALONE
 #define STREAMS_ALONE(type, tokens) 0
 #endif
 
-/* X(type, tokens, passes): the most tokens that a stream takes in a pass over a panel, and the most passes. Any other
-   type streams one token, once. Each count of tokens is a long function of its own, so only the types that most files
-   are made of have several. */
+/* X(type, tokens, passes): the most tokens that a stream takes in a pass over a panel (3, 4, 5 or 8), and the most
+   passes (1 or 2). Any other type streams one token, once. Each count of tokens is a long function of its own, so only
+   the types that most files are made of have several. These values have not been timed on Arm. */
 #ifndef LONG_STREAMS
 #define LONG_STREAMS(X) X(Q8_0, 5, 2) X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1)
 #endif
@@ -23,7 +25,7 @@
 #define BLOCK_TOKENS 128
 #endif
 
-/* The most tokens in a tile of weights with 8-bit codes. */
+/* The most tokens in a tile of weights with 8-bit codes: from 3 to TILE_TOKENS. */
 #ifndef WIDE_TILE_TOKENS
 #define WIDE_TILE_TOKENS TILE_TOKENS
 #endif

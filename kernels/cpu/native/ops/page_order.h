@@ -4,12 +4,12 @@
 
 enum { MAX_READS = 2 * SEGMENT / PAGE_TOKENS + STREAMS };
 
-/* A place in the list of reads. Where it is `spread`, several pages are fetched at once. */
+/* A place in a list of pages' keys or values, in the order of reading. If `spread`, several are fetched at once. */
 typedef struct { const Half *const *page; int spread; } Reader;
 
-/* Lists the keys of the pages from `first_page` to `end` of the segment at `start`, then their values, and then the
-   next segment's first keys, of a context of `length`. The pages lie far apart, and their addresses are translated
-   sooner together than one by one. */
+/* Lists the segment's keys, then its values, and then the next segment's first keys. `first_page` and `end` are
+   positions counted from the segment's `start`, and the context has `length` tokens. The pages lie far apart, and their
+   addresses are translated sooner together than one by one. */
 INLINE Reader list_reads(const Half *order[MAX_READS], const Pages *pages, int64_t start, int32_t first_page,
                          int32_t end, int64_t length, int may_spread) {
     const int count = CEIL_DIV(end - first_page, PAGE_TOKENS);

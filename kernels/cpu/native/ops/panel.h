@@ -23,8 +23,8 @@ INLINE void quantized_tile(WeightType type, int folded, int tokens, const Chunk 
                            TileSums sums, Lookahead ahead[]) {
     const void *rows[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) rows[t] = (const Quants *)x[t] + chunks->start / SLICE_COLUMNS;
-    if (HAS_PIPELINE && is_wide(type) && tokens == PIPELINE_TOKENS) /* even where pairs are not sought */
-        pipe_chunk(type, *chunks, rows, sums, ahead);
+    /* A tile that happens to be a pair takes the pipeline on any CPU. */
+    if (HAS_PIPELINE && is_wide(type) && tokens == PIPELINE_TOKENS) pipe_chunk(type, *chunks, rows, sums, ahead);
     else for (int64_t index = 0; index < chunks->columns / SLICE_COLUMNS; index++) {
         Sources slices = {TILE_PANELS};
         FOR_TILE(p) look_ahead(&ahead[p]), slices.of[p] = chunk_slice(type, chunks[p], index);

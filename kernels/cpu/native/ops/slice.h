@@ -46,7 +46,7 @@ INLINE Ints empty_partial(WeightType type, const Quants *x, int quad) {
 /* Cache lines to prefetch. */
 typedef struct { const uint8_t *first; int count; } Lines;
 
-/* Those that go with the steps from `from` up to `to`, of some work that has so many `steps`. */
+/* The part of `lines` to fetch during the steps from `from` up to `to`, out of `steps`. */
 INLINE Lines share_of(Lines lines, int from, int to, int steps) {
     const int before = from * lines.count / steps;
     return (Lines){lines.first + before * LINE, to * lines.count / steps - before};
@@ -135,7 +135,7 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
             const int number = group * quads + quad;
             add_quads(type, tokens, slices, number, x, dots);
-            fetch_in_order(share_of(slices.ahead, number, number + 1 + paired, QUADS));
+            if (slices.ahead.count) fetch_in_order(share_of(slices.ahead, number, number + 1 + paired, QUADS));
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
                 IN_ORDER();
                 const Floats total = total_of(type, x[t], group);

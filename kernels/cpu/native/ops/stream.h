@@ -23,7 +23,8 @@ INLINE int bytes_ahead(WeightType type, int tokens) {
     return STREAMS == 1 ? 8192 : is_lone(type, tokens) ? 3072 : 640;
 }
 
-/* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers. */
+/* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers,
+   which hold those of one tile. */
 INLINE int tokens_at_once(WeightType type, int tokens) {
     return tokens > TILE_PANELS * tile_tokens(type) ? CEIL_DIV(tokens, 2) : tokens;
 }
