@@ -15,7 +15,7 @@ __attribute__((constructor)) static void choose_pipeline(void) { tk_avx2_pipelin
 #define PIPELINE_PAYS tk_avx2_pipelines
 
 /* The values below, which tuning.h explains, were timed on Zen 3. */
-#define BLOCK_TOKENS 64    /* cores with no VNNI have small second-level caches */
+#define BLOCK_TOKENS 64    /* most cores with no VNNI have small second-level caches */
 #define WIDE_TILE_TOKENS 4 /* pairs of quads keep twice the codes in registers, which leaves room for fewer sums */
 /* Once the arithmetic takes about as long as the reading, more streams gain less than their turns cost. The K-quants
    are no faster alone. */
