@@ -9,8 +9,6 @@ import numpy as np
 NATIVE = Path(__file__).parents[2] / "kernels/cpu/native"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wall", "-Werror"]
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
-# UBSan's checks of pointers double the time to compile, and AddressSanitizer finds most of the same bad accesses.
-SANITIZE += ["-fno-sanitize=null,object-size,pointer-overflow"]
 
 
 def pytest_configure():
