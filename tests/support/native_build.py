@@ -11,7 +11,8 @@ FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-Wal
 SANITIZE = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DUNROLL="]
 
 
-def pytest_configure():
+def pytest_load_initial_conftests():
+    """Any later hook would be too late, since a conftest loads the library as it is imported."""
     from tokend.kernels.cpu import library, machine
 
     def allocate_exactly(region, size, purpose):
@@ -23,3 +24,4 @@ def pytest_configure():
     del os.environ["LD_PRELOAD"]  # or the compiler that a test starts would run under the sanitizer too, slowly
     library.find_spec = lambda _: SimpleNamespace(origin=os.environ["SANITIZED_KERNELS"])
     machine.Region.__init__ = allocate_exactly
+    assert library.library()._name == os.environ["SANITIZED_KERNELS"]
