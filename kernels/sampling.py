@@ -79,7 +79,8 @@ class Pick(Struct, frozen=True):
     token: int | None  # None if the row holds a logit that is not finite, or the mask allows nothing
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
-    ranking: Sequence[tuple[int, float]] = ()  # the best tokens in order, each with its raw logit less the first's
+    # The best tokens in order, each with its raw logit less the first's. After the first, they may be estimates.
+    ranking: Sequence[tuple[int, float]] = ()
 
 
 class Logits(Protocol):

@@ -7,6 +7,7 @@ MAX_PROJECTIONS = 4
 PANEL_ROWS = 16
 SLICE_COLUMNS = 32
 QUANTS_BYTES = 68  # of one slice of quantized activations
+OUTLIERS = SLICE_COLUMNS  # of a screen
 NO_ACTIVATION = -1
 
 
@@ -181,6 +182,19 @@ class DeltaOp(Structure):
     )
 
 
+class ScreenOp(Structure):
+    _fields_ = _fields(
+        ("out x", Value),
+        ("head coarse", Matrix),
+        ("num_settled outliers centre errors slacks", c_void_p),
+        ("first_panel end_panel", c_int64),
+    )
+
+
+class BuildScreenOp(ScreenOp):
+    pass
+
+
 # In the order of OpKind.
 OP_KINDS: tuple[type[Structure], ...] = (
     EmbedOp,
@@ -205,6 +219,8 @@ OP_KINDS: tuple[type[Structure], ...] = (
     ScanOp,
     GivenOp,
     ClampOp,
+    ScreenOp,
+    BuildScreenOp,
 )
 
 

@@ -14,6 +14,7 @@ from tokend.kernels.cpu.library import chosen_instruction_set, fuses_multiply_ad
 from tokend.kernels.cpu.machine import Region, default_threads
 from tokend.kernels.cpu.packing import PackedWeights
 from tokend.kernels.cpu.plan import Plan
+from tokend.kernels.cpu.screening import MAX_ROWS, LazyLogits, Screening, screenable_head
 from tokend.kernels.cpu.store import HostStore
 from tokend.kernels.graph import Graph
 from tokend.kernels.lanes import LaneChecker
@@ -58,6 +59,8 @@ class CpuShard:
         self.weights = PackedWeights((weight for node in nodes for weight in node.weights()), self.threads)
         self.state = state or HostStore(stage.state, self.weights.paged)
         self.plan = Plan(graph, stage, self.has_head, self.weights, self.state)
+        head = screenable_head(graph) if self.has_head and not self.weights.paged else None
+        self.screening = head and Screening(head, self.plan.ops[-1])
         self.scratch = Region(_SCRATCH_BYTES, "attention")
         self.spare_frame: Frame | None = None  # the last step's, with its logits in it
         self._checker = LaneChecker(graph, stage.state)
@@ -74,8 +77,7 @@ class CpuShard:
     def head(self, hidden: Floats) -> Logits:
         frame = self._take_frame([0, 0, len(hidden)])
         frame.view(self.plan.head_input)[:] = hidden
-        CpuStep(self, frame, BatchTables(()), self.plan.head_start).run()
-        return frame.logits
+        return cast(StepResult, CpuStep(self, frame, BatchTables(()), self.plan.head_start).run()).logits
 
     def beside(self, graph: Graph) -> Backend:
         state = self.state if graph.borrowed else None
@@ -110,9 +112,16 @@ class CpuStep:
     def run(self, interrupt: Interrupt | None = None) -> StepResult | list[Floats] | None:
         shard, frame, ops = self._shard, self.frame, self._shard.plan.ops
         flag = interrupt and ctypes.byref(interrupt.flag)
-        self._next = shard.run_plan(ops, self._next, len(ops), ctypes.byref(frame.batch), flag)
-        if self._next < len(ops):
+        screening = shard.screening if 0 < frame.counts[abi.RowSet.LOGITS] <= MAX_ROWS else None
+        end = len(ops) - 1 if screening and screening.is_ready else len(ops)  # a screen may stand in for the last
+        self._next = shard.run_plan(ops, self._next, end, ctypes.byref(frame.batch), flag)
+        if self._next < end:
             return None
         shard.spare_frame = frame
         given = [view.copy() for view in frame.gives]
+        if screening:
+            return StepResult(given[0], LazyLogits(screening, frame, self._run_op, is_exact=end == len(ops)))
         return StepResult(given[0], frame.logits) if shard.has_head else given
+
+    def _run_op(self, op: abi.Op) -> None:
+        self._shard.run_plan((abi.Op * 1)(op), 0, 1, ctypes.byref(self.frame.batch), None)

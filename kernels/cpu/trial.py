@@ -11,6 +11,8 @@ import numpy as np
 from tokend.kernels.backend import Lane, StepResult
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.cpu.library import plan_runner
+from tokend.kernels.cpu.screen import COARSE_TYPE
+from tokend.kernels.cpu.screening import screenable_head
 from tokend.kernels.graph import (
     Activation,
     Attention,
@@ -37,6 +39,7 @@ _PAGES = range(9)
 def matches_avx2(instruction_set: str, model: Graph) -> bool:
     nodes = list(model.nodes())
     kinds = frozenset(weight.type for node in nodes for weight in node.weights())
+    kinds |= {COARSE_TYPE} if screenable_head(model) else set()
     latent = any(isinstance(node, Attention) and node.cache.latent for node in nodes)
     return _matches(instruction_set, kinds, frozenset(map(type, nodes)), latent)
 

@@ -162,10 +162,21 @@ typedef struct {
     double eps;
 } DeltaOp;
 
+/* It stands in for the product `out` = `head` `x`, where `x` is quantized. Building fills `coarse` and the floats. */
+typedef struct {
+    Value out, x;
+    Matrix head, coarse;
+    int64_t *num_settled;           /* counts the products of one of the head's panels and one row */
+    const int32_t *outliers;        /* rising columns, as many as a slice has */
+    float *centre;                  /* [columns] */
+    float *errors, *slacks;         /* for each row of the head's panels */
+    int64_t first_panel, end_panel; /* that are to be built now */
+} ScreenOp;
+
 typedef enum {
     OP_EMBED, OP_GATHER, OP_QUANTIZE, OP_ADD, OP_MULTIPLY, OP_ACTIVATE, OP_SCALE, OP_COLUMNS, OP_NORM,
     OP_PROJECT, OP_TURNS, OP_STORE, OP_ATTEND, OP_EXPERTS, OP_DELTA, OP_SCALE_BY_POSITION, OP_CONCAT,
-    OP_PROJECT_HEADS, OP_CONVOLVE, OP_SCAN, OP_GIVEN, OP_CLAMP,
+    OP_PROJECT_HEADS, OP_CONVOLVE, OP_SCAN, OP_GIVEN, OP_CLAMP, OP_SCREEN, OP_BUILD_SCREEN,
 } OpKind;
 
 typedef struct { int64_t kind; const void *arguments; } Op;

@@ -12,8 +12,9 @@ from digests import digests, recorded
 from native_build import FLAGS, NATIVE
 from op_cases import CASES, assert_same_bits, case_contexts, case_graph, run_contexts
 from programs import require
+from screened_heads import estimates, likely_inputs, random_head, screened_shard
 
-from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.cpu.backend import CpuShard, CpuStep
 
 pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm CPU runs these kernels itself, in test_ops.py"),
@@ -35,12 +36,13 @@ def emulator(tmp_path_factory):
     return [require("qemu-aarch64"), "-cpu", "max", program]
 
 
-def replay(emulator, shard, step, ops, next_op, end, *_):
+def replay(emulator, shard, frame, tables, ops, next_op, end, *_):
     """Stands in for the shard's `run_plan`."""
-    results = [step.frame.arena.bytes, *(region.bytes for region in shard.state.regions.values())]
-    tables = [*step.tables.rows, step.tables.lanes, step.tables.tables]
-    weights = [region.bytes for region in shard.weights.regions]
-    objects = [ops, step.frame.batch, *results, *weights, *shard.plan.referenced, *tables]
+    screens = [shard.screening.screen] if shard.screening and shard.screening.screen else []
+    regions = [frame.arena, *shard.state.regions.values(), *(screen.region for screen in screens)]
+    results, weights = [region.bytes for region in regions], [region.bytes for region in shard.weights.regions]
+    arguments = [*shard.plan.referenced, *(screen.arguments for screen in screens)]
+    objects = [ops, frame.batch, *results, *weights, *arguments, *tables.rows, tables.lanes, tables.tables]
     parts = [np.frombuffer(thing, np.uint8) for thing in objects]
     offsets = np.cumsum([0, *(-(-part.size // 64) * 64 for part in parts)])
     image, pointers = np.zeros(offsets[-1], np.uint8), []
@@ -61,14 +63,13 @@ def replay(emulator, shard, step, ops, next_op, end, *_):
 
 
 def emulate_steps(monkeypatch, emulator):
-    start = CpuShard.start
+    start = CpuStep.__init__
 
-    def start_emulated(shard, lanes):
-        step = start(shard, lanes)
-        shard.run_plan = functools.partial(replay, emulator, shard, step)
-        return step
+    def start_emulated(step, shard, frame, tables, first_op):
+        start(step, shard, frame, tables, first_op)
+        shard.run_plan = functools.partial(replay, emulator, shard, frame, tables)
 
-    monkeypatch.setattr(CpuShard, "start", start_emulated)
+    monkeypatch.setattr(CpuStep, "__init__", start_emulated)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -80,6 +81,15 @@ def test_each_op_gives_the_bits_of_this_cpu(emulator, name, monkeypatch):
     emulate_steps(monkeypatch, emulator)
     assert_same_bits(run(), native)
     assert_same_bits(run(chunks=[2, 3, 1, 1, 260]), native)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K"])
+def test_a_screen_gives_the_estimates_of_this_cpu(emulator, kind, monkeypatch):
+    head = random_head(kind)
+    inputs = likely_inputs(head, 3)
+    native = estimates(screened_shard(head, monkeypatch), inputs)
+    emulate_steps(monkeypatch, emulator)
+    assert estimates(screened_shard(head, monkeypatch), inputs) == native
 
 
 @pytest.mark.parametrize("name", ["llama:Q4_K", "mistral3:Q8_0", "gpt-oss:MXFP4", "nemotron_h:Q5_1"])

@@ -23,7 +23,7 @@ def test_the_kernel_tests_pass_under_address_and_undefined_behaviour_sanitizers(
         "ASAN_OPTIONS": "detect_leaks=0",
         "SANITIZED_KERNELS": str(kernels),
     }
-    files = [HERE / f"test_{name}.py" for name in ("ops", "extremes", "streams")]
+    files = [HERE / f"test_{name}.py" for name in ("ops", "extremes", "streams", "screen")]
     tests = [*files, HERE.parent / "test_sampler.py", "-k", "not avx_vnni"]
     run = subprocess.run(
         [sys.executable, "-P", "-m", "pytest", "-qxs", "-p", "native_build", "-p", "no:cacheprovider", *tests],

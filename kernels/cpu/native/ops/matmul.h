@@ -37,8 +37,7 @@ INLINE int stream_passes(const Product *product) {
 INLINE int pass_tokens(const Product *product) { return CEIL_DIV(product->tokens, stream_passes(product)); }
 
 INLINE const uint8_t *weights_of(const Product *product, Part part) {
-    const int64_t index = product->expert * panel_count(part.matrix) + part.panel;
-    return part.matrix->data + index * panel_bytes(part.matrix->type, part.matrix->columns);
+    return panel_at(part.matrix, product->expert * panel_count(part.matrix) + part.panel);
 }
 
 INLINE const void *input_of(const Product *product, Part part, int64_t token) {

@@ -136,26 +136,26 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
     }
 }
 
+INLINE const uint8_t *panel_at(const Matrix *matrix, int64_t index) {
+    return matrix->data + index * panel_bytes(matrix->type, matrix->columns);
+}
+
 /* One row of a matrix, as floats. */
 static void read_matrix_row(const Matrix *matrix, int64_t row, float *out) {
     const WeightType type = matrix->type;
-    const uint8_t *panel = matrix->data + row / PANEL_ROWS * panel_bytes(type, matrix->columns);
+    const uint8_t *panel = panel_at(matrix, row / PANEL_ROWS);
     const int vector = row % PANEL_ROWS / LANES, lane = row % LANES, weights = BLOCK_SHAPES[type].weights;
     for (int64_t start = 0; start < matrix->columns; start += weights) {
         if (!is_quantized(type)) {
             out[start] = load_column(type, panel, start, vector * LANES)[lane];
             continue;
         }
-        Slice unpacked[256 / SLICE_COLUMNS];
+        Slice unpacked[BLOCK_SLICES];
         const uint8_t *block = panel + panel_bytes(type, start);
         UNPACKERS[type](matrix, block, weights / SLICE_COLUMNS, 0, unpacked, &(Lookahead){0});
         for (int i = 0; i < weights; i++) {
-            const Slice *slice = &unpacked[i / SLICE_COLUMNS];
-            const int column = i % SLICE_COLUMNS, group = group_count(type) == 2 && column >= SLICE_COLUMNS / 2;
-            const uint8_t code = slice->codes[column / 4][vector][lane] >> column % 4 * 8;
-            const float scale = slice->factors[group][vector].scale[lane];
-            out[start + i] = is_centered(type) ? scale * (int8_t)(code - zero_code(type))
-                                               : scale * code + slice->factors[group][vector].offset[lane];
+            const Terms terms = terms_of(type, &unpacked[i / SLICE_COLUMNS], i % SLICE_COLUMNS, vector);
+            out[start + i] = (terms.scaled + terms.offset)[lane];
         }
     }
     for (int64_t column = 0; matrix->scale && column < matrix->columns; column++) out[column] *= *matrix->scale;

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "delta_net.h"
 #include "experts.h"
+#include "screen.h"
 #include "selective_scan.h"
 
 /* A column costs several times what it does in other ops, so fewer rows are worth sharing out. */
@@ -28,6 +29,8 @@ static void run_op(const Batch *batch, const Op *op) {
     case OP_CONVOLVE: run_convolve(batch, op->arguments); break;
     case OP_SCAN: run_selective_scan(batch, op->arguments); break;
     case OP_DELTA: run_delta_net(batch, op->arguments); break;
+    case OP_SCREEN: run_screen(batch, op->arguments); break;
+    case OP_BUILD_SCREEN: run_build_screen(batch, op->arguments); break;
     default: /* the arguments of each of these begin with `out` */
         for_rows(batch, op->arguments, *(const Value *)op->arguments, ROW_FUNCTIONS[op->kind]);
     }

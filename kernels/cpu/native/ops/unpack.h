@@ -190,6 +190,18 @@ INLINE void unpack(WeightType type, Source from, Slice *restrict out) {
     }
 }
 
+/* Their sum is a weight. */
+typedef struct { Floats scaled, offset; } Terms;
+
+/* One column of vector `v` of an unpacked slice. */
+INLINE Terms terms_of(WeightType type, const Slice *slice, int column, int v) {
+    const Factors factors = slice->factors[group_count(type) == 2 && column >= SLICE_COLUMNS / 2][v];
+    const Words codes = slice->codes[column / 4][v];
+    if (!is_centered(type)) return (Terms){factors.scale * unsigned_byte(codes, column % 4), factors.offset};
+    const Ints centered = (Ints)(((codes >> column % 4 * 8) - zero_code(type)) << 24) >> 24;
+    return (Terms){factors.scale * to_floats(centered), splat(-0.0f)}; /* which leaves either zero as it is */
+}
+
 /* One column of LANES rows of an unquantized panel. */
 INLINE Floats load_column(WeightType type, const uint8_t *panel, int64_t column, int first_row) {
     const uint8_t *at = panel + (column * PANEL_ROWS + first_row) * BLOCK_SHAPES[type].bytes;
