@@ -15,7 +15,8 @@
                                   of two of the four products; otherwise it is one
    widen(partial)                 the lane's whole sum
    keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill
-   keep_in_order(vector)          optional: the same, and the compiler may not move one of these past another */
+   keep_in_order(vector)          optional: the same, and the compiler may not move one of these past another
+   fused_in_order(a, b, c)        optional, with HAS_FUSED_IN_ORDER: `fused`, kept in order and in c's register */
 #pragma once
 #include <string.h>
 

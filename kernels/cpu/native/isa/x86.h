@@ -46,6 +46,15 @@ INLINE Floats minimum(Floats a, Floats b) { return X86(min_ps)(a, b); }
 INLINE Floats load_halves(const void *from) { return X86(cvtph_ps)(load_half_register(from)); }
 INLINE Words load_shorts(const void *from) { return (Words)X86(cvtepu16_epi32)(load_half_register(from)); }
 
+#if LANES == 8
+/* With 16 registers nearly all in use, GCC otherwise moves running sums from one to another. */
+#define HAS_FUSED_IN_ORDER
+INLINE Floats fused_in_order(Floats a, Floats b, Floats c) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+#endif
+
 INLINE void store_halves(void *to, Floats x) {
     const HalfRegister halves = X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT);
     memcpy(to, &halves, sizeof halves);

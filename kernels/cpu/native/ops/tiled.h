@@ -54,30 +54,40 @@ INLINE void fetch_share(Numbers numbers, uint32_t lines, uint32_t tile, uint32_t
         __builtin_prefetch(*numbers.ahead->places + line * LINE_HALVES);
 }
 
-/* For a strip of vectors from `column`: out[q] (+)= the sum of factors[q][i] * row i, for i from `from` up to `to`. */
+typedef Floats StripSums[TILE_QUERIES][STRIP_VECTORS];
+
+/* For a strip of vectors from `column`: sums[q] += factors[q][i] * row i. */
+INLINE void weigh_row(int queries, int vectors, PerRow factors, Numbers numbers, int64_t i, int64_t column,
+                      StripSums sums) {
+    const int at_once = queries > 3 ? 2 : 1; /* four spare registers: three factors and a vector, or one and two */
+    UNROLL for (int first = 0; first < vectors; first += at_once) {
+        const int end = MIN(first + at_once, vectors);
+        Floats loaded[STRIP_VECTORS];
+        UNROLL for (int v = first; v < end; v++)
+            loaded[v] = load_numbers(numbers, i * numbers.width + column + v * LANES);
+        UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = first; v < end; v++)
+            sums[q][v] = fused_in_order(loaded[v], splat(*moved(factors, q, i).first), sums[q][v]);
+    }
+}
+
+/* out[q] (+)= the same for i from `from` up to `to`. There is at least one such row: if a loop might not run at all,
+   GCC passes the sums through the stack. */
 INLINE void weigh_strip(int queries, int vectors, int resume, PerRow factors, Numbers numbers, int64_t from, int64_t to,
                         int64_t column, PerRow out) {
-    Floats sums[TILE_QUERIES][STRIP_VECTORS];
+    StripSums sums;
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
         sums[q][v] = resume ? load(moved(out, q, column + v * LANES).first) : splat(0);
-    const int at_once = queries > 3 ? 2 : 1; /* four spare registers: three factors and a vector, or one and two */
-    const int64_t step = vectors * LANES >> numbers.ahead->shift;
-    int64_t fetched = column * (to - from) >> numbers.ahead->shift;
-    for (int64_t i = from; i < to; i++, fetched += step) {
+    int64_t i = from, fetched = column * (to - from) >> numbers.ahead->shift;
+    if (LANES == 8 && numbers.is_copy && (to - from) % 2 == 0) do { /* a row is short beside the loop's own steps */
+        weigh_row(queries, vectors, factors, numbers, i, column, sums);
+        weigh_row(queries, vectors, factors, numbers, i + 1, column, sums);
+    } while ((i += 2) < to);
+    else do {
         UNROLL for (int at = 0; at < vectors * LANES; at += LINE_HALVES)
             if (!numbers.is_copy) __builtin_prefetch(numbers.ahead->places[(uint64_t)i % STREAMS] + fetched + at);
-        UNROLL for (int first = 0; first < vectors; first += at_once) {
-            const int end = MIN(first + at_once, vectors);
-            Floats loaded[STRIP_VECTORS];
-            UNROLL for (int v = first; v < end; v++)
-                loaded[v] = load_numbers(numbers, i * numbers.width + column + v * LANES);
-            UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = first; v < end; v++) {
-                Floats sum = fused(loaded[v], splat(*moved(factors, q, i).first), sums[q][v]);
-                keep_in_order(sum);
-                sums[q][v] = sum;
-            }
-        }
-    }
+        weigh_row(queries, vectors, factors, numbers, i, column, sums);
+        fetched += vectors * LANES >> numbers.ahead->shift;
+    } while (++i < to);
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
         store(moved(out, q, column + v * LANES).first, sums[q][v]);
 }

@@ -6,6 +6,14 @@
 #define keep_in_order keep
 #endif
 
+#ifndef HAS_FUSED_IN_ORDER
+INLINE Floats fused_in_order(Floats a, Floats b, Floats c) {
+    c = fused(a, b, c);
+    keep_in_order(c);
+    return c;
+}
+#endif
+
 enum { LINE = 64 }; /* bytes of a cache line */
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
