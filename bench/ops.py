@@ -1,9 +1,12 @@
 """Where one CPU step's time goes, op by op, against memory bandwidth and the products' peak.
 
-usage: bin/bench ops [--model M] [--tokens N] [--depth N] [--threads N]
+usage: bin/bench ops [--model M] [--tokens N] [--depth N] [--threads N] [--turns N] [--against LIBRARY]
 
 Each op is called alone, which adds about a microsecond to it. An op's floor is the longer of its bytes over the
 measured bandwidth, and its multiply-adds over the best rate that any product reached in a full chunk.
+
+LIBRARY is a copy of kernels/cpu/_native.*.so from before a change to the kernels. It must have the same structs and
+panels. The last column is then each op's time over that library's.
 """
 
 import argparse
@@ -11,6 +14,8 @@ import ctypes
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from limits import read_bandwidth
@@ -18,6 +23,7 @@ from limits import read_bandwidth
 from tokend.kernels.backend import Lane
 from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.cpu.library import plan_runner
 from tokend.kernels.cpu.machine import default_threads
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
 from tokend.kernels.weights import WeightType
@@ -61,21 +67,22 @@ def describe(op: abi.Op, counts: list[int], lane: Lane) -> tuple[str, float, flo
     return type(arguments).__name__.removesuffix("Op").lower(), 0, 0
 
 
-def profile(shard: CpuShard, lane: Lane, repeats: int) -> dict[str, Cost]:
-    ops, turns = shard.plan.ops, []
-    for _ in range(repeats):
-        step, times = shard.start([lane]), []
+def profile(shard: CpuShard, lane: Lane, repeats: int, runners: Sequence[Callable[..., int]]) -> list[dict[str, Cost]]:
+    """The costs with each runner. They take turns from op to op, so that all meet the same load on the machine."""
+    ops = shard.plan.ops
+    times: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
+    for turn in range(repeats * len(runners)):
+        step = shard.start([lane])
         for index in range(len(ops)):
-            start = time.perf_counter()
-            shard.run_plan(ops, index, index + 1, ctypes.byref(step.frame.batch), None)
-            times.append(time.perf_counter() - start)
+            runner, start = (turn + index) % len(runners), time.perf_counter()
+            runners[runner](ops, index, index + 1, ctypes.byref(step.frame.batch), None)
+            times[runner, index].append(time.perf_counter() - start)
         shard.spare_frame = step.frame
-        turns.append(times)
-    costs = defaultdict(list)
-    for op, own in zip(ops, zip(*turns, strict=True), strict=True):
-        name, read, multiply_adds = describe(op, step.tables.counts, lane)
-        costs[name].append((statistics.median(own), read, multiply_adds))
-    return {name: Cost(*map(sum, zip(*parts, strict=True))) for name, parts in costs.items()}
+    costs: list[defaultdict[str, list[Cost]]] = [defaultdict(list) for _ in runners]
+    for (runner, index), own in times.items():
+        name, read, multiply_adds = describe(ops[index], step.tables.counts, lane)
+        costs[runner][name].append(Cost(statistics.median(own), read, multiply_adds))
+    return [{name: Cost(*map(sum, zip(*parts, strict=True))) for name, parts in each.items()} for each in costs]
 
 
 def main() -> None:
@@ -84,6 +91,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1)
     parser.add_argument("--depth", type=int, default=256)
     parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--turns", type=int)
+    parser.add_argument("--against", type=Path)
     args = parser.parse_args()
     graph = load_model(open_gguf(resolve_model(args.model))).graph
     shard = CpuShard(graph, range(len(graph.layers)), args.threads)
@@ -96,16 +105,20 @@ def main() -> None:
         tokens, resume = [index * 7 % graph.vocab for index in range(count)], 0 if start else None
         return Lane(tokens, start, PageTables(pages, pages), [count - 1], 1, resume, [(count - 1, 1)])
 
-    chunk, bandwidth = profile(shard, lane(0, shard.chunk_tokens), 3), read_bandwidth(args.threads)
-    costs = profile(shard, lane(args.depth, args.tokens), max(3, 50 // args.tokens))
+    runners = [shard.run_plan]
+    [chunk], bandwidth = profile(shard, lane(0, shard.chunk_tokens), 3, runners), read_bandwidth(args.threads)
+    if args.against:
+        runners.append(plan_runner(shard.instruction_set, ctypes.CDLL(args.against.resolve())))
+    costs, *others = profile(shard, lane(args.depth, args.tokens), args.turns or max(3, 50 // args.tokens), runners)
     peak = max(cost.multiply_adds / cost.seconds for cost in [*chunk.values(), *costs.values()])
     total = sum(cost.seconds for cost in costs.values())
     print(f"{total * 1000:.1f} ms a step; reads reach {bandwidth / 1e9:.1f} GB/s, products {peak / 1e9:.0f} GMAC/s\n")
-    print(f"{'op':32} {'ms':>8} {'share':>6} {'GB/s':>6} {'GMAC/s':>7} {'floor':>6}")
+    print(f"{'op':32} {'ms':>8} {'share':>6} {'GB/s':>6} {'GMAC/s':>7} {'floor':>6}", *("against" for _ in others))
     for name, (seconds, read, multiply_adds) in sorted(costs.items(), key=lambda item: -item[1].seconds):
         floor = max(read / bandwidth, multiply_adds / peak) / seconds
         rates = f"{read / seconds / 1e9:6.1f} {multiply_adds / seconds / 1e9:7.1f} {floor:6.0%}" if read else ""
-        print(f"{name:32} {seconds * 1000:8.2f} {seconds / total:6.1%} {rates}")
+        ratios = [f"{seconds / other[name].seconds:7.3f}" for other in others]
+        print(f"{name:32} {seconds * 1000:8.2f} {seconds / total:6.1%} {rates:21}", *ratios)
 
 
 if __name__ == "__main__":

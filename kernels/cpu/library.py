@@ -62,9 +62,9 @@ def fuses_multiply_add(instruction_set: str) -> bool:
     return instruction_set != "portable" or bool(library().tk_portable_fuses())
 
 
-def plan_runner(instruction_set: str) -> Callable[..., int]:
-    """`RunPlan` of native/plan.h."""
-    run = getattr(library(), f"tk_run_{instruction_set}")
+def plan_runner(instruction_set: str, kernels: ctypes.CDLL | None = None) -> Callable[..., int]:
+    """`RunPlan` of native/plan.h, from this build unless other `kernels` are given."""
+    run = getattr(kernels or library(), f"tk_run_{instruction_set}")
     run.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
     run.restype = ctypes.c_int64
     return cast("Callable[..., int]", run)
