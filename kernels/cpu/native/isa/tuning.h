@@ -8,9 +8,18 @@
 #endif
 
 /* Whether a pass over weights of this type, for so many tokens, has enough arithmetic to read one panel at a time
-   whatever STREAMS is, and to spread its prefetches through that arithmetic. */
+   whatever STREAMS is, and to put its prefetches among that arithmetic. */
 #ifndef STREAMS_ALONE
 #define STREAMS_ALONE(type, tokens) 0
+#endif
+
+/* How far a stream prefetches. A lone one must cover memory's whole latency, which is more bytes on a faster core. Side
+   by side, they share the few reads that a core can have under way, and each is slower if it reaches further. */
+#ifndef LONE_BYTES_AHEAD
+#define LONE_BYTES_AHEAD 3072
+#endif
+#ifndef ABREAST_BYTES_AHEAD
+#define ABREAST_BYTES_AHEAD 640
 #endif
 
 /* X(type, tokens, passes): the most tokens that a stream takes in a pass over a panel (3, 4, 5 or 8), and the most

@@ -1,22 +1,8 @@
 /* The primitives of the x86-64 instruction sets. The including file has the intrinsics, and defines LANES (8 or 16)
    and, if it has VNNI, DOT_BYTES: its spelling of vpdpbusd. */
 #define WIDE_ZERO 128 /* byte products take one side unsigned */
-#ifdef DOT_BYTES
-#define STREAMS 1 /* on Zen 5, two or four streams cost a tenth to a third of the bandwidth */
-#endif
 
-/* For LONG_STREAMS in tuning.h. The sets with 8 lanes differ in Q8_0 alone. */
-#define STREAMS_OF_8_LANES(X)                                                                                 \
-    X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) X(Q5_K, 3, 1) \
-    X(Q3_K, 3, 1) X(Q2_K, 3, 1)
-#if LANES == 16
-#define LONG_STREAMS(X)                                                                                     \
-    X(Q8_0, 8, 1) X(Q4_0, 8, 2) X(Q4_K, 8, 2) X(Q6_K, 8, 2) X(IQ4_XS, 4, 2) X(IQ4_NL, 4, 2) X(MXFP4, 4, 2) \
-    X(Q5_K, 4, 1) X(Q5_0, 4, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
-#elif defined(DOT_BYTES)
-#define LONG_STREAMS(X) X(Q8_0, 5, 1) STREAMS_OF_8_LANES(X)
-#endif
-
+#include "x86_tuning.h" /* first, or the defaults would stand */
 #include "vector_types.h"
 
 #if LANES == 16

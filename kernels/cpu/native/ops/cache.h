@@ -19,9 +19,7 @@ INLINE Half *page_values(Half *keys, const Cache *cache) { return keys + PAGE_TO
 
 /* A task reads one head from each of many rows, which lie far apart and which other cores may have written. It fetches
    them all first, so that the waits overlap. */
-INLINE void fetch_head(const float *head, int64_t size) {
-    for (int64_t i = 0; i < size; i += LINE / sizeof(float)) __builtin_prefetch(head + i);
-}
+INLINE void fetch_head(const float *head, int64_t size) { fetch_bytes(head, size * sizeof(float)); }
 
 /* Returns `out`, or x itself where there is no rope. */
 INLINE const float *rotated(const Batch *batch, const Rope *rope, int64_t row, const float *x, float *restrict out,

@@ -57,7 +57,6 @@ INLINE void fetch_lines(Lines lines) {
 }
 
 INLINE void fetch_in_order(Lines lines) {
-    if (!lines.count) return;
     IN_ORDER();
     fetch_lines(lines);
     IN_ORDER();
@@ -135,7 +134,8 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
         UNROLL for (int quad = 0; quad < quads; quad += 1 + paired) {
             const int number = group * quads + quad;
             add_quads(type, tokens, slices, number, x, dots);
-            if (slices.ahead.count) fetch_in_order(share_of(slices.ahead, number, number + 1 + paired, QUADS));
+            const Lines ahead = share_of(slices.ahead, number, number + 1 + paired, QUADS);
+            if (ahead.count) fetch_in_order(ahead);
             UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
                 IN_ORDER();
                 const Floats total = total_of(type, x[t], group);

@@ -17,10 +17,8 @@ INLINE int most_passes(WeightType type) { return LONG_STREAMS(PASSES_OF) 1; }
 /* Whether a pass reads one panel at a time. */
 INLINE int is_lone(WeightType type, int tokens) { return STREAMS == 1 || STREAMS_ALONE(type, tokens); }
 
-/* How far a stream prefetches. A lone one must cover memory's whole latency, which is more bytes on a faster core. Side
-   by side, they share the few reads that a core can have under way, and each is slower if it reaches further. */
 INLINE int bytes_ahead(WeightType type, int tokens) {
-    return STREAMS == 1 ? 8192 : is_lone(type, tokens) ? 3072 : 640;
+    return is_lone(type, tokens) ? LONE_BYTES_AHEAD : ABREAST_BYTES_AHEAD;
 }
 
 /* How many of a pass's tokens share one load of a slice's codes. With more, their sums would not fit the registers,
@@ -43,18 +41,17 @@ INLINE Lines lines_ahead(WeightType type, int tokens, const uint8_t *block, int 
 }
 
 /* A burst of prefetches holds up the loads that come after it. So it follows the slice's own loads, or, where the
-   arithmetic takes long enough, is spread among them. */
+   arithmetic takes long enough, goes among them. */
 INLINE void stream_slice(WeightType type, int tokens, Source slice, const void *const x[], int64_t index,
                          PanelSums sums[]) {
-    const int at_once = tokens_at_once(type, tokens), spreads = STREAMS_ALONE(type, tokens);
+    const int at_once = tokens_at_once(type, tokens);
     const Lines ahead = lines_ahead(type, tokens, slice.data, slice.s);
+    const Lines among = {ahead.first, STREAMS_ALONE(type, tokens) ? ahead.count : 0};
     UNROLL for (int t = 0; t < tokens; t += at_once) {
         const int end = MIN(t + at_once, tokens);
-        const Sources slices = {1, {slice}, spreads ? share_of(ahead, t, end, tokens) : (Lines){0}};
-        add_slices(type, end - t, slices, x + t, index, sums + t);
+        add_slices(type, end - t, (Sources){1, {slice}, share_of(among, t, end, tokens)}, x + t, index, sums + t);
     }
-    if (spreads) IN_ORDER();
-    else fetch_in_order(ahead);
+    fetch_in_order((Lines){ahead.first, ahead.count - among.count});
 }
 
 /* Where every stream is lone there is no loop, which would keep the sums out of the registers. */

@@ -50,8 +50,7 @@ INLINE void fill_copy(Numbers numbers, int64_t rows) {
 /* Each tile that reads a copy fetches a share of what is ahead, because a whole page at once would stall the core. */
 INLINE void fetch_share(Numbers numbers, uint32_t lines, uint32_t tile, uint32_t tiles) {
     const uint32_t share = CEIL_DIV(lines, tiles);
-    for (uint32_t line = tile * share; line < (tile + 1) * share; line++)
-        __builtin_prefetch(*numbers.ahead->places + line * LINE_HALVES);
+    fetch_bytes(*numbers.ahead->places + tile * share * LINE_HALVES, share * LINE);
 }
 
 typedef Floats StripSums[TILE_QUERIES][STRIP_VECTORS];

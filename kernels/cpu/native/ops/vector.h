@@ -16,6 +16,11 @@ INLINE Floats fused_in_order(Floats a, Floats b, Floats c) {
 
 enum { LINE = 64 }; /* bytes of a cache line */
 
+/* For a length that is known only at run time. */
+INLINE void fetch_bytes(const void *first, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch((const char *)first + at);
+}
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
