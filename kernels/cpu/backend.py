@@ -60,7 +60,7 @@ class CpuShard:
         self.state = state or HostStore(stage.state, self.weights.paged)
         self.plan = Plan(graph, stage, self.has_head, self.weights, self.state)
         head = screenable_head(graph) if self.has_head and not self.weights.paged else None
-        self.screening = head and Screening(head, self.plan.ops[-1])
+        self.screening = None if head is None else Screening(head, self.plan.ops[-1])
         self.scratch = Region(_SCRATCH_BYTES, "attention")
         self.spare_frame: Frame | None = None  # the last step's, with its logits in it
         self._checker = LaneChecker(graph, stage.state)
