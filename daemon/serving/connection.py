@@ -171,7 +171,7 @@ class Connection:
         if parsed is None:
             return
         sink = LineSink(self, parsed.id, line.number, parsed.weight)
-        if parsed.id is not None and parsed.id in self._by_id:
+        if parsed.id is not None and self._unfinished(parsed.id):
             refusal = error_event(
                 BadRequest(f"id {parsed.id!r} is still in use by an unfinished command; give each its own")
             )
@@ -193,7 +193,7 @@ class Connection:
         if self._engine.halted:
             raise ShuttingDown("not run, because an earlier command failed and --fail-fast is on; fix that one")
         if isinstance(command, commands.Cancel):
-            sink.send(Done(id=None, found=self._cancel(self._by_id.get(command.target))))
+            sink.send(Done(id=None, found=self._cancel(self._unfinished(command.target))))
         elif isinstance(command, commands.Stats):
             sink.send(self._engine.stats())
         elif isinstance(command, commands.Shutdown):
@@ -204,6 +204,10 @@ class Connection:
         else:
             self._admit(sink)
             sink.request = self._service.submit(command, sink, received)
+
+    def _unfinished(self, command_id: int | str) -> LineSink | None:
+        with self._changed:  # or a command whose last event has just been sent could still be found
+            return self._by_id.get(command_id)
 
     def _cancel(self, sink: LineSink | None) -> bool:
         return sink is not None and sink.request is not None and self._engine.cancel(sink.request)

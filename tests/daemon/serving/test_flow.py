@@ -5,10 +5,12 @@ import os
 import select
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
+import wire
 from wire import ENDLESS, PATIENCE, Daemon, lines, pipe, serve_command
 
 from tokend.daemon.protocol import limits
@@ -20,6 +22,27 @@ linux_only = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="
 @pytest.fixture(scope="module")
 def model(tiny_model):
     return tiny_model(context=200_000)
+
+
+# A daemon that is put aside just after each event has left it.
+STALLING = """
+import time
+from tokend.daemon.__main__ import main
+from tokend.daemon.serving.daemon_io import Outbox
+send = Outbox.send
+Outbox.send = lambda *arguments: (send(*arguments), time.sleep(0.05))[0]
+main()
+"""
+
+
+def test_an_id_is_free_as_soon_as_its_done_can_be_read(model, monkeypatch):
+    monkeypatch.setattr(wire, "TOKEND", [sys.executable, "-P", "-c", STALLING])
+    with subprocess.Popen(serve_command(model), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as daemon:
+        events = map(json.loads, daemon.stdout)
+        assert next(events)["event"] == "ready"
+        for _ in range(3):
+            os.write(daemon.stdin.fileno(), lines({"op": "prefill", "id": 0, "text": "x"}))
+            assert next(events)["event"] == "done"
 
 
 def peak_memory(process):
