@@ -53,7 +53,7 @@ def compare(shard: CpuShard, pages: PageTables, texts: Sequence[Answer], rows: i
         for at in range(0, len(reply) - rows + 1, rows):
             lane = Lane(reply[at : at + rows], len(prompt) + at, pages, range(rows), rows)
             was_ready, results, steps = screening.is_ready, {}, steps + 1
-            for screened in (False, True)[:: (-1) ** steps]:
+            for screened in (False, True) if steps % 2 else (True, False):
                 shard.screening = screening if screened else None
                 results[screened] = timed_step(shard, lane)
             shard.screening = screening
@@ -62,8 +62,8 @@ def compare(shard: CpuShard, pages: PageTables, texts: Sequence[Answer], rows: i
             pairs += [(results[True][0], results[False][0])] if was_ready else []
     if not pairs:
         return f"{rows:4} {0:5}/{steps}"
-    whole, ratio = statistics.median(pair[1] for pair in pairs), statistics.median(a / b for a, b in pairs)
-    return f"{rows:4} {len(pairs):5}/{steps:<4} {whole * 1000:8.1f} {ratio:9.3f}"
+    screened_seconds, whole_seconds = map(statistics.mean, zip(*pairs, strict=True))
+    return f"{rows:4} {len(pairs):5}/{steps:<4} {whole_seconds * 1000:8.1f} {screened_seconds / whole_seconds:9.3f}"
 
 
 def main() -> None:
@@ -81,7 +81,7 @@ def main() -> None:
     pages = range(max(len(prompt) + len(reply) for prompt, reply in texts) // PAGE_TOKENS + 1)
     shard.state.reserve(len(pages) * sum(map(graph.state.unit_bytes, Pool)))
     print("rows   screened  whole ms  screened, over that")
-    for rows in 1, 2, 4, MAX_ROWS:
+    for rows in 1, 2, MAX_ROWS:
         print(compare(shard, PageTables(pages, pages), texts, rows), flush=True)
 
 

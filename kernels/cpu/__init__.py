@@ -1,1 +1,1 @@
-"""The default backend: SIMD kernels in C, one call a step. It never imports torch."""
+"""The default backend: SIMD kernels in C. It never imports torch."""

@@ -25,7 +25,7 @@ class Screen:
     def __init__(self, product: abi.ProjectOp, magnitudes: NDArray[np.float64]) -> None:
         """For the head's `product`. The outliers are the columns where its input has had the most magnitude."""
         head, logits = product.projections[0].matrix, product.projections[0].out
-        self.panels = -(-head.rows // abi.PANEL_ROWS)
+        self.panels: int = -(-head.rows // abi.PANEL_ROWS)
         rows = self.panels * abi.PANEL_ROWS
         sizes = 8, 4 * abi.OUTLIERS, 4 * head.columns, 4 * rows, 4 * rows, coarse_bytes(rows, head.columns)
         offsets, size = lay_out(sizes)
@@ -35,22 +35,24 @@ class Screen:
         outliers = self.region.bytes[offsets[1] :].view(np.int32)[: abi.OUTLIERS]
         outliers[:] = np.sort(magnitudes.argsort()[-abi.OUTLIERS :])
         coarse = abi.Matrix(panels, type=COARSE_TYPE, rows=head.rows, columns=head.columns + abi.OUTLIERS)
+        self._num_built = 0  # panels
         self.arguments = abi.ScreenOp(logits, product.x.quants, head, coarse, *tables)
 
     @property
     def is_built(self) -> bool:
-        return bool(self.arguments.end_panel == self.panels)
+        return self._num_built == self.panels
 
     def build_part(self, run: RunOp) -> None:
-        first = self.arguments.first_panel = self.arguments.end_panel
-        self.arguments.end_panel = min(first + -(-self.panels // _PARTS), self.panels)
+        end = min(self._num_built + -(-self.panels // _PARTS), self.panels)
+        self.arguments.first_panel, self.arguments.end_panel = self._num_built, end
         run(self._op(abi.BuildScreenOp))
+        self._num_built = end
 
-    def estimate(self, run: RunOp) -> int:
-        """Fills the logits. Returns how many times a panel of the head itself was multiplied by a row."""
+    def estimate(self, run: RunOp) -> float:
+        """Fills the logits. Returns the share of the head itself that was read, summed over the rows."""
         self._num_settled.value = 0
         run(self._op(abi.ScreenOp))
-        return self._num_settled.value
+        return self._num_settled.value / self.panels
 
     def _op(self, kind: type[abi.ScreenOp]) -> abi.Op:
         return abi.Op(abi.OP_KINDS.index(kind), ctypes.addressof(self.arguments))

@@ -15,15 +15,21 @@ from tokend.kernels.graph import Graph, Project
 from tokend.kernels.sampling import Draw, Pick
 from tokend.kernels.weights import Floats, Weight
 
-MAX_ROWS = 8  # of logits in a step. With more, arithmetic bounds the product, and the copy's is hardly quicker
-MIN_SAVED_BYTES = 4 << 20  # fewer would not repay the screen's own passes over the logits
+MAX_ROWS = 4  # of logits in a step. So few cost about what their bytes do; by 8, the copy's product is no quicker
+MIN_SAVED_BYTES = 4 << 20  # a smaller head's product is too short to gain by it
 MIN_SAVED_SHARE = 0.04  # of all the model's weights
 MAX_MEMORY_SHARE = 0.125  # of what is available
 FIRST_WAIT = 32  # greedy steps before a screen is begun, so that a daemon for one short answer makes none
 WAIT_GROWTH = 8  # after each screen that did not fit, or did not pay
 # A screen's credit is the time that it has lately saved, in products with the whole head. With none, it is dropped.
 FIRST_CREDIT, MAX_CREDIT = 4.0, 16.0
+_FIXED_COST = 0.1  # of a screen's own passes over the logits
 _SETTLING_COST = 1.5  # of a panel on its own, over one among its neighbours
+
+
+def _best_saving(head: Weight) -> float:
+    """The share of the head's product that a screen saves, if no estimate is in doubt."""
+    return 1 - coarse_bytes(head.rows, head.columns) / head.data.size - _FIXED_COST
 
 
 def screenable_head(graph: Graph) -> Weight | None:
@@ -34,7 +40,7 @@ def screenable_head(graph: Graph) -> Weight | None:
     head = last.linear.weight
     if last.linear.bias is not None or head.scale is not None or head.type.block_weights == 1:
         return None
-    saved = head.data.size - coarse_bytes(head.rows, head.columns)
+    saved = _best_saving(head) * head.data.size
     total = sum(weight.data.size for weight in {weight for node in graph.nodes() for weight in node.weights()})
     return head if saved >= max(MIN_SAVED_BYTES, MIN_SAVED_SHARE * total) else None
 
@@ -54,7 +60,7 @@ class Screening:
         self.screen: Screen | None = None
         self._product = abi.ProjectOp.from_address(last_op.arguments)
         self._bytes = coarse_bytes(head.rows, head.columns)
-        self._best_saving = 1 - self._bytes / head.data.size
+        self._best_saving = _best_saving(head)
         self._magnitudes = np.zeros(head.columns)
         self._wait = self._steps_left = FIRST_WAIT
         self._credit = FIRST_CREDIT
@@ -78,10 +84,9 @@ class Screening:
         if self.screen is None:
             self._put_off()
 
-    def estimate(self, frame: Frame, run: RunOp) -> None:
+    def estimate(self, run: RunOp) -> None:
         assert self.screen is not None
-        settled = self.screen.estimate(run) / (self.screen.panels * frame.counts[abi.RowSet.LOGITS])
-        self._credit += self._best_saving - _SETTLING_COST * settled
+        self._credit += self._best_saving - _SETTLING_COST * self.screen.estimate(run)
         if self._credit >= MAX_CREDIT:
             self._credit, self._wait = MAX_CREDIT, FIRST_WAIT
         elif self._credit < 0:
@@ -98,14 +103,15 @@ class LazyLogits:
 
     def __init__(self, screening: Screening, frame: Frame, run: RunOp, *, is_exact: bool) -> None:
         self._screening, self._frame, self._run, self._is_exact = screening, frame, run, is_exact
+        self._needs_exact = False  # once they have been asked for, a screen could save nothing
 
     def sample(self, draws: Sequence[Draw]) -> list[Pick]:
         screening = self._screening
-        if draws and all(map(_takes_greatest, draws)):
+        if draws and not self._needs_exact and all(map(_takes_greatest, draws)):
             if not screening.is_ready:
                 screening.prepare(self._frame, self._run)
             elif not self._is_exact:
-                screening.estimate(self._frame, self._run)
+                screening.estimate(self._run)
                 return self._frame.logits.sample(draws)
         return self._exact().sample(draws)
 
@@ -116,6 +122,7 @@ class LazyLogits:
         return self._exact().read(row)
 
     def _exact(self) -> HostLogits:
+        self._needs_exact = True
         if not self._is_exact:
             self._run(self._screening.last_op)
             self._is_exact = True

@@ -10,7 +10,7 @@ from tokend.kernels.ops import Ops
 from tokend.kernels.sampling import Draw, Sampling
 from tokend.kernels.weights import WeightType
 
-VOCAB, WIDTH = 70 * 16 + 5, 256  # the last panel is partial, and they are several tasks
+VOCAB, WIDTH = 75 * 16 + 5, 256  # the last panel is partial, and they are several tasks
 OUTLIERS = slice(3, None, 8)
 
 
@@ -21,7 +21,7 @@ def random_head(kind):
 def likely_inputs(head, count, seed=0):
     """As in a trained model, each points to one token, and is large in a few columns."""
     rng = np.random.default_rng(seed)
-    inputs = 16 * head.floats(rows=[head.rows - 1, *rng.integers(head.rows, size=count - 1)])
+    inputs = 16 * head.floats(rows=[head.rows - 1, head.rows - 100, *rng.integers(head.rows, size=count)][:count])
     inputs[:, OUTLIERS] += 4 * rng.standard_normal(inputs[:, OUTLIERS].shape, np.float32)
     return inputs
 

@@ -78,7 +78,7 @@ def test_a_winner_is_found_though_all_its_errors_point_against_it(monkeypatch):
 
 
 @pytest.mark.parametrize(("first_code", "first_scale", "first_input"), [(7, 1, 0), (0, 2**-7, 300)])
-def test_so_is_one_that_the_outliers_slice_rounds_away(first_code, first_scale, first_input, monkeypatch):
+def test_a_winner_is_found_though_the_outliers_slice_rounds_it_away(first_code, first_scale, first_input, monkeypatch):
     """The first outlier has a large error, or a large input. That sets the slice's step, and the others are lost."""
     winner, rival, inputs = 1001, 11, np.zeros((1, WIDTH), np.float32)
     inputs[:, OUTLIERS] = np.arange(32) >= 4
@@ -90,10 +90,13 @@ def test_so_is_one_that_the_outliers_slice_rounds_away(first_code, first_scale, 
 
 
 def test_rounding_alone_may_part_rows_that_the_copy_holds_exactly(monkeypatch):
-    """All the rows are the centre, so the estimates are one number, and the lowest id must still win."""
+    """All logits tie. All rows are the centre, but for one whose error puts it in doubt. The lowest id must win."""
     rng = np.random.default_rng(2)
-    shard = screened_shard(q8_0(np.tile(rng.integers(-128, 128, WIDTH), (VOCAB, 1))), monkeypatch)
-    for inputs in rng.standard_normal((4, MAX_ROWS, WIDTH), np.float32):
+    codes = np.tile(rng.integers(-100, 100, WIDTH), (1024, 1))
+    codes[501, :2] += 1, 27
+    shard = screened_shard(q8_0(codes), monkeypatch)
+    for inputs in rng.standard_normal((8, MAX_ROWS, WIDTH), np.float32):
+        inputs[:, :2] = 0
         assert tokens(shard, inputs) == [0] * MAX_ROWS
 
 

@@ -1,5 +1,7 @@
 """Which heads get a screen, when, and which draws go through it."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from screened_heads import (
@@ -29,7 +31,7 @@ from tokend.models.text.tokenizer import Tokenizer
 HEAD = random_head("Q8_0")
 INPUTS = likely_inputs(HEAD, 2)
 HOPELESS = np.zeros((1, WIDTH), np.float32)  # every logit ties
-BUILDING_STEPS = 24
+BUILDING_STEPS = 26
 
 
 def test_only_a_plain_product_with_bytes_to_save_is_screened(monkeypatch):
@@ -91,12 +93,16 @@ def test_only_steps_that_it_could_serve_lead_to_one(monkeypatch):
     for _ in range(FIRST_WAIT):
         greedy(shard, INPUTS, alternatives=1)
         greedy(shard, likely_inputs(HEAD, MAX_ROWS + 1))
+        scored = shard.head(INPUTS)
+        scored.score([0], [0])
+        scored.sample([Draw(0, 0, Sampling())])
     assert steps_until_ready(shard, INPUTS) == FIRST_WAIT + BUILDING_STEPS
 
 
 def drop(shard):
+    """One row is enough to make a step dearer, however well the others do."""
     for _ in range(20):
-        greedy(shard, HOPELESS)
+        greedy(shard, np.concatenate([likely_inputs(HEAD, MAX_ROWS - 1), HOPELESS]))
         if shard.screening.screen is None:
             return
     pytest.fail("the screen is kept")
@@ -118,6 +124,18 @@ def test_one_that_has_paid_outlasts_a_few_bad_steps_and_forgets_earlier_failures
             greedy(shard, inputs)
         assert shard.screening.is_ready
         drop(shard)
+
+
+def test_a_part_whose_building_fails_is_built_again(monkeypatch):
+    shard = new_shard(HEAD, monkeypatch)
+    wanted, run_plan = greedy(shard, INPUTS), shard.run_plan
+    while not shard.screening.is_ready:
+        logits, shard.run_plan = shard.head(INPUTS), refuse
+        with suppress(OutOfMemory):
+            logits.sample([Draw(0, 0, Sampling())])
+        shard.run_plan = run_plan
+        greedy(shard, INPUTS)
+    assert greedy(shard, INPUTS) == wanted
 
 
 def refuse(*_):

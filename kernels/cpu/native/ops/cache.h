@@ -4,8 +4,6 @@
 
 typedef uint16_t Half;
 
-#define LARGEST_HALF 65504.0f
-
 /* One head's keys in the page that holds `position`: [head_size, PAGE_TOKENS], so that a lane is a key. */
 INLINE Half *page_keys(const Batch *batch, const Cache *cache, int lane, int64_t head, int64_t position) {
     const int64_t page = batch->tables[batch->lanes[lane].pages[cache->pool] + position / PAGE_TOKENS];

@@ -41,19 +41,19 @@ static void prepare_input(const ScreenOp *op, const Quants *quants, float *x, He
     input->rest = norm_of(x, width);
 }
 
-/* The index of the greatest value, but for a few at the end. Any index would give a correct threshold. */
+/* The index of the first greatest value. Any index would give a correct threshold, only a lower one. */
 INLINE int64_t find_greatest(const float *x, int64_t count) {
-    enum { RUN = 32 * LANES };
+    enum { RUN = 16 * LANES };
     float best = -INFINITY;
-    int64_t index = 0;
-    for (int64_t first = 0; first + RUN <= count; first += RUN) {
+    int64_t first = 0, index = 0;
+    for (; first + RUN <= count; first += RUN) {
         Floats peaks = load(x + first);
         UNROLL for (int i = LANES; i < RUN; i += LANES) peaks = maximum(peaks, load(x + first + i));
         if (max_lanes(peaks) > best) best = max_lanes(peaks), index = first;
     }
-    for (int64_t i = index; i < MIN(index + RUN, count); i++)
-        if (x[i] == best) return i;
-    return 0;
+    for (int64_t i = index, end = MIN(index + RUN, count); i < end; i++) index = x[i] > x[index] ? i : index;
+    for (int64_t i = first; i < count; i++) index = x[i] > x[index] ? i : index;
+    return index;
 }
 
 static void find_threshold(const void *context, int64_t row) {
@@ -69,15 +69,15 @@ static void find_threshold(const void *context, int64_t row) {
 
 /* Adds the shift to a panel's estimates, and returns whether one of them may be the greatest logit, or not finite. */
 INLINE int shift_and_test(const ScreenOp *op, const HeadInput *input, int64_t panel, float *logits) {
-    Ints doubts = {0};
+    Ints may_win = {0};
     FOR_PANEL(v) {
         const int64_t token = panel * PANEL_ROWS + v * LANES, left = op->head.rows - token;
         const Floats estimate = load_some(logits + token, left) + input->shift;
         const Floats bound = load(op->errors + token) * input->rest + load(op->slacks + token) * input->whole;
         store_some(logits + token, estimate, left);
-        doubts |= ~(estimate + bound < input->threshold);
+        may_win |= ~(estimate + bound < input->threshold);
     }
-    return sum_lanes(to_floats(doubts)) != 0;
+    return sum_lanes(to_floats(may_win)) != 0;
 }
 
 /* Pairs of a panel and a row, which wait for the head's product until there is one for each stream. */
@@ -107,7 +107,7 @@ static void screen_panels(const void *context, int64_t first, int64_t end) {
         for (int64_t panel = first; panel < end; panel++) {
             if (!shift_and_test(&op, &input, panel, logits)) continue;
             doubts.panels[doubts.count] = panel, doubts.rows[doubts.count++] = row;
-            if (doubts.count == STREAMS) settle(job, &doubts);
+            if (doubts.count == STREAMS || is_lone(op.head.type, 1)) settle(job, &doubts);
         }
     }
     if (doubts.count) settle(job, &doubts);

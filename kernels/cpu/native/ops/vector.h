@@ -16,6 +16,8 @@ INLINE Floats fused_in_order(Floats a, Floats b, Floats c) {
 
 enum { LINE = 64 }; /* bytes of a cache line */
 
+#define LARGEST_HALF 65504.0f
+
 /* For a length that is known only at run time. */
 INLINE void fetch_bytes(const void *first, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch((const char *)first + at);
