@@ -11,10 +11,11 @@ panels. The last column is then each op's time over that library's.
 
 import argparse
 import ctypes
+import operator
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from limits import read_bandwidth
 
 from tokend.kernels.backend import Lane
 from tokend.kernels.cpu import abi
-from tokend.kernels.cpu.backend import CpuShard
+from tokend.kernels.cpu.backend import CpuShard, CpuStep
 from tokend.kernels.cpu.library import plan_runner
 from tokend.kernels.cpu.machine import default_threads
 from tokend.kernels.state import PAGE_TOKENS, PageTables, Pool
@@ -67,22 +68,36 @@ def describe(op: abi.Op, counts: list[int], lane: Lane) -> tuple[str, float, flo
     return type(arguments).__name__.removesuffix("Op").lower(), 0, 0
 
 
-def profile(shard: CpuShard, lane: Lane, repeats: int, runners: Sequence[Callable[..., int]]) -> list[dict[str, Cost]]:
-    """The costs with each runner. They take turns from op to op, so that all meet the same load on the machine."""
-    ops = shard.plan.ops
-    times: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
-    for turn in range(repeats * len(runners)):
+def timed_op(run: Callable[..., int], shard: CpuShard, step: CpuStep, index: int) -> float:
+    start = time.perf_counter()
+    run(shard.plan.ops, index, index + 1, ctypes.byref(step.frame.batch), None)
+    return time.perf_counter() - start
+
+
+def profile(shard: CpuShard, lane: Lane, repeats: int) -> dict[str, Cost]:
+    ops, turns = shard.plan.ops, []
+    for _ in range(repeats):
         step = shard.start([lane])
-        for index in range(len(ops)):
-            runner, start = (turn + index) % len(runners), time.perf_counter()
-            runners[runner](ops, index, index + 1, ctypes.byref(step.frame.batch), None)
-            times[runner, index].append(time.perf_counter() - start)
+        turns.append([timed_op(shard.run_plan, shard, step, index) for index in range(len(ops))])
         shard.spare_frame = step.frame
-    costs: list[defaultdict[str, list[Cost]]] = [defaultdict(list) for _ in runners]
-    for (runner, index), own in times.items():
-        name, read, multiply_adds = describe(ops[index], step.tables.counts, lane)
-        costs[runner][name].append(Cost(statistics.median(own), read, multiply_adds))
-    return [{name: Cost(*map(sum, zip(*parts, strict=True))) for name, parts in each.items()} for each in costs]
+    costs = defaultdict(list)
+    for op, own in zip(ops, zip(*turns, strict=True), strict=True):
+        name, read, multiply_adds = describe(op, step.tables.counts, lane)
+        costs[name].append((statistics.median(own), read, multiply_adds))
+    return {name: Cost(*map(sum, zip(*parts, strict=True))) for name, parts in costs.items()}
+
+
+def compare(shard: CpuShard, lane: Lane, repeats: int, other: Callable[..., int]) -> dict[str, float]:
+    """Each op's time over the other build's. They take turns from layer to layer, so that a pair meets one load."""
+    times: defaultdict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for turn in range(2 * repeats):
+        step, layer = shard.start([lane]), 0
+        for index, op in enumerate(shard.plan.ops):
+            name, side = describe(op, step.tables.counts, lane)[0], (turn + layer) % 2
+            times[name][side].append(timed_op(other if side else shard.run_plan, shard, step, index))
+            layer += abi.OP_KINDS[op.kind] is abi.AttendOp
+        shard.spare_frame = step.frame
+    return {name: statistics.median(map(operator.truediv, *sides)) for name, sides in times.items()}
 
 
 def main() -> None:
@@ -105,20 +120,20 @@ def main() -> None:
         tokens, resume = [index * 7 % graph.vocab for index in range(count)], 0 if start else None
         return Lane(tokens, start, PageTables(pages, pages), [count - 1], 1, resume, [(count - 1, 1)])
 
-    runners = [shard.run_plan]
-    [chunk], bandwidth = profile(shard, lane(0, shard.chunk_tokens), 3, runners), read_bandwidth(args.threads)
+    chunk, bandwidth = profile(shard, lane(0, shard.chunk_tokens), 3), read_bandwidth(args.threads)
+    timed, turns = lane(args.depth, args.tokens), args.turns or max(3, 50 // args.tokens)
+    costs, ratios = profile(shard, timed, turns), {}
     if args.against:
-        runners.append(plan_runner(shard.instruction_set, ctypes.CDLL(args.against.resolve())))
-    costs, *others = profile(shard, lane(args.depth, args.tokens), args.turns or max(3, 50 // args.tokens), runners)
+        ratios = compare(shard, timed, turns, plan_runner(shard.instruction_set, ctypes.CDLL(args.against.resolve())))
     peak = max(cost.multiply_adds / cost.seconds for cost in [*chunk.values(), *costs.values()])
     total = sum(cost.seconds for cost in costs.values())
     print(f"{total * 1000:.1f} ms a step; reads reach {bandwidth / 1e9:.1f} GB/s, products {peak / 1e9:.0f} GMAC/s\n")
-    print(f"{'op':32} {'ms':>8} {'share':>6} {'GB/s':>6} {'GMAC/s':>7} {'floor':>6}", *("against" for _ in others))
+    print(f"{'op':32} {'ms':>8} {'share':>6} {'GB/s':>6} {'GMAC/s':>7} {'floor':>6}", "against" if ratios else "")
     for name, (seconds, read, multiply_adds) in sorted(costs.items(), key=lambda item: -item[1].seconds):
         floor = max(read / bandwidth, multiply_adds / peak) / seconds
         rates = f"{read / seconds / 1e9:6.1f} {multiply_adds / seconds / 1e9:7.1f} {floor:6.0%}" if read else ""
-        ratios = [f"{seconds / other[name].seconds:7.3f}" for other in others]
-        print(f"{name:32} {seconds * 1000:8.2f} {seconds / total:6.1%} {rates:21}", *ratios)
+        against = f"{ratios[name]:7.3f}" if ratios else ""
+        print(f"{name:32} {seconds * 1000:8.2f} {seconds / total:6.1%} {rates:21}", against)
 
 
 if __name__ == "__main__":
