@@ -11,11 +11,11 @@ panels. The last column is then each op's time over that library's.
 
 import argparse
 import ctypes
-import operator
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,16 +88,23 @@ def profile(shard: CpuShard, lane: Lane, repeats: int) -> dict[str, Cost]:
 
 
 def compare(shard: CpuShard, lane: Lane, repeats: int, other: Callable[..., int]) -> dict[str, float]:
-    """Each op's time over the other build's. They take turns from layer to layer, so that a pair meets one load."""
-    times: defaultdict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    for turn in range(2 * repeats):
-        step, layer = shard.start([lane]), 0
-        for index, op in enumerate(shard.plan.ops):
-            name, side = describe(op, step.tables.counts, lane)[0], (turn + layer) % 2
-            times[name][side].append(timed_op(other if side else shard.run_plan, shard, step, index))
-            layer += abi.OP_KINDS[op.kind] is abi.AttendOp
-        shard.spare_frame = step.frame
-    return {name: statistics.median(map(operator.truediv, *sides)) for name, sides in times.items()}
+    """Each op's time over the other build's.
+
+    In a pair of steps, the builds take turns from layer to layer. If one step is slower, that raises one layer's ratio
+    and lowers the next one's, so it cancels in their product.
+    """
+    ops, ratios = shard.plan.ops, defaultdict(list)
+    for _ in range(repeats):
+        times = [[0.0, 0.0] for _ in ops]
+        for first_side in 0, 1:
+            step, side = shard.start([lane]), first_side
+            for index, op in enumerate(ops):
+                times[index][side] = timed_op(other if side else shard.run_plan, shard, step, index)
+                side ^= abi.OP_KINDS[op.kind] is abi.AttendOp
+            shard.spare_frame = step.frame
+        for op, (ours, theirs) in zip(ops, times, strict=True):
+            ratios[describe(op, step.tables.counts, lane)[0]].append(ours / theirs)
+    return {name: statistics.median(a * b for a, b in pairwise([*own, own[0]])) ** 0.5 for name, own in ratios.items()}
 
 
 def main() -> None:
