@@ -38,11 +38,17 @@ main()
 def test_an_id_is_free_as_soon_as_its_done_can_be_read(model, monkeypatch):
     monkeypatch.setattr(wire, "TOKEND", [sys.executable, "-P", "-c", STALLING])
     with subprocess.Popen(serve_command(model), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as daemon:
-        events = map(json.loads, daemon.stdout)
-        assert next(events)["event"] == "ready"
-        for _ in range(3):
-            os.write(daemon.stdin.fileno(), lines({"op": "prefill", "id": 0, "text": "x"}))
-            assert next(events)["event"] == "done"
+        watchdog = threading.Timer(PATIENCE, daemon.kill)
+        watchdog.start()
+        try:
+            events = map(json.loads, daemon.stdout)
+            assert next(events)["event"] == "ready"
+            for _ in range(3):
+                os.write(daemon.stdin.fileno(), lines({"op": "prefill", "id": 0, "text": "x"}))
+                assert next(events)["event"] == "done"
+        finally:
+            watchdog.cancel()
+            daemon.kill()
 
 
 def peak_memory(process):

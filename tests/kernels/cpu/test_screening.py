@@ -1,7 +1,5 @@
 """Which heads get a screen, when, and which draws go through it."""
 
-from contextlib import suppress
-
 import numpy as np
 import pytest
 from screened_heads import (
@@ -128,14 +126,13 @@ def test_one_that_has_paid_outlasts_a_few_bad_steps_and_forgets_earlier_failures
 
 def test_a_part_whose_building_fails_is_built_again(monkeypatch):
     shard = new_shard(HEAD, monkeypatch)
-    wanted, run_plan = greedy(shard, INPUTS), shard.run_plan
-    while not shard.screening.is_ready:
-        logits, shard.run_plan = shard.head(INPUTS), refuse
-        with suppress(OutOfMemory):
-            logits.sample([Draw(0, 0, Sampling())])
-        shard.run_plan = run_plan
+    for _ in range(FIRST_WAIT):
         greedy(shard, INPUTS)
-    assert greedy(shard, INPUTS) == wanted
+    logits = shard.head(INPUTS)
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemory):
+        patch.setattr(shard, "run_plan", refuse)
+        logits.sample([Draw(0, 0, Sampling())])
+    assert steps_until_ready(shard, INPUTS) == BUILDING_STEPS
 
 
 def refuse(*_):
