@@ -15,7 +15,7 @@ from tokend.kernels.graph import Graph, Project
 from tokend.kernels.sampling import Draw, Pick
 from tokend.kernels.weights import Floats, Weight
 
-MAX_ROWS = 4  # of logits in a step. So few cost about what their bytes do; by 8, the copy's product is no quicker
+MAX_ROWS = 4  # of logits in a step. The gain shrinks with each row, and by 8 a Q8_0 head has none
 MIN_SAVED_BYTES = 4 << 20  # a smaller head's product is too short to gain by it
 MIN_SAVED_SHARE = 0.04  # of all the model's weights
 MAX_MEMORY_SHARE = 0.125  # of what is available
@@ -74,7 +74,8 @@ class Screening:
         if self.screen is not None:
             self.screen.build_part(run)
             return
-        self._magnitudes += np.abs(frame.view(self._product.x.floats)).sum(axis=0, dtype=np.float64)
+        for row in frame.view(self._product.x.floats):
+            self._magnitudes += np.abs(row)
         self._steps_left -= 1
         if self._steps_left:
             return

@@ -24,8 +24,6 @@ INLINE void dequantize_row(const Quants *x, float *restrict out, int64_t width) 
         for (int i = 0; i < SLICE_COLUMNS; i++) *out++ = x->scale * x->bytes[i];
 }
 
-INLINE float norm_of(const float *x, int64_t width) { return norm_from(sum_squares(x, width, 0)); }
-
 /* `x` is working space for a row of floats. */
 static void prepare_input(const ScreenOp *op, const Quants *quants, float *x, HeadInput *input) {
     const int64_t width = op->head.columns, slices = width / SLICE_COLUMNS;
@@ -36,9 +34,10 @@ static void prepare_input(const ScreenOp *op, const Quants *quants, float *x, He
     quantize_slices(outliers, input->quants + slices, 1);
     dequantize_row(input->quants + slices, outliers, OUTLIERS);
     input->shift = dot_floats(x, op->centre, width);
-    input->whole = fmaxf(norm_of(x, width), norm_of(outliers, OUTLIERS));
+    const float squares = sum_squares(x, width, 0), outlier_squares = sum_squares(outliers, OUTLIERS, 0);
+    input->whole = norm_from(MAX(squares, outlier_squares));
     for (int i = 0; i < OUTLIERS; i++) x[op->outliers[i]] -= outliers[i];
-    input->rest = norm_of(x, width);
+    input->rest = norm_from(sum_squares(x, width, 0));
 }
 
 /* The index of the first greatest value. Any index would give a correct threshold, only a lower one. */
@@ -80,7 +79,8 @@ INLINE int shift_and_test(const ScreenOp *op, const HeadInput *input, int64_t pa
     return sum_lanes(to_floats(may_win)) != 0;
 }
 
-/* Pairs of a panel and a row, which wait for the head's product until there is one for each stream. */
+/* Pairs of a panel and a row, which wait for the head's product until there is one for each stream that it
+   reads side by side. */
 typedef struct { int count; int64_t panels[STREAMS], rows[STREAMS]; } Doubts;
 
 static void settle(const ScreenJob *job, Doubts *doubts) {
