@@ -1,6 +1,6 @@
 """The structs of native/plan.h, field for field."""
 
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, addressof, c_double, c_int64, c_void_p
 from enum import IntEnum
 
 MAX_PROJECTIONS = 4
@@ -226,6 +226,11 @@ OP_KINDS: tuple[type[Structure], ...] = (
 
 class Op(Structure):
     _fields_ = _fields(("kind", c_int64), ("arguments", c_void_p))
+
+
+def op_for(arguments: Structure) -> Op:
+    """Its kind is that of their class. The caller keeps them alive."""
+    return Op(OP_KINDS.index(type(arguments)), addressof(arguments))
 
 
 class Repack(Structure):

@@ -262,7 +262,7 @@ class Plan:
 
     def _emit(self, arguments: ctypes.Structure) -> None:
         self.referenced.append(arguments)
-        self._ops.append(abi.Op(abi.OP_KINDS.index(type(arguments)), ctypes.addressof(arguments)))
+        self._ops.append(abi.op_for(arguments))
 
 
 def _quants_bytes(width: int) -> int:

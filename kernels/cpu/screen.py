@@ -37,6 +37,8 @@ class Screen:
         coarse = abi.Matrix(panels, type=COARSE_TYPE, rows=head.rows, columns=head.columns + abi.OUTLIERS)
         self._num_built = 0  # panels
         self.arguments = abi.ScreenOp(logits, product.x.quants, head, coarse, *tables)
+        self._screen_op = abi.op_for(self.arguments)
+        self._build_op = abi.op_for(abi.BuildScreenOp.from_buffer(self.arguments))  # the same memory
 
     @property
     def is_built(self) -> bool:
@@ -45,14 +47,11 @@ class Screen:
     def build_part(self, run: RunOp) -> None:
         end = min(self._num_built + -(-self.panels // _PARTS), self.panels)
         self.arguments.first_panel, self.arguments.end_panel = self._num_built, end
-        run(self._op(abi.BuildScreenOp))
+        run(self._build_op)
         self._num_built = end
 
     def estimate(self, run: RunOp) -> float:
         """Fills the logits. Returns the share of the head itself that was read, summed over the rows."""
         self._num_settled.value = 0
-        run(self._op(abi.ScreenOp))
+        run(self._screen_op)
         return self._num_settled.value / self.panels
-
-    def _op(self, kind: type[abi.ScreenOp]) -> abi.Op:
-        return abi.Op(abi.OP_KINDS.index(kind), ctypes.addressof(self.arguments))
