@@ -127,8 +127,7 @@ def experts(model: Path, options: argparse.Namespace) -> None:
             shard = CpuShard(graph, range(len(graph.layers)))
         shard.state.reserve(1 << 26)
         [region], [entry] = (each for each in shard.weights.regions if isinstance(each, FileRegion)), entries()
-        weights = {weight for node in graph.nodes() for weight in node.weights()}
-        stacks = sum(weight.data.size for weight in weights if weight.experts)  # they are the end of an entry
+        stacks = sum(weight.data.size for weight in graph.weights if weight.experts)  # the end of an entry
         evict(entry)  # only for its sync: pages that are mapped stay
         steps, rows, position = [], [], 0
         for count in [256] * 2 + [1] * 4 * options.turns:

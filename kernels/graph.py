@@ -5,6 +5,7 @@ Every value is float32, with one row per token of the batch, and is written once
 
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from msgspec import Struct
@@ -295,7 +296,7 @@ class Stage(Struct, frozen=True, eq=False):
     state: StateLayout  # what these nodes keep
 
 
-class Graph(Struct, frozen=True, eq=False):
+class Graph(Struct, frozen=True, eq=False, dict=True):
     embed: tuple[Node, ...]
     layers: tuple[tuple[Node, ...], ...]
     hidden: Rows  # the last layer's result, and all that the head reads
@@ -308,6 +309,10 @@ class Graph(Struct, frozen=True, eq=False):
     def nodes(self) -> Iterator[Node]:
         for part in (self.embed, *self.layers, self.head):
             yield from part
+
+    @cached_property
+    def weights(self) -> frozenset[Weight]:
+        return frozenset(weight for node in self.nodes() for weight in node.weights())
 
     @property
     def embedding_width(self) -> int:

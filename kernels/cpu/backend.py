@@ -120,8 +120,8 @@ class CpuStep:
         shard.spare_frame = frame
         given = [view.copy() for view in frame.gives]
         if screening:
-            return StepResult(given[0], LazyLogits(screening, frame, self._run_op, is_exact=end == len(ops)))
+            return StepResult(given[0], LazyLogits(screening, frame, self.run_op, is_exact=end == len(ops)))
         return StepResult(given[0], frame.logits) if shard.has_head else given
 
-    def _run_op(self, op: abi.Op) -> None:
+    def run_op(self, op: abi.Op) -> None:
         self._shard.run_plan((abi.Op * 1)(op), 0, 1, ctypes.byref(self.frame.batch), None)

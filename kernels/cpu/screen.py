@@ -11,14 +11,14 @@ from tokend.kernels.cpu.machine import Region
 from tokend.kernels.cpu.panels import lay_out
 from tokend.kernels.weights import WeightType
 
-COARSE_TYPE = WeightType.Q4_0
+_COARSE_TYPE = WeightType.Q4_0
 _PARTS = 32  # in which it is built, so that each takes about as long as the head's product
 
 RunOp = Callable[[abi.Op], None]  # on the rows of one step
 
 
 def coarse_bytes(rows: int, columns: int) -> int:
-    return rows * (columns + abi.OUTLIERS) // COARSE_TYPE.block_weights * COARSE_TYPE.block_bytes
+    return rows * (columns + abi.OUTLIERS) // _COARSE_TYPE.block_weights * _COARSE_TYPE.block_bytes
 
 
 class Screen:
@@ -34,7 +34,7 @@ class Screen:
         self._num_settled = ctypes.c_int64.from_address(tables[0])
         outliers = self.region.bytes[offsets[1] :].view(np.int32)[: abi.OUTLIERS]
         outliers[:] = np.sort(magnitudes.argsort()[-abi.OUTLIERS :])
-        coarse = abi.Matrix(panels, type=COARSE_TYPE, rows=head.rows, columns=head.columns + abi.OUTLIERS)
+        coarse = abi.Matrix(panels, type=_COARSE_TYPE, rows=head.rows, columns=head.columns + abi.OUTLIERS)
         self._num_built = 0  # panels
         self.arguments = abi.ScreenOp(logits, product.x.quants, head, coarse, *tables)
         self._screen_op = abi.op_for(self.arguments)

@@ -41,7 +41,7 @@ def screenable_head(graph: Graph) -> Weight | None:
     if last.linear.bias is not None or head.scale is not None or head.type.block_weights == 1:
         return None
     saved = _best_saving(head) * head.data.size
-    total = sum(weight.data.size for weight in {weight for node in graph.nodes() for weight in node.weights()})
+    total = sum(weight.data.size for weight in graph.weights)
     return head if saved >= max(MIN_SAVED_BYTES, MIN_SAVED_SHARE * total) else None
 
 

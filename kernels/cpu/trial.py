@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from random import Random
 
 import numpy as np
 
 from tokend.kernels.backend import Lane, StepResult
+from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.cpu.library import plan_runner
-from tokend.kernels.cpu.screen import COARSE_TYPE
-from tokend.kernels.cpu.screening import screenable_head
+from tokend.kernels.cpu.screen import Screen
+from tokend.kernels.cpu.screening import MAX_ROWS, screenable_head
 from tokend.kernels.graph import (
     Activation,
     Attention,
@@ -34,27 +35,35 @@ _VOCAB, _WIDTH, _ROWS = 16, 256, 40  # every type's blocks divide that width; th
 # than any of the LONG_STREAMS in native/isa/, or some type's tiles would go untried.
 _POSITIONS = (205, 222, 228, 235, 243, 257, 268, 273, 277, 280, 282, 283)
 _PAGES = range(9)
+_SCREENED_ROWS, _SCREENED_WIDTH = 277, 64  # more logits than screen.h scans at once, and more columns than its outliers
 
 
 def matches_avx2(instruction_set: str, model: Graph) -> bool:
     nodes = list(model.nodes())
-    kinds = frozenset(weight.type for node in nodes for weight in node.weights())
-    kinds |= {COARSE_TYPE} if screenable_head(model) else set()
+    kinds = frozenset(weight.type for weight in model.weights)
     latent = any(isinstance(node, Attention) and node.cache.latent for node in nodes)
-    return _matches(instruction_set, kinds, frozenset(map(type, nodes)), latent)
+    return _matches(instruction_set, kinds, frozenset(map(type, nodes)), latent, screenable_head(model) is not None)
 
 
 @functools.cache
-def _matches(instruction_set: str, kinds: frozenset[WeightType], ops: frozenset[type[Node]], latent: bool) -> bool:
-    graph = _TrialGraph(kinds, ops, latent).record()
+def _matches(
+    instruction_set: str, kinds: frozenset[WeightType], ops: frozenset[type[Node]], latent: bool, screened: bool
+) -> bool:
+    graphs = _TrialGraphs(kinds, ops, latent)
+    if screened and not _same_results(instruction_set, graphs.screened_head(), _run_screen):
+        return False
+    return _same_results(instruction_set, graphs.layer(), _run_layer)
+
+
+def _same_results(instruction_set: str, graph: Graph, run: Callable[[CpuShard], list[bytes]]) -> bool:
     shard = CpuShard(graph, range(1), 1, instruction_set=instruction_set)
     shard.state.reserve(len(_PAGES) * sum(map(graph.state.unit_bytes, Pool)))
-    tried = _run(shard)  # first, so that it finds none of AVX2's results in memory
+    tried = run(shard)  # first, so that it finds none of AVX2's results in memory
     shard.run_plan = plan_runner("avx2")
-    return tried == _run(shard)
+    return tried == run(shard)
 
 
-def _run(shard: CpuShard) -> list[bytes]:
+def _run_layer(shard: CpuShard) -> list[bytes]:
     """The context before the first step is all zeros."""
     results = []
     for slot, (start, stop) in enumerate(pairwise(_POSITIONS)):
@@ -67,14 +76,40 @@ def _run(shard: CpuShard) -> list[bytes]:
     return results
 
 
-class _TrialGraph:
-    """One layer, whose result is every op's side by side, so that nothing rounds a small fault away."""
+def _run_screen(shard: CpuShard) -> list[bytes]:
+    """Builds a screen, and returns what it leaves in the logits of each count of rows."""
+    screen = Screen(abi.ProjectOp.from_address(shard.plan.ops[-1].arguments), np.arange(float(_SCREENED_WIDTH)))
+    results = []
+    for count in range(1, MAX_ROWS + 1):
+        step = shard.start([Lane(range(count), 0, PageTables(), range(count), count)])
+        step.run()
+        while not screen.is_built:
+            screen.build_part(step.run_op)
+        screen.estimate(step.run_op)
+        results.append(step.frame.view(shard.plan.logits).tobytes())
+    return results
 
+
+class _TrialGraphs:
     def __init__(self, kinds: frozenset[WeightType], ops: frozenset[type[Node]], latent: bool) -> None:
         self._kinds, self._ops, self._latent = sorted(kinds), ops, latent
         self._random = Random(0)
 
-    def record(self) -> Graph:
+    def screened_head(self) -> Graph:
+        """Its scales are alike, or every estimate would be in doubt, and the head's own logits would replace them."""
+        head = self._weight(WeightType.Q8_0, _SCREENED_ROWS, _SCREENED_WIDTH)
+        blocks = head.data.reshape(-1, head.type.block_bytes).copy()
+        blocks.view(np.float16)[:, 0] = 1
+        head = Weight(head.name, head.type, blocks.reshape(head.data.shape))
+        return Ops().record(
+            lambda ops: ops.embed(head),
+            lambda ops, x, _: ops.scale(x, 0.5),
+            lambda ops, x: ops.linear(x, Linear(head))[0],
+            1,
+        )
+
+    def layer(self) -> Graph:
+        """Its result is every op's side by side, so that nothing rounds a small fault away."""
         return Ops().record(
             lambda ops: ops.embed(self._weight(WeightType.F32, _VOCAB, _WIDTH)),
             lambda ops, x, _: functools.reduce(ops.concat, [*self._common(ops, x), *self._rare(ops, x)]),

@@ -15,8 +15,9 @@ from emulated_vnni import LANES
 from native_build import NATIVE
 from op_cases import assert_same_bits, case_graph, run_in_tiles
 from programs import require
+from screened_heads import head_graph, random_head
 
-from tokend.kernels.cpu import library, trial
+from tokend.kernels.cpu import abi, backend, library, screening, trial
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.weights import WeightType
 from tokend.models.gguf_file import open_gguf
@@ -62,6 +63,19 @@ def test_the_least_fault_in_any_weight_type_fails_the_trial(faults, kind):
     graph = case_graph(f"product-{kind}")
     faults["avx_vnni"].value = 1
     assert trial.matches_avx2("avx512_vnni", graph) and not trial.matches_avx2("avx_vnni", graph)
+
+
+@pytest.mark.parametrize("name", LANES)
+@pytest.mark.parametrize("lost", [None, abi.BuildScreenOp, abi.ScreenOp])
+def test_a_fault_in_the_screen_alone_fails_the_trial_of_a_model_that_gets_one(faults, name, lost, monkeypatch):
+    def run_plan(ops, first, end, *rest):
+        return end if abi.OP_KINDS[ops[first].kind] is lost else library.plan_runner(name)(ops, first, end, *rest)
+
+    monkeypatch.setattr(backend, "plan_runner", lambda _: run_plan)
+    graph = head_graph(random_head("Q8_0"))
+    assert trial.matches_avx2(name, graph)
+    monkeypatch.setattr(screening, "MIN_SAVED_BYTES", 0)
+    assert trial.matches_avx2(name, graph) == (lost is None)
 
 
 def many_tokens(name, kind):
