@@ -110,6 +110,8 @@ def test_an_extreme_scale_in_any_row_has_its_usual_effect(scale, row, monkeypatc
     shard = screened_shard(q8_0(codes, scales), monkeypatch)
     drawn = tokens(shard, inputs)
     assert drawn == true_tokens(shard, inputs) and (None in drawn) != np.isfinite(scale)
+    monkeypatch.setenv("TOKEND_ISA", "portable")
+    assert estimates(screened_shard(q8_0(codes, scales), monkeypatch), inputs) == estimates(shard, inputs)
 
 
 @pytest.mark.parametrize("column", [0, OUTLIERS.start])

@@ -24,8 +24,7 @@ static Floats round_to_q4_0(Floats x[SLICE_COLUMNS], uint8_t *block, int v) {
     Floats highest = {0}, lowest = {0}, squares = {0};
     for (int i = 0; i < SLICE_COLUMNS; i++) highest = maximum(highest, x[i]), lowest = minimum(lowest, x[i]);
     const Ints sign = (highest > -lowest) & INT32_MIN; /* the farthest value gets the code of -8 */
-    /* A step past float16's range makes the errors NaN, which leaves their rows always in doubt. */
-    const Floats step = maximum(highest, -lowest) / 8;
+    const Floats step = minimum(splat(LARGEST_HALF), maximum(highest, -lowest) / 8); /* as `store_halves` asks */
     store_halves((void *)field(f, 0, 2), (Floats)((Ints)step | sign));
     const Floats scale = half(f, 0), inverse = (Floats)((Ints)(1 / scale) & (scale != 0));
     UNROLL for (int quad = 0; quad < QUADS / 2; quad++) {
