@@ -77,7 +77,7 @@ def _run_layer(shard: CpuShard) -> list[bytes]:
 
 
 def _run_screen(shard: CpuShard) -> list[bytes]:
-    """Builds a screen, and returns what it leaves in the logits of each count of rows."""
+    """Builds a screen. Returns what it leaves in the logits of each count of rows, and its own copy and bounds."""
     screen = Screen(abi.ProjectOp.from_address(shard.plan.ops[-1].arguments), np.arange(float(_SCREENED_WIDTH)))
     results = []
     for count in range(1, MAX_ROWS + 1):
@@ -87,7 +87,7 @@ def _run_screen(shard: CpuShard) -> list[bytes]:
             screen.build_part(step.run_op)
         screen.estimate(step.run_op)
         results.append(step.frame.view(shard.plan.logits).tobytes())
-    return results
+    return [*results, screen.region.bytes.tobytes()]
 
 
 class _TrialGraphs:
@@ -96,13 +96,16 @@ class _TrialGraphs:
         self._random = Random(0)
 
     def screened_head(self) -> Graph:
-        """Its scales are alike, or every estimate would be in doubt, and the head's own logits would replace them."""
+        """A graph that is only a head.
+
+        Every block's scale is 1. With random ones all estimates would be in doubt, and true logits would hide a fault.
+        """
         head = self._weight(WeightType.Q8_0, _SCREENED_ROWS, _SCREENED_WIDTH)
         blocks = head.data.reshape(-1, head.type.block_bytes).copy()
         blocks.view(np.float16)[:, 0] = 1
         head = Weight(head.name, head.type, blocks.reshape(head.data.shape))
         return Ops().record(
-            lambda ops: ops.embed(head),
+            lambda ops: ops.embed(self._weight(WeightType.F32, _SCREENED_ROWS, _SCREENED_WIDTH)),
             lambda ops, x, _: ops.scale(x, 0.5),
             lambda ops, x: ops.linear(x, Linear(head))[0],
             1,

@@ -78,6 +78,19 @@ def test_a_fault_in_the_screen_alone_fails_the_trial_of_a_model_that_gets_one(fa
     assert trial.matches_avx2(name, graph) == (lost is None)
 
 
+@pytest.mark.parametrize("table", ["errors", "slacks"])
+def test_a_bound_that_is_a_little_too_small_fails_the_trial(faults, table, monkeypatch):
+    def run_plan(ops, first, end, *rest):
+        reached = library.plan_runner("avx_vnni")(ops, first, end, *rest)
+        if abi.OP_KINDS[ops[first].kind] is abi.BuildScreenOp:
+            ctypes.c_float.from_address(getattr(abi.ScreenOp.from_address(ops[first].arguments), table)).value *= 0.999
+        return reached
+
+    monkeypatch.setattr(backend, "plan_runner", lambda _: run_plan)
+    monkeypatch.setattr(screening, "MIN_SAVED_BYTES", 0)
+    assert not trial.matches_avx2("avx_vnni", head_graph(random_head("Q8_0")))
+
+
 def many_tokens(name, kind):
     return run_in_tiles(CpuShard(case_graph(f"product-{kind}"), range(1), 2, instruction_set=name))
 
