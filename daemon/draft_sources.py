@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from tokend.daemon.config import Config
+from tokend.daemon.decoding.speculation.context import ContextSource
 from tokend.daemon.decoding.speculation.memory import MemorySource
-from tokend.daemon.decoding.speculation.ngrams import ContextSource
 from tokend.daemon.decoding.speculation.reply_learning import Archive
 from tokend.daemon.decoding.speculation.reply_table import CAPACITY, ENTRY, SKETCH_BITS
 from tokend.daemon.decoding.speculation.source import Source

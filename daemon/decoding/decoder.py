@@ -27,9 +27,9 @@ from msgspec import Struct
 
 from tokend.daemon.decoding.healing import Healing, PieceIndex
 from tokend.daemon.decoding.logits_processor import LogitsProcessor
+from tokend.daemon.decoding.speculation.context import ContextSource
 from tokend.daemon.decoding.speculation.drafter import Draft, DraftGain, grow_drafts
 from tokend.daemon.decoding.speculation.estimates import StepCosts
-from tokend.daemon.decoding.speculation.ngrams import ContextSource
 from tokend.daemon.decoding.speculation.source import Proposer, Source, Verified
 from tokend.daemon.decoding.steering import Steering
 from tokend.daemon.decoding.text import TextStream, cut_character

@@ -12,7 +12,7 @@ from tokend.daemon.decoding.speculation.source import Guess
 from tokend.daemon.decoding.speculation.substitutions import Substitution, Substitutions
 from tokend.daemon.decoding.speculation.suffix_index import SuffixIndex
 
-_BOUNDARY = -1  # between the prediction and the context, and for an image's rows. No copy goes past it
+_BOUNDARY = -1  # between the prediction and the context, and for an image's rows. It is never guessed
 
 # The chance that a copy goes on, by the tokens that match so far: 0, 1, 2, 3, 4 to 5, 6 to 9, 10 to 19, and more.
 _CLASS_OF_LENGTH = (0, 1, 2, 3, 4, 4, *[5] * 4, *[6] * 10, 7)
@@ -46,8 +46,9 @@ class Place(Struct, frozen=True):
         return Place(self.position + 1, self.length + 1, self.resumed)
 
     def substituted(self, substitution: Substitution) -> "Place":
-        """After the first of its new tokens."""
-        return Place(self.position + len(substitution.old), self.length + 1, True, inserted=substitution.new[1:])
+        """The place after the substitution's first new token."""
+        position = self.position + len(substitution.old)
+        return Place(position, self.length + 1, self.resumed, inserted=substitution.new[1:])
 
 
 class Break(Struct):
@@ -55,7 +56,7 @@ class Break(Struct):
 
     original: int  # the position of the token that was not copied
     copy: int  # and of the one that came instead
-    is_new: bool  # whether a substitution may still be learnt from it
+    is_learnt: bool = False
 
 
 class CopyFinder:
@@ -84,51 +85,57 @@ class CopyFinder:
             if token == _BOUNDARY:
                 return
             substitution = self._substitution_at(place) if beyond < 0 else None
-            chance = substitution.rate.chance if substitution else 0.0
-            if substitution and chance > 0.5:
-                guess, place = Guess(substitution.new[0], chance), place.substituted(substitution)
+            goes_on, changes = self._rate_of(place).chance, substitution.rate.chance if substitution else 0.0
+            if substitution and changes > 0.5:
+                guess, place = Guess(substitution.new[0], goes_on * changes), place.substituted(substitution)
             else:
-                guess, place = Guess(token, self._rate_of(place).chance * (1 - chance)), place.advanced()
+                guess, place = Guess(token, goes_on * (1 - changes)), place.advanced()
             guessed.append(guess.token)
             yield guess
 
     def take(self, token: int) -> None:
         place = self._place and self._follow(self._place, token)
         self._tokens.append(token)
-        is_sure = place and (place.inserted or (place.length >= _LONG and self._is_usable(place.position)))
-        self._place = place = place if is_sure else self._search(place)
-        if place and place.resumed and self._break and self._break.is_new:
+        is_long = place and place.length >= _LONG and self._is_usable(place.position)
+        self._place = place = place if is_long else self._search(place)
+        if place and place.resumed and self._break and not self._break.is_learnt:
             self._learn_difference(self._break, place.position)
 
     def _follow(self, place: Place, token: int) -> Place:
         """Where the same copy stands after that token."""
-        if substitution := self._substitution_at(place):
-            substitution.rate.record(token == substitution.new[0])
-            if token == substitution.new[0]:
+        substitution = self._substitution_at(place)
+        if substitution and token in (substitution.old[0], substitution.new[0]):
+            was_made = token == substitution.new[0]
+            self._substitutions.record(substitution, was_made)
+            if was_made:
+                self._break = Break(place.position, len(self._tokens))  # to learn it afresh if it ends otherwise
                 return place.substituted(substitution)
         right = token == self._expected(place)
         self._rate_of(place).record(right)
+        advanced = place.advanced()
         if right:
-            return place.advanced()
-        if place.is_established:
-            self._break = Break(place.position, len(self._tokens), is_new=not place.inserted)
-        return Place(place.position + (not place.inserted), 0, place.is_established, place.length)
+            return advanced
+        if place.is_established and not place.inserted:
+            self._break = Break(place.position, len(self._tokens))
+        return Place(advanced.position, 0, place.is_established, place.length)
 
     def _expected(self, place: Place) -> int:
         return place.inserted[0] if place.inserted else self._tokens[place.position]
 
     def _substitution_at(self, place: Place) -> Substitution | None:
-        if place.inserted or not (place.resumed or place.is_established):
-            return None
-        return self._substitutions.find(self._tokens, place.position)
+        return None if place.inserted else self._substitutions.find(self._tokens, place.position)
 
     def _learn_difference(self, last: Break, position: int) -> None:
-        """Once the copy has rejoined its original. An insertion or a deletion includes the next token on both sides."""
+        """Learns what differed, once the copy matches its original again.
+
+        Neither side may be empty, so an insertion or a deletion also takes the token after it.
+        """
         tokens = self._tokens
         shared = min(self._match_length(position), position - last.original - 1, len(tokens) - last.copy - 1)
         if shared >= _REJOINED:
-            last.is_new = False
-            self._substitutions.learn(tokens[last.original : position - shared], tokens[last.copy : -shared])
+            last.is_learnt = True
+            old, new = tokens[last.original : position - shared], tokens[last.copy : -shared]
+            self._substitutions.learn(tuple(old), tuple(new))
 
     def _rate_of(self, place: Place) -> AcceptanceRate:
         if place.length_before is not None:

@@ -7,26 +7,43 @@ from msgspec import Struct
 from tokend.daemon.decoding.speculation.estimates import AcceptanceRate
 
 MAX_TOKENS = 8  # on either side. A longer difference seldom comes twice
-_PRIOR, _STEADINESS = 0.55, 0.3  # so a new one is guessed again, but not once the copy has gone on without it
+_PRIOR = 0.45  # just under a half, so that no change is drafted until one has come twice
+_STEADINESS = 0.3  # low, so that twice is enough
 
 
-class Substitution(Struct, frozen=True):
-    old: "array[int]"
-    new: "array[int]"  # it begins with another token than `old` does
-    rate: AcceptanceRate  # how often it has been made where the copy came to `old`
+class Substitution(Struct):
+    old: tuple[int, ...]
+    new: tuple[int, ...]  # it begins with another token than `old` does
+    rate: AcceptanceRate  # how often the copy went on with `new`, and not with `old`
 
 
 class Substitutions:
-    """Keeps the latest for each first token of `old`."""
+    """Those of one decode. Until the copy comes to their old tokens again, they share one rate.
+
+    So once one name has been changed twice, a second is drafted after its first change. Among scattered corrections,
+    that rate falls, and drafts run on past them.
+    """
 
     def __init__(self) -> None:
-        self._by_token: dict[int, Substitution] = {}
+        self._by_old: dict[tuple[int, ...], Substitution] = {}
+        self._first_tokens: set[int] = set()
+        self._shared_rate = AcceptanceRate(_PRIOR, _STEADINESS)
 
-    def learn(self, old: "array[int]", new: "array[int]") -> None:
-        known = self._by_token.get(old[0])
-        if max(len(old), len(new)) <= MAX_TOKENS and not (known and (known.old, known.new) == (old, new)):
-            self._by_token[old[0]] = Substitution(old, new, AcceptanceRate(_PRIOR, _STEADINESS))
+    def learn(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        known = self._by_old.get(old)
+        if max(len(old), len(new)) <= MAX_TOKENS and (known is None or known.new != new):
+            self._by_old[old] = Substitution(old, new, self._shared_rate)
+            self._first_tokens.add(old[0])
 
     def find(self, tokens: "array[int]", position: int) -> Substitution | None:
-        known = self._by_token.get(tokens[position])
-        return known if known and tokens[position : position + len(known.old)] == known.old else None
+        """The one with the most old tokens that match from there."""
+        if tokens[position] not in self._first_tokens:
+            return None
+        ahead = tuple(tokens[position : position + MAX_TOKENS])
+        return next(filter(None, (self._by_old.get(ahead[:count]) for count in range(len(ahead), 0, -1))), None)
+
+    def record(self, substitution: Substitution, was_made: bool) -> None:
+        if substitution.rate is self._shared_rate:
+            self._shared_rate.record(was_made)
+            substitution.rate = AcceptanceRate(_PRIOR, _STEADINESS)
+        substitution.rate.record(was_made)

@@ -12,8 +12,8 @@ from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
 from tokend.daemon.decoding.speculation import reply_table
+from tokend.daemon.decoding.speculation.context import ContextSource
 from tokend.daemon.decoding.speculation.memory import MemorySource, Recall
-from tokend.daemon.decoding.speculation.ngrams import ContextSource
 from tokend.daemon.decoding.speculation.noise import gumbel_noise
 from tokend.daemon.decoding.speculation.reply_table import ENTRY, WAYS, ReplyTable
 

@@ -5,7 +5,7 @@ from decoding_driver import Run, noise, reciting, tokenizer_of
 from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.speculation.ngrams import ContextSource
+from tokend.daemon.decoding.speculation.context import ContextSource
 from tokend.daemon.decoding.speculation.source import Guess, Proposer, Source
 from tokend.kernels.errors import TokendError
 

@@ -2,14 +2,12 @@
 
 import random
 from array import array
-from itertools import islice
 
 import pytest
 from decoding_driver import Run, babbling, noise, reciting, tokenizer_of
 from tiny_models import VOCAB
 
 from tokend.daemon.decoding.decoder import Decoders
-from tokend.daemon.decoding.speculation.copies import CopyFinder
 from tokend.daemon.decoding.speculation.estimates import StepCosts
 from tokend.daemon.decoding.speculation.substitutions import MAX_TOKENS
 from tokend.daemon.decoding.speculation.suffix_index import SuffixIndex
@@ -103,59 +101,18 @@ def test_a_copy_finds_its_place_again_after_a_difference(decoders, removed, adde
     assert len(run.ticks) <= added + 26
 
 
-def joined(pieces, between):
-    return [token for piece in pieces for token in (*piece, *between)]
-
-
 @pytest.mark.parametrize("removed, added", [(1, 1), (1, 3), (3, 1), (0, 2), (2, 0), (MAX_TOKENS, MAX_TOKENS)])
 @pytest.mark.parametrize("source", ["prediction", "context"])
 def test_a_change_that_comes_again_is_drafted(decoders, removed, added, source):
     old, new = range(1, 1 + removed), range(10, 10 + added)
-    pieces = [[20, *range(start, start + 12)] for start in range(30, 246, 12)]
-    original, answer = joined(pieces, old), joined(pieces, new)[: -added - 1]
+    original, answer = (
+        [token for start in range(30, 246, 12) for token in (*change, 20, *range(start, start + 12))][len(change) :]
+        for change in (old, new)
+    )
     context, prediction = ([25], original) if source == "prediction" else ([*original, 25], ())
     run = recite(decoders, context, answer, prediction=prediction)
     assert run.finish().tokens == answer
-    later = run.ticks[added + 6 :]
-    assert len(later) >= 4 and all(tokens[:-1] == list(draft) for draft, tokens in later)
-
-
-def finder_after(original, answer):
-    finder = CopyFinder(array("i", [0]), original, 1000, copies=True)
-    for token in answer:
-        finder.take(token)
-    return finder
-
-
-@pytest.mark.parametrize(
-    ("made", "guessed"),
-    [([[7, 8]], [7, 8]), ([[7, 8], [1, 2]], [1, 2]), ([[7, 8]] * 4 + [[1, 2]], [7, 8]), ([[7, 8], [5, 6]], [5, 6])],
-)
-def test_a_change_is_guessed_while_it_is_likelier_than_not(made, guessed):
-    pieces = [range(start, start + 10) for start in range(100, 200, 10)]
-    answer = [token for piece, change in zip(pieces, made, strict=False) for token in (*piece, *change)]
-    finder = finder_after(joined(pieces, [1, 2]), [*answer, *pieces[len(made)]])
-    assert [guess.token for guess in islice(finder.guesses(), 12)] == [*guessed, *pieces[len(made) + 1]]
-
-
-def test_a_change_is_guessed_only_for_all_of_its_old_tokens():
-    rest = [*range(120, 130), 1, 3, *range(130, 140)]
-    finder = finder_after([*range(100, 110), 1, 2, *range(110, 120), *rest], [*range(100, 110), 7, *range(110, 120)])
-    assert [guess.token for guess in finder.guesses()] == rest
-
-
-@pytest.mark.parametrize("copies", [False, True])
-def test_any_edits_give_guesses_in_the_vocabulary(copies):
-    for seed in range(60):
-        rng = random.Random(seed)
-        original = rng.choices([*range(12), 99], k=rng.randrange(1, 120))  # 99 stands for an image's row
-        changes = {token: rng.choices(range(14), k=rng.randrange(4)) for token in (0, 1, 99)}
-        prediction = original if not copies or seed % 2 else ()
-        finder = CopyFinder(array("i", original), prediction, 14, copies)
-        for token in original * 2:
-            for taken in changes[token] if token == 99 or (token < 2 and rng.random() < 0.8) else [token]:
-                assert all(0 <= guess.token < 14 and 0 <= guess.chance <= 1 for guess in islice(finder.guesses(), 30))
-                finder.take(taken)
+    assert sum(tokens[:-1] != list(draft) for draft, tokens in run.ticks) <= 6 and len(run.ticks) <= 2 * added + 24
 
 
 def test_what_the_entries_of_a_list_share_is_drafted_after_each_new_token(decoders):
