@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokend.daemon.decoding.speculation.estimates import AcceptanceRate
 from tokend.daemon.decoding.speculation.source import Guess
-from tokend.daemon.decoding.speculation.substitutions import Substitution, Substitutions
+from tokend.daemon.decoding.speculation.substitutions import MAX_TOKENS, Substitution, Substitutions
 from tokend.daemon.decoding.speculation.suffix_index import SuffixIndex
 
 _BOUNDARY = -1  # between the prediction and the context, and for an image's rows. It is never guessed
@@ -108,16 +108,22 @@ class CopyFinder:
             was_made = token == substitution.new[0]
             self._substitutions.record(substitution, was_made)
             if was_made:
-                self._break = Break(place.position, len(self._tokens))  # to learn it afresh if it ends otherwise
+                self._note_break(place)  # to learn it afresh if it ends otherwise
                 return place.substituted(substitution)
         right = token == self._expected(place)
         self._rate_of(place).record(right)
         advanced = place.advanced()
         if right:
             return advanced
-        if place.is_established and not place.inserted:
-            self._break = Break(place.position, len(self._tokens))
+        self._note_break(place)
         return Place(advanced.position, 0, place.is_established, place.length)
+
+    def _note_break(self, place: Place) -> None:
+        """Until the copy has rejoined its original, a difference soon after another is a part of that one."""
+        last, end = self._break, len(self._tokens)
+        is_part_of_last = place.inserted or (last and not last.is_learnt and end - last.copy <= MAX_TOKENS)
+        if place.is_established and not is_part_of_last:
+            self._break = Break(place.position, end)
 
     def _expected(self, place: Place) -> int:
         return place.inserted[0] if place.inserted else self._tokens[place.position]

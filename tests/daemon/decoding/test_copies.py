@@ -43,6 +43,7 @@ def guessed(finder, count=30):
         pytest.param([A] * 5, [X, X, [5], [5], [5]], id="another new name"),
         pytest.param([A] * 5, [X, X, Y, Y, Y], id="another end to the new name"),
         pytest.param([A] * 5, [X, X, [7], [7], [7]], id="a shorter new name"),
+        pytest.param([A] * 5, [[7], [7], Y, Y, Y], id="a longer new name"),
         pytest.param([A, A, B], [X, X, B], id="only for all of the old tokens"),
         pytest.param([[1], [1], A, A, A], [[5], [5], X, X, X], id="the longer of two old names"),
         pytest.param([A, B, A, B, A, B, A], [X, Y, X, B, X, B, X], id="each name has its own rate"),
@@ -85,6 +86,12 @@ def test_a_new_name_that_is_itself_copied_from_the_question_is_learnt():
     name = [7, 8, 9, 6]
     finder = finder_after([*text([A] * 3), *piece(8), *piece(9), *name, 5], text([name] * 2))
     assert guessed(finder, 14) == [*name, *piece(3)]
+
+
+def test_a_change_in_a_chance_match_does_not_lose_the_place_of_the_copy():
+    original = [*text([A] * 3), 999, *piece(4), 50, *A, 51]
+    finder = finder_after(original, [*text([X] * 3), 900, 50, *X, 901, piece(4)[0]])
+    assert guessed(finder, 9) == piece(4)[1:] and next(finder.guesses()).chance > 0.3
 
 
 def test_a_draft_that_has_left_the_copy_gets_no_more_of_it():
