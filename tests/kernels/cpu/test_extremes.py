@@ -32,6 +32,12 @@ def products(weight, rows, chunk):
     return run_contexts(shard, [list(range(len(rows)))], [chunk])[0][0]
 
 
+def rounded(rows):
+    """As products with quantized weights see them."""
+    identity = gguf.quantize(127 * np.eye(rows.shape[1], dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
+    return products(Weight("identity", WeightType.Q8_0, identity), rows, 100) / 127
+
+
 @functools.cache
 def largest_block(kind):
     """Byte by byte, it takes the value that most raises the sum of its weights."""
@@ -52,17 +58,12 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, c
         blocks[row][:, np.delete(np.arange(kind.block_bytes), scale_bytes(kind))] = byte
     if kind in CODEBOOK_TYPES:  # no one byte gives their largest codes
         blocks[5] = largest_block(kind)
-    # Four values share a 16-bit sum. With one magnitude among them, rounding loses nothing.
+    # Four values share a 16-bit sum. With one magnitude among them, only the scale is rounded.
     signs = np.array(list(itertools.product([-1, 0, 1], repeat=4)))
     rows = np.tile(signs[:, [0, 1, 0, 1, 2, 3, 2, 3]], 32)
-    exact = rows @ weight.floats().T.astype(np.float64)
+    np.testing.assert_allclose(seen := rounded(rows), rows, rtol=2e-4)
+    exact = seen @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
-
-
-def rounded(rows):
-    """As products with quantized weights see them."""
-    identity = gguf.quantize(127 * np.eye(rows.shape[1], dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
-    return products(Weight("identity", WeightType.Q8_0, identity), rows, 100) / 127
 
 
 def test_rounded_activations_never_overflow_a_partial_sum():
@@ -93,6 +94,25 @@ def test_rounding_errs_about_as_little_as_one_with_no_bounds(freedom, most):
     slices = rows.reshape(-1, 32)
     steps = np.abs(slices).max(1, keepdims=True) / 127
     assert np.linalg.norm(rounded(rows) - rows) < most * np.linalg.norm(np.round(slices / steps) * steps - slices)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1, 1e30])
+def test_a_slice_keeps_its_precision_beside_a_value_a_thousand_times_as_large(size):
+    rows = np.random.default_rng(0).normal(size=(100, 11 * 32)) * size
+    alone = np.linalg.norm((rounded(rows) - rows)[:, 32:])
+    rows[:, 0] = np.abs(rows).max(1) * np.linspace(500, 1000, len(rows))
+    assert np.linalg.norm((rounded(rows) - rows)[:, 32:]) < 1.25 * alone
+
+
+@pytest.mark.parametrize("kind", [WeightType.Q8_0, WeightType.Q4_0, WeightType.Q6_K], ids=lambda kind: kind.name)
+def test_the_largest_scale_fits_its_16_bits_at_any_magnitude(kind):
+    """A slice of nearly equal values spans the fewest steps, and so has the largest scale."""
+    random = np.random.default_rng(0)
+    rows = random.uniform(0.98, 1, (500, 256)) * np.linspace(1, 2, 500)[:, None] * random.choice([-1, 1], (500, 1))
+    weight = random_weight(random, kind, 16, 256)
+    np.testing.assert_allclose(seen := rounded(rows), rows, rtol=0.01)
+    exact = seen @ weight.floats().T.astype(np.float64)
+    np.testing.assert_allclose(products(weight, rows, 100), exact, atol=1e-4 * np.abs(exact).max())
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

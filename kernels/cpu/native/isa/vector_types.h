@@ -14,6 +14,7 @@
                                   bits are signed bytes plus WIDE_ZERO. If PARTIAL_BITS is 16, a lane is two sums, each
                                   of two of the four products; otherwise it is one
    widen(partial)                 the lane's whole sum
+   widen_times(partial, factors)  optional, with HAS_WIDEN_TIMES: the same, of each half times a signed 16-bit factor
    keep(vector)                   pins it to a register, so that the compiler does not reorder a long sum and spill
    keep_in_order(vector)          optional: the same, and the compiler may not move one of these past another
    fused_in_order(a, b, c)        optional, with HAS_FUSED_IN_ORDER: `fused`, kept in order and in c's register */

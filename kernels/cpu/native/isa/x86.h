@@ -102,7 +102,12 @@ INLINE Ints dot_bytes(Ints partial, Words codes, Words quad) {
     return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)codes, (__m256i)quad));
 }
 
-INLINE Ints widen(Ints partial) { return (Ints)_mm256_madd_epi16((__m256i)partial, _mm256_set1_epi16(1)); }
+#define HAS_WIDEN_TIMES
+INLINE Ints widen_times(Ints partial, Words factors) {
+    return (Ints)_mm256_madd_epi16((__m256i)partial, (__m256i)factors);
+}
+
+INLINE Ints widen(Ints partial) { return widen_times(partial, 0x10001 + (Words){0}); }
 #endif
 
 #include "../ops/run.h"

@@ -39,12 +39,16 @@ INLINE Strided slots(const Batch *batch, const ExpertsOp *op, Value space) {
     return (Strided){strided(batch, space).first, space.stride / op->used};
 }
 
-/* Readies a row for `down`. With a gate, the product has applied the activation already. */
+/* Readies a row for `down`. With a gate, the product has applied the activation already. The row's slots belong to
+   different tokens, so each is rounded alone. */
 static void finish_inner_row(const Batch *batch, const void *arguments, int64_t row) {
     const ExpertsOp *op = arguments;
     float *inner = row_of(batch, op->inner.floats, row);
     if (!op->gate.data) activate_floats(inner, inner, op->inner.floats.width, op->activation);
-    if (op->inner.quants.width) quantize_row(inner, row_of(batch, op->inner.quants, row), op->inner.floats.width);
+    if (!op->inner.quants.width) return;
+    const Strided floats = slots(batch, op, op->inner.floats), quants = slots(batch, op, op->inner.quants);
+    for (int64_t slot = row * op->used; slot < (row + 1) * op->used; slot++)
+        quantize_row(row_at(floats, slot), row_at(floats, slot + 1), row_at(quants, slot), op->down.columns);
 }
 
 static void combine_row(const Batch *batch, const void *arguments, int64_t row) {

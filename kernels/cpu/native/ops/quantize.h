@@ -1,4 +1,7 @@
-/* Activations as signed bytes, for products with quantized weights. While they are rounded, a lane is a slice. */
+/* Activations as signed bytes, for products with quantized weights. While they are rounded, a lane is a slice.
+
+   A value is its byte * its slice's scale * its row's unit. The scale is a whole number of 16 bits, so AVX2 applies it
+   in the instruction that widens a dot product. A product adds up in units, and multiplies by the unit at its end. */
 #pragma once
 #include "transpose.h"
 
@@ -7,55 +10,71 @@ enum { SLICE_COLUMNS = 32, QUADS = SLICE_COLUMNS / 4, CANDIDATES = 8 };
 typedef struct {
     int8_t bytes[SLICE_COLUMNS];
     float scale;
+    float unit;              /* a power of two, or NaN if the row has a value that is not finite */
     float sum, half_sums[2]; /* of scale * bytes, to multiply the weights' offsets by */
     /* What a dot product starts at, so that the weights' zero code cancels: the partial sum of bytes * -(that code). */
     int32_t narrow_start; /* for a zero code of 8 */
     union {
-        int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
-        struct {                        /* or, where a partial sum has 32 bits: */
-            int32_t wide_start;         /* one for all the quads */
-            int32_t folded_starts[2];   /* for zero codes of 0 and 8, less the bytes' cross products */
+        struct {                            /* where a partial sum has 16 bits: */
+            int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
+            int16_t scales[2];              /* `scale`, for each half of a lane */
+        };
+        struct {                      /* and where it has 32: */
+            int32_t wide_start;       /* one for all the quads */
+            int32_t folded_starts[2]; /* for zero codes of 0 and 8, less the bytes' cross products */
         };
     };
 } Quants;
 
-_Static_assert(sizeof(Quants) == 68, "QUANTS_BYTES in abi.py must be the same");
+_Static_assert(sizeof(Quants) == 76, "QUANTS_BYTES in abi.py must be the same");
 
 INLINE Ints times_partial(Ints partial, int factor) {
     return PARTIAL_BITS == 16 ? (Ints)((UnsignedShorts)partial * (uint16_t)factor) : partial * factor;
 }
 
-typedef struct { Floats largest, inverse, most_steps; } Range;
+static const float LEAST_MAGNITUDE = 1e-30f; /* a smaller one is taken for this, so that its step is a normal number */
 
-/* The largest magnitude, and the most steps that it can span while 16-bit partial sums stay exact:
+/* The least power of two in which no slice's scale can exceed 16 bits. */
+INLINE float find_unit(const float *x, int64_t width) {
+    /* By the bounds below, when four neighbours are all the largest. It leaves a step to spare, for screen.h, which
+       rounds some values a second time in the same unit. */
+    enum { FEWEST_STEPS = 63 - CANDIDATES };
+    int32_t highest = 0; /* as an integer, so that NaN is the highest of all */
+    for (int64_t i = 0; i < width; i++) {
+        int32_t bits;
+        memcpy(&bits, x + i, sizeof bits);
+        highest = MAX(highest, bits & INT32_MAX);
+    }
+    const Floats largest = maximum(splat(LEAST_MAGNITUDE), (Floats)(highest + (Ints){0}));
+    const Ints power = (Ints)(largest * (2.0f / FEWEST_STEPS / INT16_MAX)) & 0x7F800000;
+    return ((Floats)power + largest * 4 * 0)[0]; /* NaN too if a sum of four values could overflow */
+}
+
+typedef struct { Floats inverse, most_steps; } Range;
+
+/* The inverse of the largest magnitude, and the most steps that it can span while 16-bit partial sums stay exact:
    - a magnitude is at most 127;
    - two neighbours add up to at most 128, so their products with unsigned bytes do not saturate;
    - they and the two that lie a quad further have magnitudes that add up to at most 255. So the products of all four
      with signed bytes fit, however their sum wraps on the way.
    Also, winograd.h adds a code below 16 to each value, so none may exceed +112. To lose the least by that, the value
-   of largest magnitude always becomes a negative byte: if it is positive, `largest` and so the scale are negative.
-   `largest` is NaN if a value is not finite, which rounding would hide. */
+   of largest magnitude always becomes a negative byte: if it is positive, `inverse` and so the scale are negative. */
 INLINE Range find_range(const Floats x[SLICE_COLUMNS]) {
-    const float least = 1e-30f; /* a slice of smaller values counts as zeros */
-    Floats highest = {0}, lowest = {0}, pairs = {0}, fours = {0}, poison = {0};
+    Floats highest = {0}, lowest = {0}, pairs = {0}, fours = {0};
     UNROLL for (int i = 0; i < QUADS; i++) {
         const Floats *at = x + i / 2 * 8 + i % 2 * 2;
         const Floats a = at[0], b = at[1], c = at[4], d = at[5];
-        const Floats four = (absolute(a) + absolute(b)) + (absolute(c) + absolute(d));
         highest = maximum(highest, maximum(maximum(a, b), maximum(c, d)));
         lowest = minimum(lowest, minimum(minimum(a, b), minimum(c, d)));
         pairs = maximum(pairs, maximum(absolute(a + b), absolute(c + d)));
-        fours = maximum(fours, four);
-        poison = fused(four, splat(0), poison);
+        fours = maximum(fours, (absolute(a) + absolute(b)) + (absolute(c) + absolute(d)));
     }
-    const Floats singles = maximum(splat(least), maximum(highest, -lowest));
+    const Floats singles = maximum(splat(LEAST_MAGNITUDE), maximum(highest, -lowest));
     const Ints sign = (highest > -lowest) & INT32_MIN;
     /* Rounding adds up to half a step to each value. */
     const Floats step = maximum(maximum(singles * (1 / 127.49f), minimum(highest, -lowest) * (1 / 112.49f)),
                                 maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f)));
-    const Floats farthest = (Floats)((Ints)singles | sign);
-    const Floats largest = (Floats)((Ints)farthest & (singles > least)) + poison;
-    return (Range){largest, 1 / farthest, (singles / step - 0.5f + ROUNDER) - ROUNDER};
+    return (Range){1 / (Floats)((Ints)singles | sign), (singles / step - 0.5f + ROUNDER) - ROUNDER};
 }
 
 /* Of the CANDIDATES greatest counts of steps, the one that leaves the least squared error. That wins back what the
@@ -75,15 +94,22 @@ INLINE Floats best_steps(const Floats x[SLICE_COLUMNS], Range range) {
             squares[fewer] += errors * errors;
         }
     }
-    /* The least key wins. Its low bits say whose it is. */
+    /* The least key wins. Its low bits say whose it is. With one step fewer, a squared step is larger by `growth`. */
+    const Floats growth = 2 / (range.most_steps - CANDIDATES / 2);
     Floats best = splat(INFINITY);
     UNROLL for (int fewer = 0; fewer < CANDIDATES; fewer++) {
         const Ints both = (Ints)squares[fewer];
-        const Floats steps = range.most_steps - (float)fewer;
-        const Floats error = to_floats((both & 0xFFFF) + (both >> 16) + 1) / (steps * steps);
+        const Floats error = to_floats((both & 0xFFFF) + (both >> 16) + 1) * (growth * (float)fewer + 1);
         best = minimum(best, (Floats)(((Ints)error & -CANDIDATES) | fewer));
     }
     return range.most_steps - to_floats((Ints)best & (CANDIDATES - 1));
+}
+
+/* The scale for that many steps. It is rounded away from zero, so that the bounds hold. */
+INLINE Floats whole_scale(Range range, Floats steps, float unit) {
+    const Floats exact = 1 / (range.inverse * unit * steps);
+    const Floats whole = maximum(splat(1), (absolute(exact) + 0.5f + ROUNDER) - ROUNDER);
+    return (Floats)((Ints)whole | ((Ints)range.inverse & INT32_MIN));
 }
 
 INLINE Words round_quad(const Floats x[4], Floats factor) {
@@ -109,7 +135,7 @@ INLINE Ints cross_products(const Words quads[], int raised) {
 }
 
 /* Up to LANES slices. */
-static void quantize_slices(const float *row, Quants *out, int count) {
+static void quantize_slices(const float *row, Quants *out, int count, float unit) {
     Floats x[SLICE_COLUMNS];
     Words words[sizeof(Quants) / 4];
     UNROLL for (int first = 0; first < SLICE_COLUMNS; first += LANES) {
@@ -118,12 +144,13 @@ static void quantize_slices(const float *row, Quants *out, int count) {
         UNROLL for (int i = 0; i < LANES; i++) x[first + i] = (Floats)words[i];
     }
     const Range range = find_range(x);
-    const Floats steps = best_steps(x, range), scale = range.largest / steps;
-    UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, steps * range.inverse);
+    const Floats scale = whole_scale(range, best_steps(x, range), unit), factor = 1 / (scale * unit);
+    UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, factor);
 
     const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
     Words *field = words + QUADS;
     *field++ = (Words)scale;
+    *field++ = (Words)splat(unit);
     *field++ = (Words)(scale * to_floats(low + high));
     *field++ = (Words)(scale * to_floats(low));
     *field++ = (Words)(scale * to_floats(high));
@@ -131,32 +158,37 @@ static void quantize_slices(const float *row, Quants *out, int count) {
     *field++ = (Words)narrow_start;
     if (PARTIAL_BITS == 16) {
         UNROLL for (int i = 0; i < QUADS; i += 2) *field++ = (Words)times_partial(sum_quads(words + i, 2), -WIDE_ZERO);
+        const Words whole_number = (Words)(scale + ROUNDER);
+        *field++ = (whole_number & 0xFFFF) | whole_number << 16;
     } else {
         const Ints crossed = cross_products(words, 1);
         *field++ = (Words)(whole * -WIDE_ZERO);
         *field++ = (Words)-crossed;
         *field++ = (Words)(narrow_start - crossed);
         *field++ = (Words){0};
+        *field++ = (Words){0};
     }
 
-    enum { WORDS = sizeof(Quants) / 4, IN_SQUARES = WORDS / LANES * LANES };
-    UNROLL for (int word = IN_SQUARES; word < WORDS; word++)
-        for (int i = 0; i < count; i++) memcpy((char *)(out + i) + 4 * word, (uint32_t *)(words + word) + i, 4);
-    UNROLL for (int first = 0; first < IN_SQUARES; first += LANES) {
-        transpose(words + first);
+    enum { WORDS = sizeof(Quants) / 4 };
+    UNROLL for (int word = 0; word < WORDS; word += LANES) {
+        const int first = MIN(word, WORDS - LANES); /* the last square overlaps the one before */
+        Words square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = words[first + i];
+        transpose(square);
         UNROLL for (int i = 0; i < LANES; i++)
-            if (i < count) memcpy((char *)(out + i) + 4 * first, words + first + i, sizeof(Words));
+            if (i < count) memcpy((char *)(out + i) + 4 * first, square + i, sizeof(Words));
     }
 }
 
-/* Other cores have just written the row, and last read the results' place, so both are fetched ahead. */
-static void quantize_row(const float *x, Quants *out, int64_t width) {
+/* Other cores have just written the `next` row, and last read the results' place, so both are fetched ahead. */
+static void quantize_row(const float *x, const float *next, Quants *out, int64_t width) {
+    const float unit = find_unit(x, width);
     for (int64_t first = 0, fetched = 0, count = width / SLICE_COLUMNS; first < count; first += LANES) {
         for (; fetched < MIN(first + 2 * LANES, count); fetched++) {
-            __builtin_prefetch(x + fetched * SLICE_COLUMNS);
-            __builtin_prefetch(x + fetched * SLICE_COLUMNS + SLICE_COLUMNS / 2);
+            __builtin_prefetch(next + fetched * SLICE_COLUMNS);
+            __builtin_prefetch(next + fetched * SLICE_COLUMNS + SLICE_COLUMNS / 2);
             __builtin_prefetch(out + fetched, 1);
         }
-        quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first));
+        quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first), unit);
     }
 }

@@ -42,7 +42,7 @@ static void gather_row(const Batch *batch, const void *arguments, int64_t row) {
 
 static void quantize_op_row(const Batch *batch, const void *arguments, int64_t row) {
     const UnaryOp *op = arguments;
-    quantize_row(row_of(batch, op->x, row), row_of(batch, op->out, row), op->x.width);
+    quantize_row(row_of(batch, op->x, row), row_of(batch, op->x, row + 1), row_of(batch, op->out, row), op->x.width);
 }
 
 static void add_row(const Batch *batch, const void *arguments, int64_t row) {

@@ -21,7 +21,7 @@ typedef struct { const Batch *batch; const ScreenOp *op; Strided inputs; } Scree
 
 INLINE void dequantize_row(const Quants *x, float *restrict out, int64_t width) {
     for (; width; width -= SLICE_COLUMNS, x++)
-        for (int i = 0; i < SLICE_COLUMNS; i++) *out++ = x->scale * x->bytes[i];
+        for (int i = 0; i < SLICE_COLUMNS; i++) *out++ = x->scale * x->unit * x->bytes[i];
 }
 
 /* `x` is working space for a row of floats. */
@@ -31,7 +31,7 @@ static void prepare_input(const ScreenOp *op, const Quants *quants, float *x, He
     dequantize_row(quants, x, width);
     for (int i = 0; i < OUTLIERS; i++) outliers[i] = x[op->outliers[i]];
     memcpy(input->quants, quants, slices * sizeof(Quants));
-    quantize_slices(outliers, input->quants + slices, 1);
+    quantize_slices(outliers, input->quants + slices, 1, quants->unit);
     dequantize_row(input->quants + slices, outliers, OUTLIERS);
     input->shift = dot_floats(x, op->centre, width);
     const float squares = sum_squares(x, width, 0), outlier_squares = sum_squares(outliers, OUTLIERS, 0);

@@ -101,28 +101,43 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
     return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
 }
 
-/* sums[t] += one group's dots[t], as floats under their scales, and its offsets if `with_offsets`. */
-INLINE void add_dots(WeightType type, int tokens, Sources slices, int group, int with_offsets, const Quants *const x[],
-                     TileDots dots[], Floats *const sums[]) {
+/* Where it is free, a group's dot product is multiplied by the activations' scale as it is widened. That is exact, and
+   the conversion to a float then rounds as a multiplication of floats would. */
+#ifdef HAS_WIDEN_TIMES
+INLINE int scales_as_it_widens(WeightType type) { return !goes_by_pairs(type); }
+INLINE Ints widen_group(Ints partial, const Quants *x) { return widen_times(partial, splat_word(x->scales)); }
+#else
+INLINE int scales_as_it_widens(WeightType type) { return 0; }
+INLINE Ints widen_group(Ints partial, const Quants *x) { return widen(partial); }
+#endif
+
+/* sums[t] += one group's dots[t], as floats under their scales, and its offsets. No instruction set can scale a wide
+   type's dot product as it widens, so there the two scales are multiplied first, while the dot product is under way. */
+INLINE void add_dots(WeightType type, int tokens, Sources slices, int group, const Quants *const x[], TileDots dots[],
+                     Floats *const sums[]) {
     Factors factors[TILE_VECTORS];
     FOR_VECTORS(v, slices) factors[v] = factors_in(type, slices, group, v);
     UNROLL for (int t = 0; t < tokens; t++) {
         const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
         FOR_VECTORS(v, slices) {
-            const Floats sum = with_offsets ? fused(factors[v].offset, total, sums[t][v]) : sums[t][v];
-            sums[t][v] = fused(to_floats(dots[t][v]), factors[v].scale * scale, sum);
+            const Floats sum = is_centered(type) ? sums[t][v] : fused(factors[v].offset, total, sums[t][v]);
+            const Floats dot = to_floats(dots[t][v]);
+            if (is_wide(type)) sums[t][v] = fused(dot, factors[v].scale * scale, sum);
+            else sums[t][v] = fused(scales_as_it_widens(type) ? dot : dot * scale, factors[v].scale, sum);
         }
     }
+}
+
+/* Ends a product with a row. Every slice has the unit, and the last is the one still in the cache. */
+INLINE void apply_unit(const Quants *row, int64_t columns, PanelSums sums) {
+    const float unit = row[columns / SLICE_COLUMNS - 1].unit;
+    FOR_PANEL(v) sums[v] *= unit;
 }
 
 /* sums[t * slices.count + i] += slice i . rows[t][index], for `tokens` tokens. */
 INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *const rows[], int64_t index,
                        PanelSums panel_sums[]) {
     const int groups = group_count(type), quads = QUADS / groups, paired = goes_by_pairs(type);
-    /* A tile of 16-bit sums widens them all before it scales any. */
-    const int by_stages = PARTIAL_BITS == 16 && !paired && !slices.of->in_place;
-    /* The offsets' multiply-adds need no dot product. Among the byte products, they use a port that would idle. */
-    const int offsets_early = by_stages && !is_centered(type);
     const Quants *x[STREAM_TOKENS];
     Floats *sums[STREAM_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++)
@@ -136,19 +151,10 @@ INLINE void add_slices(WeightType type, int tokens, Sources slices, const void *
             add_quads(type, tokens, slices, number, x, dots);
             const Lines ahead = share_of(slices.ahead, number, number + 1 + paired, QUADS);
             if (ahead.count) fetch_in_order(ahead);
-            UNROLL for (int t = 0; t < tokens; t++) if (offsets_early && quad == t * quads / tokens) {
-                IN_ORDER();
-                const Floats total = total_of(type, x[t], group);
-                FOR_VECTORS(v, slices) sums[t][v] = fused(factors_in(type, slices, group, v).offset, total, sums[t][v]);
-                IN_ORDER();
-            }
         }
-        UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices) if (!paired) {
-            Ints dot = widen(dots[t][v]);
-            if (by_stages) keep_in_order(dot);
-            dots[t][v] = dot;
-        }
-        add_dots(type, tokens, slices, group, !is_centered(type) && !offsets_early, x, dots, sums);
+        UNROLL for (int t = 0; t < tokens; t++) FOR_VECTORS(v, slices)
+            if (!paired) dots[t][v] = widen_group(dots[t][v], x[t]);
+        add_dots(type, tokens, slices, group, x, dots, sums);
         if (tokens > 1 && PANEL_VECTORS > 1) IN_ORDER(); /* with one vector to a panel, the sums do fit */
     }
 }

@@ -61,5 +61,5 @@ INLINE void add_folded_slices(WeightType type, int tokens, Sources slices, const
             dots[t][v] = start - ((const Slice *)slices.of[v / PANEL_VECTORS].data)->crossed[v % PANEL_VECTORS];
     }
     UNROLL for (int quad = 0; quad < QUADS; quad += 2) add_folded_quads(type, tokens, slices, quad, x, dots);
-    add_dots(type, tokens, slices, 0, !is_centered(type), x, dots, sums);
+    add_dots(type, tokens, slices, 0, x, dots, sums);
 }
