@@ -6,7 +6,7 @@ from enum import IntEnum
 MAX_PROJECTIONS = 4
 PANEL_ROWS = 16
 SLICE_COLUMNS = 32
-QUANTS_BYTES = 76  # of one slice of quantized activations
+QUANTS_BYTES = 80  # of one slice of quantized activations
 OUTLIERS = SLICE_COLUMNS  # of a screen
 NO_ACTIVATION = -1
 

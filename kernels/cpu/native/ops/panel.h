@@ -132,7 +132,7 @@ static void multiply_panels(const Matrix *matrix, const uint8_t *const panels[TI
             if (ahead->next >= enough) FOR_TILE(p) ahead[p].lines_per_slice = 0;
             if (end == columns) fetch_results(results, t, size);
             tiles[size](chunks, x + t, sums + t, distance, ahead);
-            for (int i = t; end == columns && is_quantized(type) && i < t + size; i++)
+            for (int i = t; end == columns && counts_in_units(type) && i < t + size; i++)
                 FOR_TILE(p) apply_unit(x[i], columns, sums[p * distance + i]);
         }
     }

@@ -1,7 +1,7 @@
 /* Activations as signed bytes, for products with quantized weights. While they are rounded, a lane is a slice.
 
-   A value is its byte * its slice's scale * its row's unit. The scale is a whole number of 16 bits, so AVX2 applies it
-   in the instruction that widens a dot product. A product adds up in units, and multiplies by the unit at its end. */
+   A value is its byte times its slice's scale. That is a 16-bit multiple of a unit which the row shares, so AVX2 can
+   apply the multiple in the instruction that widens a dot product: see `counts_in_units`. */
 #pragma once
 #include "transpose.h"
 
@@ -9,15 +9,15 @@ enum { SLICE_COLUMNS = 32, QUADS = SLICE_COLUMNS / 4, CANDIDATES = 8 };
 
 typedef struct {
     int8_t bytes[SLICE_COLUMNS];
-    float scale;
+    float scale, multiple;
     float unit;              /* a power of two, or NaN if the row has a value that is not finite */
-    float sum, half_sums[2]; /* of scale * bytes, to multiply the weights' offsets by */
+    float sum, half_sums[2]; /* of multiple * bytes, to multiply the weights' offsets by */
     /* What a dot product starts at, so that the weights' zero code cancels: the partial sum of bytes * -(that code). */
     int32_t narrow_start; /* for a zero code of 8 */
     union {
         struct {                            /* where a partial sum has 16 bits: */
             int32_t wide_starts[QUADS / 2]; /* for WIDE_ZERO, one for each pair of quads */
-            int16_t scales[2];              /* `scale`, for each half of a lane */
+            int16_t multiples[2];           /* `multiple`, for each half of a lane */
         };
         struct {                      /* and where it has 32: */
             int32_t wide_start;       /* one for all the quads */
@@ -26,7 +26,7 @@ typedef struct {
     };
 } Quants;
 
-_Static_assert(sizeof(Quants) == 76, "QUANTS_BYTES in abi.py must be the same");
+_Static_assert(sizeof(Quants) == 80, "QUANTS_BYTES in abi.py must be the same");
 
 INLINE Ints times_partial(Ints partial, int factor) {
     return PARTIAL_BITS == 16 ? (Ints)((UnsignedShorts)partial * (uint16_t)factor) : partial * factor;
@@ -34,7 +34,7 @@ INLINE Ints times_partial(Ints partial, int factor) {
 
 static const float LEAST_MAGNITUDE = 1e-30f; /* a smaller one is taken for this, so that its step is a normal number */
 
-/* The least power of two in which no slice's scale can exceed 16 bits. */
+/* The least power of two in which no slice's multiple can exceed 16 bits. */
 INLINE float find_unit(const float *x, int64_t width) {
     /* By the bounds below, when four neighbours are all the largest. It leaves a step to spare, for screen.h, which
        rounds some values a second time in the same unit. */
@@ -105,8 +105,8 @@ INLINE Floats best_steps(const Floats x[SLICE_COLUMNS], Range range) {
     return range.most_steps - to_floats((Ints)best & (CANDIDATES - 1));
 }
 
-/* The scale for that many steps. It is rounded away from zero, so that the bounds hold. */
-INLINE Floats whole_scale(Range range, Floats steps, float unit) {
+/* The scale for that many steps, in units. It is rounded away from zero, so that the bounds hold. */
+INLINE Floats find_multiple(Range range, Floats steps, float unit) {
     const Floats exact = 1 / (range.inverse * unit * steps);
     const Floats whole = maximum(splat(1), (absolute(exact) + 0.5f + ROUNDER) - ROUNDER);
     return (Floats)((Ints)whole | ((Ints)range.inverse & INT32_MIN));
@@ -144,21 +144,22 @@ static void quantize_slices(const float *row, Quants *out, int count, float unit
         UNROLL for (int i = 0; i < LANES; i++) x[first + i] = (Floats)words[i];
     }
     const Range range = find_range(x);
-    const Floats scale = whole_scale(range, best_steps(x, range), unit), factor = 1 / (scale * unit);
-    UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, factor);
+    const Floats multiple = find_multiple(range, best_steps(x, range), unit), scale = multiple * unit;
+    UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, 1 / scale);
 
     const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
     Words *field = words + QUADS;
     *field++ = (Words)scale;
+    *field++ = (Words)multiple;
     *field++ = (Words)splat(unit);
-    *field++ = (Words)(scale * to_floats(low + high));
-    *field++ = (Words)(scale * to_floats(low));
-    *field++ = (Words)(scale * to_floats(high));
+    *field++ = (Words)(multiple * to_floats(low + high));
+    *field++ = (Words)(multiple * to_floats(low));
+    *field++ = (Words)(multiple * to_floats(high));
     const Ints whole = sum_quads(words, QUADS), narrow_start = times_partial(whole, -8);
     *field++ = (Words)narrow_start;
     if (PARTIAL_BITS == 16) {
         UNROLL for (int i = 0; i < QUADS; i += 2) *field++ = (Words)times_partial(sum_quads(words + i, 2), -WIDE_ZERO);
-        const Words whole_number = (Words)(scale + ROUNDER);
+        const Words whole_number = (Words)(multiple + ROUNDER);
         *field++ = (whole_number & 0xFFFF) | whole_number << 16;
     } else {
         const Ints crossed = cross_products(words, 1);

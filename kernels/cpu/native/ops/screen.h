@@ -21,7 +21,7 @@ typedef struct { const Batch *batch; const ScreenOp *op; Strided inputs; } Scree
 
 INLINE void dequantize_row(const Quants *x, float *restrict out, int64_t width) {
     for (; width; width -= SLICE_COLUMNS, x++)
-        for (int i = 0; i < SLICE_COLUMNS; i++) *out++ = x->scale * x->unit * x->bytes[i];
+        for (int i = 0; i < SLICE_COLUMNS; i++) *out++ = x->scale * x->bytes[i];
 }
 
 /* `x` is working space for a row of floats. */

@@ -101,29 +101,32 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
     return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
 }
 
-/* Where it is free, a group's dot product is multiplied by the activations' scale as it is widened. That is exact, and
-   the conversion to a float then rounds as a multiplication of floats would. */
+/* Whether a product takes the activations' multiples for their scales, and applies their unit at its end. The wide
+   form's sums would overflow if they were multiplied as they are widened, so it would gain nothing by that. */
+INLINE int counts_in_units(WeightType type) { return is_quantized(type) && !is_wide(type); }
+
+/* Where it is free, a group's dot product is multiplied by the activations' multiple as it is widened. That is exact,
+   and the conversion to a float then rounds as a multiplication of floats would. */
 #ifdef HAS_WIDEN_TIMES
-INLINE int scales_as_it_widens(WeightType type) { return !goes_by_pairs(type); }
-INLINE Ints widen_group(Ints partial, const Quants *x) { return widen_times(partial, splat_word(x->scales)); }
+INLINE int multiplies_as_it_widens(WeightType type) { return !goes_by_pairs(type); }
+INLINE Ints widen_group(Ints partial, const Quants *x) { return widen_times(partial, splat_word(x->multiples)); }
 #else
-INLINE int scales_as_it_widens(WeightType type) { return 0; }
+INLINE int multiplies_as_it_widens(WeightType type) { return 0; }
 INLINE Ints widen_group(Ints partial, const Quants *x) { return widen(partial); }
 #endif
 
-/* sums[t] += one group's dots[t], as floats under their scales, and its offsets. No instruction set can scale a wide
-   type's dot product as it widens, so there the two scales are multiplied first, while the dot product is under way. */
+/* sums[t] += one group's dots[t], as floats under their scales, and its offsets. */
 INLINE void add_dots(WeightType type, int tokens, Sources slices, int group, const Quants *const x[], TileDots dots[],
                      Floats *const sums[]) {
     Factors factors[TILE_VECTORS];
     FOR_VECTORS(v, slices) factors[v] = factors_in(type, slices, group, v);
     UNROLL for (int t = 0; t < tokens; t++) {
-        const Floats scale = splat(x[t]->scale), total = total_of(type, x[t], group);
+        const Floats scale = splat(x[t]->scale), multiple = splat(x[t]->multiple), total = total_of(type, x[t], group);
         FOR_VECTORS(v, slices) {
             const Floats sum = is_centered(type) ? sums[t][v] : fused(factors[v].offset, total, sums[t][v]);
             const Floats dot = to_floats(dots[t][v]);
-            if (is_wide(type)) sums[t][v] = fused(dot, factors[v].scale * scale, sum);
-            else sums[t][v] = fused(scales_as_it_widens(type) ? dot : dot * scale, factors[v].scale, sum);
+            if (!counts_in_units(type)) sums[t][v] = fused(dot, factors[v].scale * scale, sum);
+            else sums[t][v] = fused(multiplies_as_it_widens(type) ? dot : dot * multiple, factors[v].scale, sum);
         }
     }
 }

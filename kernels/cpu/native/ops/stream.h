@@ -114,7 +114,7 @@ INLINE void stream_abreast(WeightType type, int tokens, const Matrix *matrix, co
             else stream_floats(type, panels[i], x[i], first, MIN(first + step, columns), sums[i]);
         }
     }
-    if (is_quantized(type)) FOR_STREAMS(i, count) UNROLL for (int t = 0; t < tokens; t++)
+    if (counts_in_units(type)) FOR_STREAMS(i, count) UNROLL for (int t = 0; t < tokens; t++)
         apply_unit(x[i * tokens + t], columns, sums[i * tokens + t]);
 }
 
