@@ -109,7 +109,7 @@ class ConcatOp(Structure):
 
 class NormOp(Structure):
     _fields_ = _fields(
-        ("out x", Value), ("size centered gain_width", c_int64), ("eps", c_double), ("gain bias", c_void_p)
+        ("out quants x", Value), ("size centered gain_width", c_int64), ("eps", c_double), ("gain bias", c_void_p)
     )
 
 

@@ -73,10 +73,17 @@ class Plan:
         needed = _rows_needed(nodes, wanted)
         inputs = {node: node.inputs() for node in nodes}
         readers = Counter([*wanted, *keep, *(x for node in nodes for x in inputs[node])])
+        quantized = {
+            (node.x, needed[node.out])
+            for node in nodes
+            if isinstance(node, Product) and any(map(_is_quantized, _linears(node)))
+        }
         for group in self._groups(nodes, needed):
             first, rows = group[0], needed[group[0].out]
             if isinstance(first, Product):
                 self._project([node for node in group if isinstance(node, Product)], rows)
+            elif isinstance(first, graph.Norm):
+                self._emit(self._norm(first, rows, quantizes=(first.out, rows) in quantized))
             else:
                 self._emit(self._arguments(first, rows))
             for x in (x for node in group for x in inputs[node]):
@@ -102,6 +109,13 @@ class Plan:
                 groups.append([node])
         return groups
 
+    def _norm(self, node: graph.Norm, rows: RowSet, quantizes: bool) -> abi.NormOp:
+        out, x = self._define(node.out, rows), self._floats(node.x, rows)
+        quants = self._define_quants(node.out, rows) if quantizes else Value()
+        vectors = self._vector(node.gain), self._vector(node.bias)
+        gain_width = 0 if node.gain is None else node.gain.size
+        return abi.NormOp(out, quants, x, node.size, node.centered, gain_width, node.eps, *vectors)
+
     def _arguments(self, node: Node, rows: RowSet) -> ctypes.Structure:
         out = self._define(node.out, rows)
         read: Callable[[Rows], Value] = lambda x: self._floats(x, rows)  # noqa: E731
@@ -110,10 +124,6 @@ class Plan:
                 return abi.EmbedOp(out, self._matrix(Linear(node.table)), node.by_position, node.axis)
             case graph.Given():
                 return abi.GivenOp(out, read(node.otherwise) if node.otherwise else Value(), node.start)
-            case graph.Norm():
-                vectors = self._vector(node.gain), self._vector(node.bias)
-                gain_width = 0 if node.gain is None else node.gain.size
-                return abi.NormOp(out, read(node.x), node.size, node.centered, gain_width, node.eps, *vectors)
             case graph.ProjectHeads():
                 return abi.ProjectHeadsOp(out, self._input(node.x, rows, [node.linear]), self._matrix(node.linear))
             case graph.Activate():
@@ -229,6 +239,10 @@ class Plan:
         self._values[x], self._derived[x] = self.layout.allocate(rows, x.width), {}
         return self._values[x]
 
+    def _define_quants(self, x: Rows, rows: RowSet) -> Value:
+        self._derived[x][rows, True] = self.layout.allocate(rows, x.width, _quants_bytes(x.width))
+        return self._derived[x][rows, True]
+
     def _space(self, rows: RowSet, width: int, size: int | None = None) -> Value:
         """For the op being built alone, which may use it as one flat array."""
         self._working.append(self.layout.allocate(rows, width, size, contiguous=True))
@@ -246,8 +260,7 @@ class Plan:
     def _input(self, x: Rows, rows: RowSet, linears: Sequence[Linear]) -> abi.Input:
         floats = self._floats(x, rows)
         if any(map(_is_quantized, linears)) and (rows, True) not in self._derived[x]:
-            self._derived[x][rows, True] = self.layout.allocate(rows, x.width, _quants_bytes(x.width))
-            self._emit(abi.QuantizeOp(self._derived[x][rows, True], floats))
+            self._emit(abi.QuantizeOp(self._define_quants(x, rows), floats))
         return abi.Input(floats, self._derived[x].get((rows, True), Value()))
 
     def _matrix(self, linear: Linear) -> abi.Matrix:

@@ -106,11 +106,17 @@ typedef struct { Value out, x; double low, high; } ClampOp;
 typedef struct { Value out, x; int64_t start, groups; } ColumnsOp;
 typedef struct { Value out, x; int64_t period; double growth; } ScaleByPositionOp;
 typedef struct { Value out, a, b; int64_t groups, shared; } ConcatOp;
-typedef struct { Value out, x; int64_t size, centered, gain_width; double eps; const float *gain, *bias; } NormOp;
 typedef struct { Value out; Input x; Matrix matrix; } ProjectHeadsOp;
 typedef struct { Input x; int64_t count; Projection projections[MAX_PROJECTIONS]; } ProjectOp;
 typedef struct { Value out; const float *frequencies; const int32_t *axes; double magnitude; } TurnsOp;
 typedef struct { Value k, v; Cache cache; Rope rope; } StoreOp;
+
+typedef struct {
+    Value out, quants, x; /* if `quants` has a width, each row of `out` is quantized into it */
+    int64_t size, centered, gain_width;
+    double eps;
+    const float *gain, *bias;
+} NormOp;
 
 typedef struct {
     Value out, q;

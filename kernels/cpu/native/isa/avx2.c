@@ -15,7 +15,7 @@ __attribute__((constructor)) static void choose_pipeline(void) { tk_avx2_pipelin
 #define PIPELINE_PAYS tk_avx2_pipelines
 #include "target.h"
 
-BEGIN_TARGET("avx2,fma,f16c")
+BEGIN_TARGET("avx2,fma,f16c,prfchw") /* Haswell lacks the last, a prefetch for writing, and ignores it */
 #include "x86.h"
 END_TARGET
 #endif

@@ -16,7 +16,7 @@ __attribute__((constructor)) static void choose_folding(void) { tk_avx512_folds 
 #define RUN_PLAN tk_run_avx512_vnni
 #include "target.h"
 
-BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")
+BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")
 #include "x86.h"
 END_TARGET
 #endif

@@ -11,7 +11,7 @@ int tk_supports_avx_vnni(void) { return runs_avx_vnni(read_features()); }
 #define RUN_PLAN tk_run_avx_vnni
 #include "target.h"
 
-BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+BEGIN_TARGET("avx2,fma,f16c,prfchw,avxvnni")
 #include "x86.h"
 END_TARGET
 #endif

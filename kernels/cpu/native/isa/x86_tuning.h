@@ -1,9 +1,9 @@
 /* The x86-64 instruction sets' own values for tuning.h, which explains them. */
 #pragma once
 
-#define STREAMS_OF_8_LANES(X)                                                                                 \
-    X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(Q6_K, 3, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) X(Q5_K, 3, 1) \
-    X(Q3_K, 3, 1) X(Q2_K, 3, 1)
+#define STREAMS_OF_8_LANES(X)                                                                             \
+    X(Q4_0, 5, 2) X(Q4_K, 5, 1) X(IQ4_XS, 3, 1) X(IQ4_NL, 3, 1) X(MXFP4, 3, 1) X(Q5_K, 3, 1) X(Q3_K, 3, 1) \
+    X(Q2_K, 3, 1)
 
 #ifdef DOT_BYTES /* timed on Zen 5 */
 #define STREAMS 1 /* two or four streams cost a tenth to a third of the bandwidth */
@@ -13,7 +13,7 @@
     X(Q8_0, 8, 1) X(Q4_0, 8, 2) X(Q4_K, 8, 2) X(Q6_K, 8, 2) X(IQ4_XS, 4, 2) X(IQ4_NL, 4, 2) X(MXFP4, 4, 2) \
     X(Q5_K, 4, 1) X(Q5_0, 4, 1) X(Q3_K, 3, 1) X(Q2_K, 3, 1)
 #else
-#define LONG_STREAMS(X) X(Q8_0, 5, 1) STREAMS_OF_8_LANES(X)
+#define LONG_STREAMS(X) X(Q8_0, 5, 1) X(Q6_K, 3, 1) STREAMS_OF_8_LANES(X)
 #endif
 
 #else /* AVX2, timed on Zen 3 */
@@ -22,5 +22,5 @@
 /* Once the arithmetic takes about as long as the reading, more streams gain less than their turns cost. The K-quants
    are no faster alone. */
 #define STREAMS_ALONE(type, tokens) ((type) == Q8_0 ? (tokens) >= 5 : (type) == Q4_0 && (tokens) >= 3)
-#define LONG_STREAMS(X) X(Q8_0, 8, 2) STREAMS_OF_8_LANES(X)
+#define LONG_STREAMS(X) X(Q8_0, 8, 2) X(Q6_K, 4, 1) STREAMS_OF_8_LANES(X)
 #endif

@@ -104,6 +104,7 @@ static void attend_unit(const void *context, int64_t unit) {
     for (int q = 0; q < block->count; q++) {
         partial_at(job, wholes, q)->peak = op->sinks ? op->sinks[query_head(job, block, head, q)] : -INFINITY;
         partial_at(job, wholes, q)->total = op->sinks ? 1 : 0;
+        claim_bytes(query_floats(job, block, head, q, op->out, size), size * sizeof(float));
     }
 
     Query queries[BLOCK_QUERIES];

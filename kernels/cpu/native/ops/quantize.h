@@ -181,14 +181,14 @@ static void quantize_slices(const float *row, Quants *out, int count, float unit
     }
 }
 
-/* Other cores have just written the `next` row, and last read the results' place, so both are fetched ahead. */
+/* Other cores last read the results' place, and have just written `next`, a row of the same width that this thread is
+   likely to read next. So both are fetched ahead. */
 static void quantize_row(const float *x, const float *next, Quants *out, int64_t width) {
     const float unit = find_unit(x, width);
     for (int64_t first = 0, fetched = 0, count = width / SLICE_COLUMNS; first < count; first += LANES) {
         for (; fetched < MIN(first + 2 * LANES, count); fetched++) {
-            __builtin_prefetch(next + fetched * SLICE_COLUMNS);
-            __builtin_prefetch(next + fetched * SLICE_COLUMNS + SLICE_COLUMNS / 2);
-            __builtin_prefetch(out + fetched, 1);
+            fetch_bytes(next + fetched * SLICE_COLUMNS, SLICE_COLUMNS * sizeof(float));
+            claim_bytes(out + fetched, sizeof(Quants));
         }
         quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first), unit);
     }

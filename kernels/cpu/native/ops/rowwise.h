@@ -2,20 +2,30 @@
 #pragma once
 #include "panel.h"
 
-enum { COLUMNS_PER_TASK = 16384 }; /* less work than this is not worth another thread's wait */
+enum {
+    COLUMNS_PER_TASK = 16384, /* less work than this is not worth another thread's wait */
+    QUANTIZING_COST = 8,      /* of a column, in columns of the other ops */
+};
 
 typedef void RowFunction(const Batch *batch, const void *op, int64_t row);
-typedef struct { const Batch *batch; const void *op; RowFunction *function; int64_t rows, rows_per_task; } RowJob;
+typedef struct { const Batch *batch; const void *op; RowFunction *function; int64_t rows, tasks; } RowJob;
 
 static void row_task(const void *context, int64_t task) {
     const RowJob *job = context;
-    for (int64_t row = task * job->rows_per_task; row < MIN((task + 1) * job->rows_per_task, job->rows); row++)
+    for (int64_t row = task * job->rows / job->tasks, end = (task + 1) * job->rows / job->tasks; row < end; row++)
         job->function(job->batch, job->op, row);
 }
 
 static void for_rows(const Batch *batch, const void *op, Value shape, RowFunction *function) {
-    RowJob job = {batch, op, function, row_count(batch, shape), CEIL_DIV(COLUMNS_PER_TASK, shape.width)};
-    parallel_for(batch->threads, CEIL_DIV(job.rows, job.rows_per_task), row_task, &job);
+    const int64_t rows = row_count(batch, shape), threads = thread_count(batch->threads);
+    int64_t tasks = CEIL_DIV(rows, CEIL_DIV(COLUMNS_PER_TASK, shape.width));
+    if (tasks > threads) tasks -= tasks % threads; /* so that the threads end together */
+    parallel_for(batch->threads, tasks, row_task, &(RowJob){batch, op, function, rows, tasks});
+}
+
+/* For a function that quantizes each row into `quants`. */
+static void for_quantized_rows(const Batch *batch, const void *op, Value quants, RowFunction *function) {
+    for_rows(batch, op, (Value){.set = quants.set, .width = QUANTIZING_COST * quants.width}, function);
 }
 
 static void embed_row(const Batch *batch, const void *arguments, int64_t row) {
@@ -129,6 +139,14 @@ static void norm_row(const Batch *batch, const void *arguments, int64_t row) {
             store_some(out + i, result, left);
         }
     }
+}
+
+/* One thread does both, so the floats need not move between cores. */
+static void norm_and_quantize_row(const Batch *batch, const void *arguments, int64_t row) {
+    const NormOp *op = arguments;
+    norm_row(batch, op, row);
+    const float *next = row_of(batch, op->x, row + 1);
+    quantize_row(row_of(batch, op->out, row), next, row_of(batch, op->quants, row), op->out.width);
 }
 
 static void turns_row(const Batch *batch, const void *arguments, int64_t row) {

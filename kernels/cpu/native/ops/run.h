@@ -6,21 +6,25 @@
 #include "screen.h"
 #include "selective_scan.h"
 
-/* A column costs several times what it does in other ops, so fewer rows are worth sharing out. */
 static void run_quantize(const Batch *batch, const UnaryOp *op) {
-    for_rows(batch, op, (Value){.set = op->out.set, .width = 8 * op->out.width}, quantize_op_row);
+    for_quantized_rows(batch, op, op->out, quantize_op_row);
+}
+
+static void run_norm(const Batch *batch, const NormOp *op) {
+    if (op->quants.width) for_quantized_rows(batch, op, op->quants, norm_and_quantize_row);
+    else for_rows(batch, op, op->out, norm_row);
 }
 
 static void run_op(const Batch *batch, const Op *op) {
     static RowFunction *const ROW_FUNCTIONS[] = {
         [OP_EMBED] = embed_row,       [OP_GATHER] = gather_row,     [OP_CLAMP] = clamp_row,
         [OP_ADD] = add_row,           [OP_MULTIPLY] = multiply_row, [OP_ACTIVATE] = activate_row,
-        [OP_SCALE] = scale_row,       [OP_COLUMNS] = columns_row,   [OP_NORM] = norm_row,
+        [OP_SCALE] = scale_row,       [OP_COLUMNS] = columns_row,   [OP_GIVEN] = given_row,
         [OP_TURNS] = turns_row,       [OP_CONCAT] = concat_row,     [OP_SCALE_BY_POSITION] = scale_by_position_row,
-        [OP_GIVEN] = given_row,
     };
     switch (op->kind) {
     case OP_QUANTIZE: run_quantize(batch, op->arguments); break;
+    case OP_NORM: run_norm(batch, op->arguments); break;
     case OP_PROJECT: run_project(batch, op->arguments); break;
     case OP_PROJECT_HEADS: run_project_heads(batch, op->arguments); break;
     case OP_STORE: run_store(batch, op->arguments); break;

@@ -23,6 +23,11 @@ INLINE void fetch_bytes(const void *first, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch((const char *)first + at);
 }
 
+/* The same for lines that are about to be written, which another core may hold. */
+INLINE void claim_bytes(void *first, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += LINE) __builtin_prefetch((char *)first + at, 1);
+}
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
