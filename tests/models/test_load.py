@@ -297,8 +297,7 @@ def test_an_nvfp4_matrix_is_multiplied_by_its_scale(tmp_path, variant):
     path = write_tiny_model(tmp_path / "packed.gguf", variant, kind="F32", tensors=packed)
     expected = forward(write_tiny_model(tmp_path / "plain.gguf", variant, kind="F32", tensors=plain), TOKENS)
     assert np.median(relative_errors(forward(path, TOKENS), expected)) < 0.001
-    tables = {id(weight) for node in load(path).graph.nodes() for weight in node.weights() if "embd" in weight.name}
-    assert len(tables) == 1
+    assert sum("embd" in weight.name for weight in load(path).graph.weights) == 1
 
 
 def with_keys(variant, keys):

@@ -40,6 +40,14 @@ class Place(Struct, frozen=True):
     def is_established(self) -> bool:
         return self.length >= (_REJOINED if self.resumed else _ESTABLISHED)
 
+    @property
+    def length_class(self) -> int:
+        return _CLASS_OF_LENGTH[min(self.length, _LONG)]
+
+    @property
+    def prior(self) -> float:
+        return (_PRIORS_RESUMED if self.resumed else _PRIORS)[self.length_class]
+
     def advanced(self) -> "Place":
         if self.inserted:
             return Place(self.position, self.length + 1, self.resumed, inserted=self.inserted[1:])
@@ -96,7 +104,7 @@ class CopyFinder:
     def take(self, token: int) -> None:
         place = self._place and self._follow(self._place, token)
         self._tokens.append(token)
-        is_long = place and place.length >= _LONG and self._is_usable(place.position)
+        is_long = place and place.length >= _LONG and self._has_next(place)
         self._place = place = place if is_long else self._search(place)
         if place and place.resumed and self._break and not self._break.is_learnt:
             self._learn_difference(self._break, place.position)
@@ -146,10 +154,13 @@ class CopyFinder:
     def _rate_of(self, place: Place) -> AcceptanceRate:
         if place.length_before is not None:
             return self._replaced_rates[min(place.length_before, len(_PRIORS_REPLACED) - 1)]
-        return self._rates[place.resumed][_CLASS_OF_LENGTH[min(place.length, _LONG)]]
+        return self._rates[place.resumed][place.length_class]
 
     def _is_usable(self, position: int) -> bool:
         return self._tokens[position] != _BOUNDARY and position < self._limit
+
+    def _has_next(self, place: Place) -> bool:
+        return bool(place.inserted) or self._is_usable(place.position)
 
     def _search(self, followed: Place | None) -> Place | None:
         """The likeliest place. Among equals: the present one, one that resumes, the longest match, the latest."""
@@ -160,10 +171,7 @@ class CopyFinder:
         length, position = max(matches, default=(0, 0))
         if length:
             places.append(Place(position, length, False))
-        return max((place for place in places if self._is_usable(place.position)), key=self._merit, default=None)
-
-    def _merit(self, place: Place) -> float:
-        return (_PRIORS_RESUMED if place.resumed else _PRIORS)[_CLASS_OF_LENGTH[min(place.length, _LONG)]]
+        return max(filter(self._has_next, places), key=lambda place: place.prior, default=None)
 
     def _resumptions(self) -> list[int]:
         """Where the copy that broke off may go on: after the newest token, if that lies just ahead."""

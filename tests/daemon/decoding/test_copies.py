@@ -59,6 +59,12 @@ def test_the_last_name_is_guessed_from_what_became_of_the_others(old, new):
     assert guessed(finder) == [*new[-1], *piece(len(old))]
 
 
+def test_a_new_name_that_ends_the_prediction_is_guessed_to_its_end():
+    name = [7, 8, 9]
+    finder = finder_after(text([A, A]) + A, text([name, name]) + name[:1])
+    assert guessed(finder) == name[1:]
+
+
 def test_a_change_that_was_made_once_makes_the_old_tokens_doubtful_until_it_is_passed_by():
     def chance(new):
         return next(finder_after(text([A] * 9), text(new)).guesses()).chance
