@@ -10,7 +10,7 @@ enum { SLICE_COLUMNS = 32, QUADS = SLICE_COLUMNS / 4, CANDIDATES = 8 };
 typedef struct {
     int8_t bytes[SLICE_COLUMNS];
     float scale, multiple;
-    float unit;              /* a power of two, or NaN if the row has a value that is not finite */
+    float unit;              /* a power of two, or NaN for a row that cannot be rounded */
     float sum, half_sums[2]; /* of multiple * bytes, to multiply the weights' offsets by */
     /* What a dot product starts at, so that the weights' zero code cancels: the partial sum of bytes * -(that code). */
     int32_t narrow_start; /* for a zero code of 8 */
@@ -34,11 +34,12 @@ INLINE Ints times_partial(Ints partial, int factor) {
 
 static const float LEAST_MAGNITUDE = 1e-30f; /* a smaller one is taken for this, so that its step is a normal number */
 
-/* The least power of two in which no slice's multiple can exceed 16 bits. */
+/* The least power of two in which no slice's multiple can exceed 16 bits. It is NaN if a value is not finite, or so
+   large that a sum of four is not, which rounding would hide. */
 INLINE float find_unit(const float *x, int64_t width) {
-    /* By the bounds below, when four neighbours are all the largest. It leaves a step to spare, for screen.h, which
-       rounds some values a second time in the same unit. */
-    enum { FEWEST_STEPS = 63 - CANDIDATES };
+    /* If all of a slice's values are equal, `find_range` allows a quarter of 255 steps, and the last candidate has
+       fewer still. One more is to spare, for screen.h, which rounds some values a second time in the same unit. */
+    enum { FEWEST_STEPS = 255 / 4 - CANDIDATES };
     int32_t highest = 0; /* as an integer, so that NaN is the highest of all */
     for (int64_t i = 0; i < width; i++) {
         int32_t bits;
@@ -47,7 +48,8 @@ INLINE float find_unit(const float *x, int64_t width) {
     }
     const Floats largest = maximum(splat(LEAST_MAGNITUDE), (Floats)(highest + (Ints){0}));
     const Ints power = (Ints)(largest * (2.0f / FEWEST_STEPS / INT16_MAX)) & 0x7F800000;
-    return ((Floats)power + largest * 4 * 0)[0]; /* NaN too if a sum of four values could overflow */
+    const Floats poison = largest * 4 * 0; /* zero, unless that is infinity times zero */
+    return ((Floats)power + poison)[0];
 }
 
 typedef struct { Floats inverse, most_steps; } Range;

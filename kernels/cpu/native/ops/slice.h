@@ -101,8 +101,9 @@ INLINE Floats total_of(WeightType type, const Quants *x, int group) {
     return splat(group_count(type) == 2 ? x->half_sums[group] : x->sum);
 }
 
-/* Whether a product takes the activations' multiples for their scales, and applies their unit at its end. The wide
-   form's sums would overflow if they were multiplied as they are widened, so it would gain nothing by that. */
+/* Whether a product takes the activations' multiples for their scales, and applies their unit at its end. A type with
+   offsets must, because the activations' sums are in units. The wide form has none, and would gain nothing: its dot
+   products would overflow if they were multiplied as they are widened. */
 INLINE int counts_in_units(WeightType type) { return is_quantized(type) && !is_wide(type); }
 
 /* Where it is free, a group's dot product is multiplied by the activations' multiple as it is widened. That is exact,
