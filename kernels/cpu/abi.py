@@ -71,8 +71,8 @@ class GatherOp(Structure):
     _fields_ = _fields(("out x", Value))
 
 
-class QuantizeOp(GatherOp):
-    pass
+class QuantizeOp(Structure):
+    _fields_ = _fields(("out x", Value), ("bounded", c_int64))
 
 
 class AddOp(Structure):
@@ -109,7 +109,10 @@ class ConcatOp(Structure):
 
 class NormOp(Structure):
     _fields_ = _fields(
-        ("out quants x", Value), ("size centered gain_width", c_int64), ("eps", c_double), ("gain bias", c_void_p)
+        ("out quants x", Value),
+        ("bounded size centered gain_width", c_int64),
+        ("eps", c_double),
+        ("gain bias", c_void_p),
     )
 
 
@@ -152,7 +155,7 @@ class ExpertsOp(Structure):
         ("out scores", Value),
         ("x", Input),
         ("gate up down", Matrix),
-        ("used activation paged", c_int64),
+        ("used activation bounded paged", c_int64),
         ("scales", c_void_p),
         ("routing", Routing),
         ("routes sources results", Value),

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Raise this with any change to the kernels that moves a bit: saved state is then rebuilt, not reused.
-ARITHMETIC_VERSION = 5
+ARITHMETIC_VERSION = 6
 _SCRATCH_BYTES = 32 << 20  # for attention's partial sums; only a very long context touches much of it
 
 

@@ -11,6 +11,7 @@ from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.abi import RowSet, Value
 from tokend.kernels.cpu.arena import ArenaLayout
 from tokend.kernels.cpu.packing import PackedWeights
+from tokend.kernels.cpu.rounding import bounded_values, needs_bounds
 from tokend.kernels.cpu.store import HostStore
 from tokend.kernels.graph import Activation, Graph, Linear, Node, Rows, Stage
 from tokend.kernels.weights import Floats
@@ -53,6 +54,7 @@ class Plan:
         self.layout = ArenaLayout()
         self.referenced: list[ctypes.Structure | np.ndarray] = []  # all that the ops point to, but for weights
         self._weights, self._store = weights, store
+        self._bounded = bounded_values(model)
         self._ops: list[abi.Op] = []
         self._values: dict[Rows, Value] = {}  # as computed
         self._derived: dict[Rows, dict[tuple[RowSet, bool], Value]] = {}  # by (rows, whether quantized)
@@ -114,7 +116,8 @@ class Plan:
         quants = self._define_quants(node.out, rows) if quantizes else Value()
         vectors = self._vector(node.gain), self._vector(node.bias)
         gain_width = 0 if node.gain is None else node.gain.size
-        return abi.NormOp(out, quants, x, node.size, node.centered, gain_width, node.eps, *vectors)
+        bounded = node.out in self._bounded
+        return abi.NormOp(out, quants, x, bounded, node.size, node.centered, gain_width, node.eps, *vectors)
 
     def _arguments(self, node: Node, rows: RowSet) -> ctypes.Structure:
         out = self._define(node.out, rows)
@@ -188,7 +191,7 @@ class Plan:
         scales, how = self._vector(node.scales), node.routing
         groups = how.groups, how.groups_used, how.group_top
         routing = abi.Routing(how.sigmoid, *groups, how.normalized, how.scale, self._vector(how.bias))
-        settings = node.used, node.activation, self._weights.paged
+        settings = node.used, node.activation, needs_bounds(node.down.weight), self._weights.paged
         return abi.ExpertsOp(out, scores, x, *matrices, *settings, scales, routing, *spaces, inner)
 
     def _convolve(
@@ -260,7 +263,7 @@ class Plan:
     def _input(self, x: Rows, rows: RowSet, linears: Sequence[Linear]) -> abi.Input:
         floats = self._floats(x, rows)
         if any(map(_is_quantized, linears)) and (rows, True) not in self._derived[x]:
-            self._emit(abi.QuantizeOp(self._define_quants(x, rows), floats))
+            self._emit(abi.QuantizeOp(self._define_quants(x, rows), floats, x in self._bounded))
         return abi.Input(floats, self._derived[x].get((rows, True), Value()))
 
     def _matrix(self, linear: Linear) -> abi.Matrix:

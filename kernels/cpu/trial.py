@@ -123,7 +123,8 @@ class _TrialGraphs:
     def _common(self, ops: Ops, x: Rows) -> Iterator[Rows]:
         for kind in self._kinds:
             weight = self._weight(kind, _ROWS, _WIDTH)
-            yield from ops.linear(x, Linear(weight, self._floats(_ROWS)))
+            own = ops.scale(x, 1.0)  # so that it is rounded as this type's inputs are
+            yield from ops.linear(own, Linear(weight, self._floats(_ROWS)))
             yield ops.embed(weight.row_range(0, _VOCAB))
         part = ops.columns(x, 1, _ROWS)
         gate, up = (Linear(self._weight(WeightType.F32, _ROWS, _ROWS)) for _ in range(2))

@@ -98,7 +98,8 @@ typedef struct { Value turns; int64_t interleaved; } Rope;
 
 typedef struct { Value out; Matrix table; int64_t by_position, axis; } EmbedOp;
 typedef struct { Value out, otherwise; int64_t start; } GivenOp;
-typedef struct { Value out, x; } UnaryOp; /* gather and quantize */
+typedef struct { Value out, x; } GatherOp;
+typedef struct { Value out, x; int64_t bounded; } QuantizeOp; /* ops/quantize.h explains `bounded` */
 typedef struct { Value out, a, b; } BinaryOp;
 typedef struct { Value out, x; int64_t activation; } ActivateOp;
 typedef struct { Value out, x; double factor; } ScaleOp;
@@ -113,7 +114,7 @@ typedef struct { Value k, v; Cache cache; Rope rope; } StoreOp;
 
 typedef struct {
     Value out, quants, x; /* if `quants` has a width, each row of `out` is quantized into it */
-    int64_t size, centered, gain_width;
+    int64_t bounded, size, centered, gain_width;
     double eps;
     const float *gain, *bias;
 } NormOp;
@@ -139,6 +140,7 @@ typedef struct {
     Input x;
     Matrix gate, up, down; /* `gate` may be absent */
     int64_t used, activation;
+    int64_t bounded; /* as `inner` is quantized */
     int64_t paged; /* the matrices are in a mapped file that memory cannot hold */
     const float *scales;
     Routing routing;

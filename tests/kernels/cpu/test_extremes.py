@@ -9,9 +9,12 @@ import pytest
 from op_cases import Maker, assert_a_faulty_value_spares_earlier_tokens, run_contexts
 from random_weights import random_weight, scale_bytes
 
+from tokend.kernels.backend import Lane
 from tokend.kernels.codebooks import CODEBOOK_TYPES
 from tokend.kernels.cpu.backend import CpuShard
-from tokend.kernels.graph import Linear
+from tokend.kernels.cpu.rounding import needs_bounds
+from tokend.kernels.graph import Activation, Linear
+from tokend.kernels.state import PageTables
 from tokend.kernels.weights import Weight, WeightType, dequantize
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
@@ -32,10 +35,17 @@ def products(weight, rows, chunk):
     return run_contexts(shard, [list(range(len(rows)))], [chunk])[0][0]
 
 
-def rounded(rows):
+def identity(width, bounded):
+    """The identity matrix times a code, in a type whose input is rounded within bounds or plainly, and that code."""
+    kind, code = (WeightType.Q8_0, 127) if bounded else (WeightType.Q4_0, -8)
+    data = gguf.quantize(code * np.eye(width, dtype=np.float32), gguf.GGMLQuantizationType(kind))
+    return Weight("identity", kind, data), code
+
+
+def rounded(rows, bounded=True):
     """As products with quantized weights see them."""
-    identity = gguf.quantize(127 * np.eye(rows.shape[1], dtype=np.float32), gguf.GGMLQuantizationType.Q8_0)
-    return products(Weight("identity", WeightType.Q8_0, identity), rows, 100) / 127
+    weight, code = identity(rows.shape[1], bounded)
+    return products(weight, rows, 100) / code
 
 
 @functools.cache
@@ -61,7 +71,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(kind, c
     # Four values share a 16-bit sum. With one magnitude among them, only the scale is rounded.
     signs = np.array(list(itertools.product([-1, 0, 1], repeat=4)))
     rows = np.tile(signs[:, [0, 1, 0, 1, 2, 3, 2, 3]], 32)
-    np.testing.assert_allclose(seen := rounded(rows), rows, rtol=2e-4)
+    np.testing.assert_allclose(seen := rounded(rows, needs_bounds(weight)), rows, rtol=2e-4)
     exact = seen @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, chunk), exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max())
 
@@ -84,16 +94,57 @@ def test_rounded_activations_leave_room_for_a_code_of_four_bits(kind):
     rows = random.permuted(rows, axis=1)
     weight = random_weight(random, kind, 16, 32)
     weight.data[:, -16:] = 0xFF
-    exact = rounded(rows) @ weight.floats().T.astype(np.float64)
+    exact = rounded(rows, needs_bounds(weight)) @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, 100), exact, atol=1e-4 * np.abs(weight.floats()).max())
 
 
-@pytest.mark.parametrize(("freedom", "most"), [(3, 1.03), (1000, 1.22)], ids=["outliers", "normal"])
-def test_rounding_errs_about_as_little_as_one_with_no_bounds(freedom, most):
+@pytest.mark.parametrize(
+    ("freedom", "bounded", "most"),
+    [(3, True, 1.03), (1000, True, 1.22), (3, False, 1.02), (1000, False, 1.04)],
+    ids=["outliers-bounded", "normal-bounded", "outliers-plain", "normal-plain"],
+)
+def test_rounding_errs_about_as_little_as_one_with_no_bounds(freedom, bounded, most):
     rows = np.random.default_rng(0).standard_t(freedom, (100, 11 * 32))
     slices = rows.reshape(-1, 32)
     steps = np.abs(slices).max(1, keepdims=True) / 127
-    assert np.linalg.norm(rounded(rows) - rows) < most * np.linalg.norm(np.round(slices / steps) * steps - slices)
+    usual = np.linalg.norm(np.round(slices / steps) * steps - slices)
+    assert np.linalg.norm(rounded(rows, bounded) - rows) < most * usual
+
+
+@pytest.mark.parametrize("large", ["gate", "up", "down"])
+@pytest.mark.parametrize("routed", [False, True])
+def test_one_matrix_of_large_codes_among_small_ones_gets_its_bounds(large, routed):
+    """Every weight and every activation is at its largest, so a product whose input lacked its bounds would wrap."""
+
+    def linear(name):
+        kind, value = (WeightType.Q8_0, 127) if name == large else (WeightType.Q4_0, -8)
+        data = gguf.quantize(np.full((1, 32, 32), value, np.float32), gguf.GGMLQuantizationType(kind))
+        return Linear(Weight(name, kind, data if routed else data[0]))
+
+    def layer(ops, x):
+        gate, up, down = map(linear, ["gate", "up", "down"])
+        if routed:
+            return ops.experts(x, ops.columns(x, 0, 1), 1, gate, up, down, Activation.SIGMOID)
+        return ops.linear(ops.gated(x, gate, up, Activation.SIGMOID), down)[0]
+
+    gate, up, down = (32 * (127 if name == large else -8) for name in ["gate", "up", "down"])
+    [(hidden, _)] = run_contexts(shard_over([np.full(32, 1e-3)], layer), [[0]])
+    np.testing.assert_allclose(hidden, down * up * 1e-3 / (1 + np.exp(-gate * 1e-3)), rtol=1e-3)
+
+
+def test_a_value_is_rounded_alike_in_every_stage_that_reads_it():
+    make, inputs = Maker(), []
+
+    def layer(ops, x, index):
+        inputs.append(x)
+        return ops.linear_add(inputs[0], make.linear(64, 64, [WeightType.Q4_0, WeightType.Q8_0][index]), residual=x)
+
+    table = make.linear(5, 64).weight
+    graph = make.ops.record(lambda ops: ops.embed(table), layer, lambda _, x: make.project(x, 5)[0], 2)
+    lanes = [Lane(range(5), 0, PageTables(), range(5), 0)]
+    whole, first, second = (CpuShard(graph, layers, 2) for layers in (range(2), range(1), range(1, 2)))
+    split = second.start(lanes, first.start(lanes).run()).run()
+    np.testing.assert_array_equal(split.hidden, whole.start(lanes).run().hidden)
 
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e30])
@@ -110,7 +161,7 @@ def test_the_largest_scale_fits_its_16_bits_at_any_magnitude(kind):
     random = np.random.default_rng(0)
     rows = random.uniform(0.98, 1, (500, 256)) * np.linspace(1, 2, 500)[:, None] * random.choice([-1, 1], (500, 1))
     weight = random_weight(random, kind, 16, 256)
-    np.testing.assert_allclose(seen := rounded(rows), rows, rtol=0.01)
+    np.testing.assert_allclose(seen := rounded(rows, needs_bounds(weight)), rows, rtol=0.01)
     exact = seen @ weight.floats().T.astype(np.float64)
     np.testing.assert_allclose(products(weight, rows, 100), exact, atol=1e-4 * np.abs(exact).max())
 

@@ -48,7 +48,8 @@ static void finish_inner_row(const Batch *batch, const void *arguments, int64_t 
     if (!op->inner.quants.width) return;
     const Strided floats = slots(batch, op, op->inner.floats), quants = slots(batch, op, op->inner.quants);
     for (int64_t slot = row * op->used; slot < (row + 1) * op->used; slot++)
-        quantize_row(row_at(floats, slot), row_at(floats, slot + 1), row_at(quants, slot), op->down.columns);
+        quantize_row(row_at(floats, slot), row_at(floats, slot + 1), row_at(quants, slot), op->down.columns,
+                     op->bounded);
 }
 
 static void combine_row(const Batch *batch, const void *arguments, int64_t row) {

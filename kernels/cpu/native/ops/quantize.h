@@ -1,7 +1,10 @@
 /* Activations as signed bytes, for products with quantized weights. While they are rounded, a lane is a slice.
 
    A value is its byte times its slice's scale. That is a 16-bit multiple of a unit which the row shares, so AVX2 can
-   apply the multiple in the instruction that widens a dot product: see `counts_in_units`. */
+   apply the multiple in the instruction that widens a dot product: see `counts_in_units`.
+
+   Products with large codes would overflow AVX2's 16-bit sums, so their bytes are `bounded`, and a search among scales
+   wins back what the bounds cost. Small codes need neither, which halves the work. ../../rounding.py chooses. */
 #pragma once
 #include "transpose.h"
 
@@ -38,7 +41,7 @@ static const float LEAST_MAGNITUDE = 1e-30f; /* a smaller one is taken for this,
    large that a sum of four is not, which rounding would hide. */
 INLINE float find_unit(const float *x, int64_t width) {
     /* If all of a slice's values are equal, `find_range` allows a quarter of 255 steps, and the last candidate has
-       fewer still. One more is to spare, for screen.h, which rounds some values a second time in the same unit. */
+       fewer still. One more is to spare, for the rounding of this arithmetic. */
     enum { FEWEST_STEPS = 255 / 4 - CANDIDATES };
     int32_t highest = 0; /* as an integer, so that NaN is the highest of all */
     for (int64_t i = 0; i < width; i++) {
@@ -52,30 +55,37 @@ INLINE float find_unit(const float *x, int64_t width) {
     return ((Floats)power + poison)[0];
 }
 
-typedef struct { Floats inverse, most_steps; } Range;
-
-/* The inverse of the largest magnitude, and the most steps that it can span while 16-bit partial sums stay exact:
-   - a magnitude is at most 127;
+/* The finest step with which 16-bit partial sums stay exact for any codes:
    - two neighbours add up to at most 128, so their products with unsigned bytes do not saturate;
    - they and the two that lie a quad further have magnitudes that add up to at most 255. So the products of all four
      with signed bytes fit, however their sum wraps on the way.
-   Also, winograd.h adds a code below 16 to each value, so none may exceed +112. To lose the least by that, the value
-   of largest magnitude always becomes a negative byte: if it is positive, `inverse` and so the scale are negative. */
-INLINE Range find_range(const Floats x[SLICE_COLUMNS]) {
-    Floats highest = {0}, lowest = {0}, pairs = {0}, fours = {0};
+   Rounding adds up to half a step to each value. */
+INLINE Floats bounded_step(const Floats x[SLICE_COLUMNS]) {
+    Floats pairs = {0}, fours = {0};
     UNROLL for (int i = 0; i < QUADS; i++) {
         const Floats *at = x + i / 2 * 8 + i % 2 * 2;
         const Floats a = at[0], b = at[1], c = at[4], d = at[5];
-        highest = maximum(highest, maximum(maximum(a, b), maximum(c, d)));
-        lowest = minimum(lowest, minimum(minimum(a, b), minimum(c, d)));
         pairs = maximum(pairs, maximum(absolute(a + b), absolute(c + d)));
         fours = maximum(fours, (absolute(a) + absolute(b)) + (absolute(c) + absolute(d)));
     }
+    return maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f));
+}
+
+typedef struct { Floats inverse, most_steps; } Range;
+
+/* The inverse of the largest magnitude, and the most steps that it can span: 127, unless a bound allows fewer.
+   Also, winograd.h adds a code below 16 to each value, so none may exceed +112. To lose the least by that, the value
+   of largest magnitude always becomes a negative byte: if it is positive, `inverse` and so the scale are negative. */
+INLINE Range find_range(const Floats x[SLICE_COLUMNS], int bounded) {
+    Floats highest = {0}, lowest = {0};
+    UNROLL for (const Floats *at = x; at < x + SLICE_COLUMNS; at += 4) {
+        highest = maximum(highest, maximum(maximum(at[0], at[1]), maximum(at[2], at[3])));
+        lowest = minimum(lowest, minimum(minimum(at[0], at[1]), minimum(at[2], at[3])));
+    }
     const Floats singles = maximum(splat(LEAST_MAGNITUDE), maximum(highest, -lowest));
     const Ints sign = (highest > -lowest) & INT32_MIN;
-    /* Rounding adds up to half a step to each value. */
-    const Floats step = maximum(maximum(singles * (1 / 127.49f), minimum(highest, -lowest) * (1 / 112.49f)),
-                                maximum(pairs * (1 / 127.99f), fours * (1 / 253.99f)));
+    Floats step = maximum(singles * (1 / 127.49f), minimum(highest, -lowest) * (1 / 112.49f));
+    if (bounded) step = maximum(step, bounded_step(x));
     return (Range){1 / (Floats)((Ints)singles | sign), (singles / step - 0.5f + ROUNDER) - ROUNDER};
 }
 
@@ -137,7 +147,7 @@ INLINE Ints cross_products(const Words quads[], int raised) {
 }
 
 /* Up to LANES slices. */
-static void quantize_slices(const float *row, Quants *out, int count, float unit) {
+static void quantize_slices(const float *row, Quants *out, int count, float unit, int bounded) {
     Floats x[SLICE_COLUMNS];
     Words words[sizeof(Quants) / 4];
     UNROLL for (int first = 0; first < SLICE_COLUMNS; first += LANES) {
@@ -145,8 +155,9 @@ static void quantize_slices(const float *row, Quants *out, int count, float unit
         transpose(words);
         UNROLL for (int i = 0; i < LANES; i++) x[first + i] = (Floats)words[i];
     }
-    const Range range = find_range(x);
-    const Floats multiple = find_multiple(range, best_steps(x, range), unit), scale = multiple * unit;
+    const Range range = find_range(x, bounded);
+    const Floats steps = bounded ? best_steps(x, range) : range.most_steps;
+    const Floats multiple = find_multiple(range, steps, unit), scale = multiple * unit;
     UNROLL for (int i = 0; i < QUADS; i++) words[i] = round_quad(x + 4 * i, 1 / scale);
 
     const Ints low = widen(sum_quads(words, QUADS / 2)), high = widen(sum_quads(words + QUADS / 2, QUADS / 2));
@@ -185,13 +196,13 @@ static void quantize_slices(const float *row, Quants *out, int count, float unit
 
 /* Other cores last read the results' place, and have just written `next`, a row of the same width that this thread is
    likely to read next. So both are fetched ahead. */
-static void quantize_row(const float *x, const float *next, Quants *out, int64_t width) {
+static void quantize_row(const float *x, const float *next, Quants *out, int64_t width, int bounded) {
     const float unit = find_unit(x, width);
     for (int64_t first = 0, fetched = 0, count = width / SLICE_COLUMNS; first < count; first += LANES) {
         for (; fetched < MIN(first + 2 * LANES, count); fetched++) {
             fetch_bytes(next + fetched * SLICE_COLUMNS, SLICE_COLUMNS * sizeof(float));
             claim_bytes(out + fetched, sizeof(Quants));
         }
-        quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first), unit);
+        quantize_slices(x + first * SLICE_COLUMNS, out + first, MIN(LANES, count - first), unit, bounded);
     }
 }

@@ -46,13 +46,14 @@ static void given_row(const Batch *batch, const void *arguments, int64_t row) {
 
 /* Into the next, smaller set of rows. */
 static void gather_row(const Batch *batch, const void *arguments, int64_t row) {
-    const UnaryOp *op = arguments;
+    const GatherOp *op = arguments;
     memcpy(row_of(batch, op->out, row), row_of(batch, op->x, batch->rows[op->out.set][row].source), op->out.bytes);
 }
 
 static void quantize_op_row(const Batch *batch, const void *arguments, int64_t row) {
-    const UnaryOp *op = arguments;
-    quantize_row(row_of(batch, op->x, row), row_of(batch, op->x, row + 1), row_of(batch, op->out, row), op->x.width);
+    const QuantizeOp *op = arguments;
+    const float *next = row_of(batch, op->x, row + 1);
+    quantize_row(row_of(batch, op->x, row), next, row_of(batch, op->out, row), op->x.width, op->bounded);
 }
 
 static void add_row(const Batch *batch, const void *arguments, int64_t row) {
@@ -146,7 +147,7 @@ static void norm_and_quantize_row(const Batch *batch, const void *arguments, int
     const NormOp *op = arguments;
     norm_row(batch, op, row);
     const float *next = row_of(batch, op->x, row + 1);
-    quantize_row(row_of(batch, op->out, row), next, row_of(batch, op->quants, row), op->out.width);
+    quantize_row(row_of(batch, op->out, row), next, row_of(batch, op->quants, row), op->out.width, op->bounded);
 }
 
 static void turns_row(const Batch *batch, const void *arguments, int64_t row) {

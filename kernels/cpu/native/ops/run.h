@@ -6,7 +6,7 @@
 #include "screen.h"
 #include "selective_scan.h"
 
-static void run_quantize(const Batch *batch, const UnaryOp *op) {
+static void run_quantize(const Batch *batch, const QuantizeOp *op) {
     for_quantized_rows(batch, op, op->out, quantize_op_row);
 }
 
