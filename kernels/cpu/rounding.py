@@ -4,8 +4,12 @@ from tokend.kernels import graph
 from tokend.kernels.graph import Graph, Linear, Node, Rows
 from tokend.kernels.weights import Weight
 
-# Their codes are at most 16 from zero, so a 16-bit sum holds half of a slice's products with any bytes.
-_SMALL_CODES = {"Q4_0", "Q4_1", "Q5_0", "Q3_K", "Q4_K", "MXFP4", "Q2_0", "Q1_0", "TQ2_0", "TQ1_0"}
+# The types whose codes are at most 16 in magnitude, as native/ops/unpack.h gives them and less a centered type's zero
+# code. A 16-bit sum holds 16 products of such codes with any bytes. Q2_K's are not among them: they stay shifted.
+_SMALL_CODES = {
+    *("Q4_0", "Q4_1", "Q5_0", "Q3_K", "Q4_K", "MXFP4"),
+    *("IQ3_S", "IQ1_M", "IQ1_S", "Q2_0", "Q1_0", "TQ2_0", "TQ1_0"),
+}
 
 
 def needs_bounds(weight: Weight) -> bool:

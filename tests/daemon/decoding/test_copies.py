@@ -22,8 +22,8 @@ def text(names):
     return [*(token for number, name in enumerate(names) for token in (*piece(number), *name)), *piece(len(names))]
 
 
-def finder_after(original, answer):
-    finder = CopyFinder(array("i", [0]), original, 1000, copies=True)
+def finder_after(original, answer, copies=True):
+    finder = CopyFinder(array("i", [0]), original, 1000, copies)
     for token in answer:
         finder.take(token)
     return finder
@@ -59,9 +59,10 @@ def test_the_last_name_is_guessed_from_what_became_of_the_others(old, new):
     assert guessed(finder) == [*new[-1], *piece(len(old))]
 
 
-def test_a_new_name_that_ends_the_prediction_is_guessed_to_its_end():
+@pytest.mark.parametrize("copies", [True, False])
+def test_a_new_name_that_ends_the_prediction_is_guessed_to_its_end(copies):
     name = [7, 8, 9]
-    finder = finder_after(text([A, A]) + A, text([name, name]) + name[:1])
+    finder = finder_after(text([A, A]) + A, text([name, name]) + name[:1], copies)
     assert guessed(finder) == name[1:]
 
 

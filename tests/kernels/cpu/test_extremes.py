@@ -132,6 +132,23 @@ def test_one_matrix_of_large_codes_among_small_ones_gets_its_bounds(large, route
     np.testing.assert_allclose(hidden, down * up * 1e-3 / (1 + np.exp(-gate * 1e-3)), rtol=1e-3)
 
 
+@pytest.mark.parametrize("in_head", [False, True])
+def test_a_norm_rounds_within_the_bounds_that_its_reader_needs(in_head):
+    ones = Weight("ones", WeightType.F32, np.ones((32, 32), np.float32).view(np.uint8))
+    largest = Weight("largest", WeightType.Q8_0, gguf.quantize(127 * ones.floats(), gguf.GGMLQuantizationType.Q8_0))
+
+    def product(ops, x):
+        return ops.linear(ops.rms_norm(x, None, 1e-9), Linear(largest))[0]
+
+    def copy(ops, x):
+        return ops.scale(x, 1.0)
+
+    layer, head = (copy, product) if in_head else (product, copy)
+    graph = Maker().ops.record(lambda ops: ops.embed(ones), lambda ops, x, _: layer(ops, x), head, 1)
+    result = CpuShard(graph, range(1), 2).start([Lane([0], 0, PageTables(), [0], 1)]).run()
+    np.testing.assert_allclose(result.logits.read(0), 32 * 127, rtol=1e-3)
+
+
 def test_a_value_is_rounded_alike_in_every_stage_that_reads_it():
     make, inputs = Maker(), []
 

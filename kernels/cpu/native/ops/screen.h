@@ -31,7 +31,7 @@ static void prepare_input(const ScreenOp *op, const Quants *quants, float *x, He
     dequantize_row(quants, x, width);
     for (int i = 0; i < OUTLIERS; i++) outliers[i] = x[op->outliers[i]];
     memcpy(input->quants, quants, slices * sizeof(Quants));
-    quantize_slices(outliers, input->quants + slices, 1, quants->unit, 0);
+    quantize_slices(outliers, input->quants + slices, 1, quants->unit, 0); /* Q4_0's codes need no bounds */
     dequantize_row(input->quants + slices, outliers, OUTLIERS);
     input->shift = dot_floats(x, op->centre, width);
     const float squares = sum_squares(x, width, 0), outlier_squares = sum_squares(outliers, OUTLIERS, 0);
