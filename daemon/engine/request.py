@@ -32,6 +32,11 @@ class Sink(Protocol):
     def send_tokens(self, tokens: abc.Sequence[Token]) -> None:
         """Those of one step, together: each write wakes the client, which then takes a core from the engine."""
 
+    def cork(self) -> None:
+        """Until `uncork`, tokens may wait, so that those of one client's commands share a write."""
+
+    def uncork(self) -> None: ...
+
     def congested(self) -> bool:
         """While true, the request is not advanced. Call `Engine.wake` when it stops being so."""
 

@@ -38,7 +38,13 @@ class LineSink:
     def send_tokens(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
             self._address(token)
-        self._connection.io.send(*tokens)
+        self._connection.io.outbox.send_soon(b"".join(map(encode_line, tokens)))
+
+    def cork(self) -> None:
+        self._connection.io.outbox.cork()
+
+    def uncork(self) -> None:
+        self._connection.io.outbox.uncork()
 
     def _address(self, event: CommandEvent) -> None:
         event.id = self.id

@@ -32,6 +32,8 @@ class Outbox:
         self._changed = threading.Condition()
         self._waiting = bytearray()
         self._writing = False  # bytes wait, or the writer is in a call on the descriptor
+        self._is_corked = False
+        self._held = b""  # while it is corked
         self._last_progress = 0.0
         self._room = select.poll()
         self._room.register(descriptor, select.POLLOUT)
@@ -45,9 +47,28 @@ class Outbox:
         """Seconds for which bytes have waited with none taken."""
         return time.monotonic() - self._last_progress if self._waiting else 0.0
 
+    def cork(self) -> None:
+        """Holds what the same thread gives to `send_soon`, for one write at its `uncork` or at anyone's `send`."""
+        self._is_corked = True
+
+    def uncork(self) -> None:
+        self._is_corked = False
+        if self._held:
+            self.send(b"")
+
+    def send_soon(self, data: bytes) -> None:
+        if not self._is_corked:
+            self.send(data)
+            return
+        with self._changed:
+            if len(self._held) + len(data) > select.PIPE_BUF:  # or it would be too long for the caller's thread
+                self.send(b"")
+            self._held += data
+
     def send(self, data: bytes) -> None:
         with self._changed:
-            if self.lost:
+            data, self._held = self._held + data, b""
+            if self.lost or not data:
                 return
             if not self._writing and len(data) <= select.PIPE_BUF and self._room.poll(0):
                 with contextlib.suppress(OSError):  # the writer thread meets the same error, and deals with it
@@ -139,8 +160,8 @@ class DaemonIO:
             except OSError as failure:
                 raise IOFailure(f"cannot read commands: {failure.strerror}; give stdin a pipe or a file") from None
 
-    def send(self, *events: object) -> None:
-        self.outbox.send(b"".join(map(encode_line, events)))
+    def send(self, event: object) -> None:
+        self.outbox.send(encode_line(event))
 
 
 class Stderr:

@@ -149,7 +149,7 @@ class Call:
         self.context = None  # its session's tokens as it ended
         self.tokens, self.events, self.progressed = [], [], []
         self.endings = 0
-        self.slow = False
+        self.slow = self.corked = False
 
     def send(self, event):
         assert not self.endings
@@ -166,6 +166,12 @@ class Call:
     def send_tokens(self, tokens):
         for token in tokens:
             self.send(token)
+
+    def cork(self):
+        self.corked = True
+
+    def uncork(self):
+        self.corked = False
 
     def congested(self):
         return self.slow
@@ -206,6 +212,7 @@ class Rig:
             assert time.monotonic() < give_up, "the engine is stuck"
             if not self.engine.step():
                 time.sleep(0.001)  # for a deadline, a worker process or a quiet moment
+            assert not any(call.corked for call in self.calls), "tokens could wait for ever"
 
     def wait(self, *calls):
         self.until(lambda: all(call.endings for call in calls))

@@ -102,13 +102,20 @@ class Tick:
             except Exception as error:
                 fail(sequence, error)
         picks = result.logits.sample(draws) if draws else []
-        for sequence, span in spans.items():
-            index = self.sequences[sequence]
-            hidden = result.hidden[first_output[index] : first_output[index + 1]]
-            try:
-                sequence.absorb(self._lanes[index], hidden, result.logits, first_row[index], picks[span])
-            except Exception as error:
-                fail(sequence, error)
+        sinks = [sequence.request.sink for sequence in spans] if len(spans) > 1 else ()
+        for sink in sinks:
+            sink.cork()
+        try:
+            for sequence, span in spans.items():
+                index = self.sequences[sequence]
+                hidden = result.hidden[first_output[index] : first_output[index + 1]]
+                try:
+                    sequence.absorb(self._lanes[index], hidden, result.logits, first_row[index], picks[span])
+                except Exception as error:
+                    fail(sequence, error)
+        finally:
+            for sink in sinks:
+                sink.uncork()
 
     def close(self) -> None:
         """Undoes whatever was not committed."""

@@ -1,5 +1,6 @@
 """Floods and slow readers."""
 
+import itertools
 import json
 import os
 import select
@@ -148,3 +149,42 @@ def test_an_outbox_never_waits_and_keeps_its_order(blocking):
     outbox.flush()
     os.close(writing)
     assert outbox.lost and outbox.unsent == 0
+
+
+@pytest.fixture
+def packets():
+    """A descriptor to write to, and a function that gives the next write whole."""
+    writing, reading = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    reading.settimeout(PATIENCE)
+    with writing, reading:
+        yield writing.fileno(), lambda: reading.recv(1 << 20)
+
+
+@linux_only
+def test_a_corked_outbox_joins_short_writes_in_their_order(packets):
+    descriptor, receive = packets
+    outbox, long = Outbox(descriptor), bytes(select.PIPE_BUF - 1)
+    outbox.cork()
+    outbox.send_soon(b"a")
+    outbox.send(b"b")
+    assert receive() == b"ab"
+    for part in b"c", b"d", long, b"e":
+        outbox.send_soon(part)
+    outbox.uncork()
+    outbox.send_soon(b"f")
+    assert [receive() for _ in range(3)] == [b"cd", long + b"e", b"f"]
+    outbox.abandon()
+
+
+@linux_only
+def test_the_tokens_of_one_tick_share_a_write(model, packets):
+    descriptor, receive = packets
+    commands = [{"op": "generate", "id": id, **ENDLESS} for id in range(3)]
+    with subprocess.Popen(serve_command(model), stdin=subprocess.PIPE, stdout=descriptor) as daemon:
+        try:
+            os.write(daemon.stdin.fileno(), lines(*commands))
+            writes = ({json.loads(line).get("id") for line in receive().splitlines()} for _ in itertools.count())
+            next(ids for ids in writes if 2 in ids)
+            assert [next(writes) for _ in range(10)].count({0, 1, 2}) >= 5  # a token may wait for its character's end
+        finally:
+            daemon.kill()
