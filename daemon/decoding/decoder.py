@@ -82,6 +82,11 @@ class Decoder:
         self.finish = self._why_finished()
 
     @property
+    def is_steered(self) -> bool:
+        """Whether `accept` may wait for a grammar's worker."""
+        return self._steering is not None
+
+    @property
     def blocked(self) -> bool:
         """Whether it cannot go on, or know if it has finished, until its constraint has worked out a slow mask."""
         return self._steering is not None and self._steering.pending

@@ -48,7 +48,10 @@ class Outbox:
         return time.monotonic() - self._last_progress if self._waiting else 0.0
 
     def cork(self) -> None:
-        """Holds what the same thread gives to `send_soon`, for one write at its `uncork` or at anyone's `send`."""
+        """Holds what `send_soon` gets, up to PIPE_BUF bytes, until the first `uncork` or `send`.
+
+        Only one thread may call `cork`, `uncork` and `send_soon`.
+        """
         self._is_corked = True
 
     def uncork(self) -> None:
@@ -61,7 +64,7 @@ class Outbox:
             self.send(data)
             return
         with self._changed:
-            if len(self._held) + len(data) > select.PIPE_BUF:  # or it would be too long for the caller's thread
+            if len(self._held) + len(data) > select.PIPE_BUF:  # a longer write would be left to the writer thread
                 self.send(b"")
             self._held += data
 

@@ -77,6 +77,11 @@ class Sequence:
         return False
 
     @property
+    def absorbs_quickly(self) -> bool:
+        """Whether committing its lane only takes tokens. Scoring rows, or waiting for a grammar, can take 20 ms."""
+        return False
+
+    @property
     def reusable(self) -> int:
         """How far the cache may take it."""
         return len(self.tokens)
@@ -240,6 +245,10 @@ class DecodeSequence(Sequence):
     @property
     def decoding(self) -> bool:
         return self.request.decoding_since is not None and self.remaining == 1
+
+    @property
+    def absorbs_quickly(self) -> bool:
+        return self.decoding and not self.decoder.is_steered
 
     @property
     def expected_length(self) -> int:

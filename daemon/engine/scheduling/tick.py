@@ -102,20 +102,16 @@ class Tick:
             except Exception as error:
                 fail(sequence, error)
         picks = result.logits.sample(draws) if draws else []
-        sinks = [sequence.request.sink for sequence in spans] if len(spans) > 1 else ()
-        for sink in sinks:
-            sink.cork()
-        try:
-            for sequence, span in spans.items():
-                index = self.sequences[sequence]
-                hidden = result.hidden[first_output[index] : first_output[index + 1]]
-                try:
-                    sequence.absorb(self._lanes[index], hidden, result.logits, first_row[index], picks[span])
-                except Exception as error:
-                    fail(sequence, error)
-        finally:
-            for sink in sinks:
-                sink.uncork()
+
+        def absorb(sequence: Sequence) -> None:
+            index = self.sequences[sequence]
+            hidden = result.hidden[first_output[index] : first_output[index + 1]]
+            try:
+                sequence.absorb(self._lanes[index], hidden, result.logits, first_row[index], picks[spans[sequence]])
+            except Exception as error:
+                fail(sequence, error)
+
+        _absorb_all(spans, absorb)
 
     def close(self) -> None:
         """Undoes whatever was not committed."""
@@ -137,3 +133,19 @@ class Tick:
         resume = table.checkpoint.unit if table.checkpoint else None
         saves = [(checkpoint.position - start - 1, checkpoint.unit) for checkpoint in table.fresh]
         return Lane(entry.tokens, start, table.tables(), outputs, logits, resume, saves)
+
+
+def _absorb_all(sequences: abc.Collection[Sequence], absorb: Callable[[Sequence], None]) -> None:
+    """The quick ones go first, so that their tokens for one client can share a write and wait for no slow one."""
+    quick = [sequence for sequence in sequences if sequence.absorbs_quickly]
+    slow = [sequence for sequence in sequences if not sequence.absorbs_quickly]
+    for sequence in quick:
+        sequence.request.sink.cork()
+    try:
+        for sequence in quick:
+            absorb(sequence)
+    finally:
+        for sequence in quick:
+            sequence.request.sink.uncork()
+    for sequence in slow:
+        absorb(sequence)

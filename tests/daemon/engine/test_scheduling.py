@@ -13,6 +13,7 @@ from engine_rig import KINDS_OF_STATE, PATIENCE, Rig, bits, decode, generate, no
 from tiny_models import VOCAB, write_tiny_model
 
 from tokend.daemon.decoding.constraints import constraint
+from tokend.daemon.engine.scheduling import sequences
 from tokend.daemon.engine.scheduling.scheduler import Scheduler
 from tokend.daemon.protocol.commands import Decode, Generate, Logits, Score, Tokenize
 from tokend.daemon.protocol.limits import RUNNING_COMMANDS
@@ -363,6 +364,30 @@ def test_an_idle_engine_writes_ahead_the_pages_that_the_next_prompt_takes(tiny_m
     thread.join(PATIENCE)
     assert call.done
     assert [page.unit for page in rig.engine.cache.tree.find(array("i", tokens)).pages] == touched[:3]
+
+
+def test_no_tokens_are_held_while_a_lane_is_scored_or_waits_for_its_grammar(rig, monkeypatch):
+    was_corked = {}
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+
+        def watched(*arguments):
+            was_corked.setdefault(name, set()).add(any(call.corked for call in rig.calls))
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(sequences, "checked_scores")
+    watch(constraint.ConstraintWorkers, "wait_briefly")
+    rig.call(prefill(noise(1, 5)), "scored")
+    plain = rig.send(generate(noise(2, 5), 50, speculate=False), "plain")
+    rig.until(lambda: plain.tokens)
+    rig.call(Score(continuations=[noise(3, 5)]), "scored")
+    held = rig.send(Generate(tokens=noise(4, 5), regex="[a-z]{20}", max_tokens=20, speculate=False), "held")
+    rig.until(lambda: held.tokens)
+    rig.wait(held, rig.send(generate(noise(5, 5), 20, speculate=False), "beside"))
+    assert was_corked == {"checked_scores": {False}, "wait_briefly": {False}}
 
 
 def test_the_trace_shows_each_tick_and_request(tiny_model, tmp_path):
