@@ -11,7 +11,7 @@ from tokend.kernels.cpu import abi
 from tokend.kernels.cpu.abi import RowSet, Value
 from tokend.kernels.cpu.arena import ArenaLayout
 from tokend.kernels.cpu.packing import PackedWeights
-from tokend.kernels.cpu.rounding import bounded_values, needs_bounds
+from tokend.kernels.cpu.rounding import bounded_values, input_linears, is_quantized, needs_bounds
 from tokend.kernels.cpu.store import HostStore
 from tokend.kernels.graph import Activation, Graph, Linear, Node, Rows, Stage
 from tokend.kernels.weights import Floats
@@ -37,14 +37,6 @@ def _rows_needed(nodes: Sequence[Node], wanted: dict[Rows, RowSet]) -> dict[Rows
         for x, rows in _reads(node, needed.setdefault(node.out, RowSet.OUTPUTS)):
             needed[x] = min(rows, needed.get(x, rows))
     return needed
-
-
-def _is_quantized(linear: Linear) -> bool:
-    return linear.weight.type.block_weights > 1
-
-
-def _linears(node: Product) -> tuple[Linear, ...]:
-    return (node.linear,) if isinstance(node, graph.Project) else (node.gate, node.up)
 
 
 class Plan:
@@ -78,7 +70,7 @@ class Plan:
         quantized = {
             (node.x, needed[node.out])
             for node in nodes
-            if isinstance(node, Product) and any(map(_is_quantized, _linears(node)))
+            if isinstance(node, Product) and any(is_quantized(linear.weight) for linear in input_linears(node))
         }
         for group in self._groups(nodes, needed):
             first, rows = group[0], needed[group[0].out]
@@ -158,9 +150,10 @@ class Plan:
         raise TypeError(f"the CPU backend has no op for {type(node).__name__}")
 
     def _project(self, nodes: Sequence[Product], rows: RowSet) -> None:
-        op = abi.ProjectOp(self._input(nodes[0].x, rows, [one for node in nodes for one in _linears(node)]), len(nodes))
+        linears = [linear for node in nodes for linear in input_linears(node)]
+        op = abi.ProjectOp(self._input(nodes[0].x, rows, linears), len(nodes))
         for node, projection in zip(nodes, op.projections, strict=False):
-            projection.out, projection.matrix = self._define(node.out, rows), self._matrix(_linears(node)[0])
+            projection.out, projection.matrix = self._define(node.out, rows), self._matrix(input_linears(node)[0])
             if isinstance(node, graph.Gated):
                 projection.up, projection.activation = self._matrix(node.up), node.activation
             elif node.residual is not None:
@@ -181,12 +174,12 @@ class Plan:
         return abi.AttendOp(out, q, cache, rope, node.scale, node.lookahead, self._vector(node.sinks), blocks)
 
     def _experts(self, node: graph.Experts, out: Value, rows: RowSet) -> abi.ExpertsOp:
-        scores, x = self._floats(node.scores, rows), self._input(node.x, rows, [node.gate or node.up, node.up])
+        scores, x = self._floats(node.scores, rows), self._input(node.x, rows, input_linears(node))
         matrices = [self._matrix(linear) if linear else abi.Matrix() for linear in (node.gate, node.up, node.down)]
         spaces = [self._space(rows, node.used * words) for words in (3, 1, node.out.width)]
         width = node.used * node.up.weight.rows
         inner = abi.Input(self._space(rows, width))
-        if _is_quantized(node.down):
+        if is_quantized(node.down.weight):
             inner.quants = self._space(rows, width, _quants_bytes(width))
         scales, how = self._vector(node.scales), node.routing
         groups = how.groups, how.groups_used, how.group_top
@@ -262,7 +255,7 @@ class Plan:
 
     def _input(self, x: Rows, rows: RowSet, linears: Sequence[Linear]) -> abi.Input:
         floats = self._floats(x, rows)
-        if any(map(_is_quantized, linears)) and (rows, True) not in self._derived[x]:
+        if any(is_quantized(linear.weight) for linear in linears) and (rows, True) not in self._derived[x]:
             self._emit(abi.QuantizeOp(self._define_quants(x, rows), floats, x in self._bounded))
         return abi.Input(floats, self._derived[x].get((rows, True), Value()))
 
