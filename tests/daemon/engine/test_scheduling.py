@@ -390,6 +390,22 @@ def test_no_tokens_are_held_while_a_lane_is_scored_or_waits_for_its_grammar(rig,
     assert was_corked == {"checked_scores": {False}, "wait_briefly": {False}}
 
 
+def test_a_step_sends_its_tokens_before_it_scores_another_lane(rig, monkeypatch):
+    sent, checked_scores = [], sequences.checked_scores
+
+    def watched(*arguments):
+        sent.append(len(plain.tokens))
+        return checked_scores(*arguments)
+
+    monkeypatch.setattr(sequences, "checked_scores", watched)
+    rig.call(prefill(noise(1, 5)), "scored")
+    plain = rig.send(generate(noise(2, 5), 50, speculate=False), "plain")
+    rig.until(lambda: plain.tokens)
+    rig.send(Score(continuations=[noise(3, 5)]), "scored")
+    rig.until(lambda: sent)
+    assert sent == [len(plain.tokens)] and not plain.done
+
+
 def test_the_trace_shows_each_tick_and_request(tiny_model, tmp_path):
     rig = Rig(tiny_model(), trace=tmp_path / "trace.json")
     rig.call(generate(noise(1, 300), 3, speculate=False))
