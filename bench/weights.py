@@ -1,6 +1,6 @@
 """What the weight cache gives and costs: starts, decoding from mapped weights, and experts that do not fit in memory.
 
-usage: bin/bench weights [start] [decode] [experts] [--shape S] [--layers N] [--turns N]
+usage: bin/bench weights [start] [decode] [experts] [--model M | --shape S] [--layers N] [--turns N]
 
 `experts` needs Linux. It keeps the model within half of its file's size.
 """
@@ -25,15 +25,16 @@ from random_models import SHAPES, random_model
 
 from tokend.daemon.client import Client
 from tokend.daemon.link import SERVE
-from tokend.daemon.protocol.commands import Decode, Prefill
+from tokend.daemon.protocol.commands import Decode, Prefill, Tokenize
 from tokend.kernels.backend import Lane, StepResult
 from tokend.kernels.cpu import packing, prepared
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.cpu.machine import HUGE_PAGE
 from tokend.kernels.cpu.prepared import FileRegion
 from tokend.kernels.cpu.weight_cache import WeightCache
-from tokend.kernels.state import PageTables
+from tokend.kernels.state import PAGE_TOKENS, PageTables
 from tokend.models.cache import cache_folder, weights_folder
+from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
 
@@ -117,24 +118,40 @@ def bytes_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512
 
 
+def prose(model: Path, count: int) -> list[int]:
+    """A trained model chooses its experts by what it reads, so random tokens would not do."""
+    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
+    with Client.spawn(model, ["--device=cpu"]) as client:
+        tokens = client.call(Tokenize(text=licence)).tokens or []
+    if len(tokens) < count:
+        raise SystemExit(f"these turns take {count} tokens, and the text has {len(tokens)}")
+    return tokens
+
+
 def experts(model: Path, options: argparse.Namespace) -> None:
     """A cgroup would need privileges, so this evicts between the steps what the system would evict during them."""
+    if not any(weight.experts for weight in load_model(open_gguf(model)).graph.weights):
+        raise SystemExit(f"{model.name} has no experts")
     packing.weight_cache = WeightCache(weights_folder())
+    counts = [256] * 2 + [1] * 4 * options.turns
+    total = sum(counts)
+    pages = range(-(-total // PAGE_TOKENS))
+    text = prose(model, total) if options.model else np.random.default_rng(0).integers(20, 30000, total).tolist()
 
     def run(name: str, cap: int | None) -> list[bytes]:
-        graph, rng = load_model(open_gguf(model)).graph, np.random.default_rng(0)
+        graph = load_model(open_gguf(model)).graph
         with mock.patch.object(prepared, "available_memory", return_value=cap or sys.maxsize):
             shard = CpuShard(graph, range(len(graph.layers)))
-        shard.state.reserve(1 << 26)
+        shard.state.reserve(1 << 30)
         [region], [entry] = (each for each in shard.weights.regions if isinstance(each, FileRegion)), entries()
         stacks = sum(weight.data.size for weight in graph.weights if weight.experts)  # the end of an entry
         evict(entry)  # only for its sync: pages that are mapped stay
         steps, rows, position = [], [], 0
-        for count in [256] * 2 + [1] * 4 * options.turns:
-            tokens = rng.integers(20, 30000, count).tolist()
+        for count in counts:
+            tokens = text[position : position + count]
             if cap:
                 trim(region, entry, region.bytes.size - stacks, cap - PRIVATE_BYTES, np.random.default_rng(position))
-            step = shard.start([Lane(tokens, position, PageTables(range(64), range(64)), [count - 1], logits=1)])
+            step = shard.start([Lane(tokens, position, PageTables(pages, pages), [count - 1], logits=1)])
             before, began = bytes_read(), time.perf_counter()
             result = step.run()
             steps.append((time.perf_counter() - began, (bytes_read() - before) / 1e6))
@@ -156,12 +173,17 @@ def main() -> None:
     rows = {row.__name__: row for row in (start, decode, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=["start", "decode"])
-    parser.add_argument("--shape", choices=SHAPES, help="default: llama-1B, and deepseek2 for `experts`")
-    parser.add_argument("--layers", type=int)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", help="a trained model, in place of a random one")
+    source.add_argument("--shape", choices=SHAPES, help="default: llama-1B, and deepseek2 for `experts`")
+    parser.add_argument("--layers", type=int, help="of a random model")
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     shapes = {name: options.shape or ("deepseek2" if name == "experts" else "llama-1B") for name in options.rows}
-    models = {name: random_model(shape, "Q4_K_M", options.layers) for name, shape in shapes.items()}
+    models = {
+        name: resolve_model(options.model) if options.model else random_model(shape, "Q4_K_M", options.layers)
+        for name, shape in shapes.items()
+    }
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:  # /tmp may be in memory
         os.environ["TOKEND_CACHE"] = scratch
         for name, model in models.items():
