@@ -1,6 +1,6 @@
 """What a prediction head costs and gains, on a random model of Qwen3.5-4B's shape.
 
-usage: bin/bench heads [--layers N] [--tokens N] [--prompt N] [--threads N]
+usage: bin/bench heads [--layers N] [--tokens N] [--turns N] [--prompt N] [--threads N]
 
 A random head knows nothing. But its guesses are drawn with the answer's noise, so the temperature sets how often they
 are right, and all the work is that of a trained head that is right as often. The figures say nothing of how often a
@@ -15,10 +15,12 @@ from pathlib import Path
 
 import numpy as np
 from decoding import rate
+from msgspec.structs import replace
 from random_models import random_model
 
 from tokend.daemon.client import Client
 from tokend.daemon.protocol.commands import Generate
+from tokend.daemon.protocol.events import Done
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
 from tokend.kernels.state import PageTables
@@ -54,21 +56,26 @@ def time_steps(path: Path, threads: int | None) -> None:
     print(f"The output matrix takes {output:.1f} ms of each.\n", flush=True)
 
 
-def compare_decodes(client: Client, tokens: int) -> None:
-    def generate(count: int, temperature: float, speculate: bool) -> Generate:
-        return Generate(
-            tokens=[1, 2, 3], max_tokens=count, temperature=temperature, seed=1, ignore_eos=True, speculate=speculate
-        )
+def compare_decodes(client: Client, tokens: int, turns: int) -> None:
+    """The two sides take short turns, and each figure is their median, since the host's speed drifts."""
 
-    client.call(generate(16, TEMPERATURES[-1], True))  # the costs are learnt
+    def generate(temperature: float, seed: int, speculate: bool) -> Done:
+        draw = Generate(tokens=[1, 2, 3], max_tokens=tokens, temperature=temperature, seed=seed, ignore_eos=True)
+        return client.call(replace(draw, speculate=speculate))
+
+    generate(TEMPERATURES[-1], turns, True)  # the costs are learnt
     print(f"{'temperature':>11} {'accepted/drafted':>17} {'plain':>7} {'drafting':>9} {'ratio':>6}")
     for temperature in TEMPERATURES:
-        plain = client.call(generate(tokens // 4, temperature, False))
-        drafted = client.call(generate(tokens, temperature, True))
-        if plain.tokens != (drafted.tokens or [])[: tokens // 4]:
-            raise SystemExit("the head changed the tokens")
-        counts, ratio = f"{drafted.accepted}/{drafted.drafted}", rate(drafted) / rate(plain)
-        print(f"{temperature:11} {counts:>17} {rate(plain):7.1f} {rate(drafted):9.1f} {ratio:6.2f}", flush=True)
+        rates, accepted, drafted = [], 0, 0
+        for seed in range(turns):
+            plain, drafting = generate(temperature, seed, False), generate(temperature, seed, True)
+            if plain.tokens != drafting.tokens:
+                raise SystemExit("the head changed the tokens")
+            rates.append((rate(plain), rate(drafting), rate(drafting) / rate(plain)))
+            accepted, drafted = accepted + (drafting.accepted or 0), drafted + (drafting.drafted or 0)
+        without, with_drafts, ratio = np.median(rates, axis=0)
+        counts = f"{accepted}/{drafted}"
+        print(f"{temperature:11} {counts:>17} {without:7.1f} {with_drafts:9.1f} {ratio:6.2f}", flush=True)
 
 
 def compare_prefills(client: Client, length: int) -> None:
@@ -86,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--prompt", type=int, default=64)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
@@ -93,7 +101,7 @@ def main() -> None:
     time_steps(path, args.threads)
     flags = ["--threads", str(args.threads)] if args.threads else []
     with Client.spawn(str(path), ["--device", "cpu", "--drafts", "context,head", *flags]) as client:
-        compare_decodes(client, args.tokens)
+        compare_decodes(client, args.tokens, args.turns)
         compare_prefills(client, args.prompt)
 
 

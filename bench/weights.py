@@ -1,8 +1,8 @@
 """What the weight cache gives and costs: starts, decoding from mapped weights, and experts that do not fit in memory.
 
-usage: bin/bench weights [start] [decode] [experts] [--model M | --shape S] [--layers N] [--turns N]
+usage: bin/bench weights [start] [decode] [experts] [--model M | --shape S --layers N] [--turns N]
 
-`experts` needs Linux. It keeps the model within half of its file's size.
+`experts` needs Linux. Before each step, it brings the model within half of its file's size.
 """
 
 import argparse
@@ -173,12 +173,13 @@ def main() -> None:
     rows = {row.__name__: row for row in (start, decode, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=["start", "decode"])
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--model", help="a trained model, in place of a random one")
-    source.add_argument("--shape", choices=SHAPES, help="default: llama-1B, and deepseek2 for `experts`")
-    parser.add_argument("--layers", type=int, help="of a random model")
+    parser.add_argument("--model", help="a trained model, in place of a random one")
+    parser.add_argument("--shape", choices=SHAPES, help="default: llama-1B, and deepseek2 for `experts`")
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
+    if options.model and (options.shape or options.layers):
+        parser.error("--shape and --layers describe a random model, so they do not go with --model")
     shapes = {name: options.shape or ("deepseek2" if name == "experts" else "llama-1B") for name in options.rows}
     models = {
         name: resolve_model(options.model) if options.model else random_model(shape, "Q4_K_M", options.layers)
