@@ -57,7 +57,7 @@ def time_steps(path: Path, threads: int | None) -> None:
 
 
 def compare_decodes(client: Client, tokens: int, turns: int) -> None:
-    """The two sides take short turns, and each figure is their median, since the host's speed drifts."""
+    """The two sides take short turns, and speeds are medians over them, since the host's speed drifts."""
 
     def generate(temperature: float, seed: int, speculate: bool) -> Done:
         draw = Generate(tokens=[1, 2, 3], max_tokens=tokens, temperature=temperature, seed=seed, ignore_eos=True)
