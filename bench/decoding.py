@@ -22,6 +22,7 @@ from tokend.daemon.protocol.events import Done
 from tokend.kernels.cpu.sampler import HostLogits
 from tokend.kernels.sampling import Draw, Sampling
 
+LICENCE = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
 WIDE_VOCAB = 128_256
 SCHEMA = {
     "type": "array",
@@ -48,10 +49,9 @@ def asking(question: str, **fields: Any) -> Fields:
 
 def workloads() -> dict[str, Fields]:
     code = inspect.getsource(Morsel.OutputString)
-    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
     return {
         "edit": asking(f"```python\n{code}```\nGive this code back, with `result` renamed to `parts`."),
-        "summary": asking(f"{licence[:3000]}\n\nSummarize this text in a long paragraph."),
+        "summary": asking(f"{LICENCE[:3000]}\n\nSummarize this text in a long paragraph."),
         "free prose": asking("Write a long story about a ferry crossing.", temperature=0.8, top_p=0.95, seed=1),
     }
 

@@ -15,12 +15,10 @@ from pathlib import Path
 
 import numpy as np
 from decoding import rate
-from msgspec.structs import replace
 from random_models import random_model
 
 from tokend.daemon.client import Client
 from tokend.daemon.protocol.commands import Generate
-from tokend.daemon.protocol.events import Done
 from tokend.kernels.backend import Lane
 from tokend.kernels.devices import open_backend
 from tokend.kernels.state import PageTables
@@ -59,16 +57,17 @@ def time_steps(path: Path, threads: int | None) -> None:
 def compare_decodes(client: Client, tokens: int, turns: int) -> None:
     """The two sides take short turns, and speeds are medians over them, since the host's speed drifts."""
 
-    def generate(temperature: float, seed: int, speculate: bool) -> Done:
-        draw = Generate(tokens=[1, 2, 3], max_tokens=tokens, temperature=temperature, seed=seed, ignore_eos=True)
-        return client.call(replace(draw, speculate=speculate))
+    def generate(temperature: float, seed: int, drafts: bool) -> Generate:
+        return Generate(
+            tokens=[1, 2, 3], max_tokens=tokens, temperature=temperature, seed=seed, ignore_eos=True, speculate=drafts
+        )
 
-    generate(TEMPERATURES[-1], turns, True)  # the costs are learnt
+    client.call(generate(TEMPERATURES[-1], turns, True))  # the costs are learnt, on a seed that no turn has
     print(f"{'temperature':>11} {'accepted/drafted':>17} {'plain':>7} {'drafting':>9} {'ratio':>6}")
     for temperature in TEMPERATURES:
         rates, accepted, drafted = [], 0, 0
         for seed in range(turns):
-            plain, drafting = generate(temperature, seed, False), generate(temperature, seed, True)
+            plain, drafting = (client.call(generate(temperature, seed, drafts)) for drafts in (False, True))
             if plain.tokens != drafting.tokens:
                 raise SystemExit("the head changed the tokens")
             rates.append((rate(plain), rate(drafting), rate(drafting) / rate(plain)))

@@ -21,22 +21,25 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from decoding import LICENCE
 from random_models import SHAPES, random_model
 
 from tokend.daemon.client import Client
+from tokend.daemon.engine.memory.pools import pages_for
 from tokend.daemon.link import SERVE
-from tokend.daemon.protocol.commands import Decode, Prefill, Tokenize
+from tokend.daemon.protocol.commands import Decode, Prefill
 from tokend.kernels.backend import Lane, StepResult
 from tokend.kernels.cpu import packing, prepared
 from tokend.kernels.cpu.backend import CpuShard
 from tokend.kernels.cpu.machine import HUGE_PAGE
 from tokend.kernels.cpu.prepared import FileRegion
 from tokend.kernels.cpu.weight_cache import WeightCache
-from tokend.kernels.state import PAGE_TOKENS, PageTables
+from tokend.kernels.state import PageTables
 from tokend.models.cache import cache_folder, weights_folder
 from tokend.models.fetch import resolve_model
 from tokend.models.gguf_file import open_gguf
 from tokend.models.load import load_model
+from tokend.models.text.tokenizer import Tokenizer
 
 PRIVATE = "--no-weight-cache"
 PRIVATE_BYTES = 150_000_000  # of a cap, left for Python, the model's state and a step's working memory
@@ -120,9 +123,8 @@ def bytes_read() -> int:
 
 def prose(model: Path, count: int) -> list[int]:
     """A trained model chooses its experts by what it reads, so random tokens would not do."""
-    licence = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split())
-    with Client.spawn(model, ["--device=cpu"]) as client:
-        tokens = client.call(Tokenize(text=licence)).tokens or []
+    tokenizer = Tokenizer(open_gguf(model))
+    tokens = ([] if tokenizer.bos is None else [tokenizer.bos]) + tokenizer.encode(LICENCE)
     if len(tokens) < count:
         raise SystemExit(f"these turns take {count} tokens, and the text has {len(tokens)}")
     return tokens
@@ -135,7 +137,7 @@ def experts(model: Path, options: argparse.Namespace) -> None:
     packing.weight_cache = WeightCache(weights_folder())
     counts = [256] * 2 + [1] * 4 * options.turns
     total = sum(counts)
-    pages = range(-(-total // PAGE_TOKENS))
+    pages = range(pages_for(total))
     text = prose(model, total) if options.model else np.random.default_rng(0).integers(20, 30000, total).tolist()
 
     def run(name: str, cap: int | None) -> list[bytes]:
